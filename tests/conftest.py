@@ -1,0 +1,85 @@
+"""Every test gets its own store, config folder and working folder."""
+
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support import images
+
+
+@pytest.fixture(autouse=True)
+def store_path(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WARMCONTAINER_")]:
+        if name != "WARMCONTAINER_ENGINE":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path / "store"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The words that start warmcontainer."""
+    script = Path(sys.executable).with_name("warmcontainer")
+    return [str(script)] if script.exists() else [sys.executable, "-m", "warmcontainer"]
+
+
+@pytest.fixture
+def wc(program):
+    """Run warmcontainer as a user would. `status` is the expected exit status, None for any."""
+
+    def run(*words, status=0, env=None, **options):
+        options.setdefault("text", True)
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        done = subprocess.run(
+            [*program, *map(str, words)],
+            capture_output=True,
+            env={**os.environ, **(env or {})},
+            **options,
+        )
+        assert "Traceback" not in str(done.stderr), done.stderr
+        assert status in (None, done.returncode), f"{done.stdout}\n{done.stderr}"
+        return done
+
+    return run
+
+
+@pytest.fixture
+def new_tag():
+    """Hand out unused image names, and remove those images and their containers afterwards."""
+    tags = []
+
+    def new(tag="1", repository=None):
+        tags.append(f"{repository or f'wc-test-{uuid.uuid4().hex[:10]}'}:{tag}")
+        return tags[-1]
+
+    yield new
+    for tag in reversed(tags):
+        left = images.docker("ps", "-aq", "--filter", f"ancestor={tag}", check=False).split()
+        if left:
+            images.docker("rm", "-fv", *left, check=False)
+        images.docker("rmi", "-f", tag, check=False)
+
+
+@pytest.fixture
+def make_image(new_tag):
+    """Build a busybox image of this test's own: `make_image("USER app", files={...})`."""
+    return lambda *changes, files=None, tag=None: images.busybox_image(
+        tag or new_tag(), *changes, files=files
+    )
+
+
+@pytest.fixture
+def image(make_image):
+    return make_image()
+
+
+@pytest.fixture(scope="session")
+def jax_image():
+    return images.jax_image()

@@ -1,0 +1,111 @@
+"""Test images, built from this machine's own files so that no registry is needed."""
+
+import contextlib
+import fcntl
+import hashlib
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+REPO = Path(__file__).resolve().parents[2]
+BUILD = REPO / ".build"
+PASSWD = "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"
+
+
+def docker(*words, check=True, **options):
+    """Run the docker CLI and return what it printed."""
+    done = subprocess.run(["docker", *map(str, words)], capture_output=True, text=True, **options)
+    assert done.returncode == 0 or not check, f"docker {words}: {done.stderr}"
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def one_at_a_time(name):
+    """Keep parallel test workers from building the same thing twice."""
+    BUILD.mkdir(exist_ok=True)
+    with open(BUILD / f"{re.sub(r'[^a-z0-9]', '-', name)}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def import_folder(root, tag, *changes):
+    """Make the image `tag` from a folder. `changes` are Dockerfile lines such as `USER app`."""
+    with subprocess.Popen(["tar", "-C", root, "-c", "."], stdout=subprocess.PIPE) as tar:
+        docker("import", *[f"--change={c}" for c in changes], "-", tag, stdin=tar.stdout)
+    return tag
+
+
+def write_files(root, files):
+    for name, content in files.items():
+        path = Path(root, name.lstrip("/"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copy(content, path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+            path.chmod(0o755)
+
+
+def add_shared_libraries(root, *programs):
+    """Copy in whatever the dynamic loader needs for `programs`."""
+    listing = subprocess.run(["ldd", *programs], capture_output=True, text=True).stdout
+    needed = set(re.findall(r"(/\S+) \(0x", listing))
+    write_files(root, {path: Path(path) for path in needed if not path.startswith(str(root))})
+
+
+def add_busybox(root):
+    busybox = shutil.which("busybox")
+    assert busybox, "install busybox-static"
+    write_files(root, {"bin/busybox": Path(busybox), "etc/passwd": PASSWD})
+    write_files(root, {"etc/group": "root:x:0:\napp:x:1000:\n"})
+    add_shared_libraries(root, busybox)
+    for applet in subprocess.check_output([busybox, "--list"], text=True).split():
+        if applet != "busybox":
+            Path(root, "bin", applet).symlink_to("busybox")
+    for folder in ("tmp", "root", "home/app"):
+        Path(root, folder).mkdir(parents=True, exist_ok=True)
+    Path(root, "tmp").chmod(0o1777)
+    Path(root).chmod(0o755)
+
+
+def busybox_image(tag, *changes, files=None):
+    """A 2 MB image with a shell, the users root and app, and `files` (path: text, bytes or Path)."""
+    with tempfile.TemporaryDirectory() as root:
+        add_busybox(root)
+        write_files(root, files or {})
+        return import_folder(root, tag, "ENV PATH=/bin", *changes)
+
+
+def python_image(name, *requirements):
+    """Busybox, this interpreter as `python3`, and `requirements`. Built once an engine."""
+    recipe = hashlib.sha256(repr((sys.version, requirements)).encode()).hexdigest()[:8]
+    tag = f"warmcontainer-test/{name}:{recipe}"
+    with one_at_a_time(tag):
+        if docker("images", "-q", tag):
+            return tag
+        with tempfile.TemporaryDirectory() as root:
+            add_busybox(root)
+            _add_python(Path(root), requirements)
+            return import_folder(root, tag, "ENV PATH=/bin", "ENV PYTHONPATH=/site-packages")
+
+
+def jax_image():
+    """An image with a real compile cache that works on the CPU."""
+    return python_image("jax", "jax")
+
+
+def _add_python(root, requirements):
+    python = Path(sys.executable).resolve()
+    library = Path(sysconfig.get_path("stdlib"))
+    unneeded = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
+    shutil.copytree(library, root / library.relative_to("/"), ignore=unneeded)
+    write_files(root, {str(python): python})
+    (root / "bin/python3").symlink_to(python)
+    if requirements:
+        pip = [sys.executable, "-m", "pip", "install", "-qq", "--target", root / "site-packages"]
+        subprocess.run([*pip, *requirements], check=True)
+    add_shared_libraries(root, python, *root.rglob("*.so"))

@@ -1,0 +1,1 @@
+"""Readers for ELF files and CUDA fat binaries."""

@@ -1,0 +1,1 @@
+"""Command-line declarations, and text and JSON rendered from the same records."""

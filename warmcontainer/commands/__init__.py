@@ -1,0 +1,1 @@
+"""One use case a file: gather facts, call core, apply the result."""

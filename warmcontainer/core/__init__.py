@@ -1,0 +1,1 @@
+"""Pure decisions over frozen records."""

@@ -1,0 +1,29 @@
+"""Errors that name a cause and its fix. `__main__` prints them without a traceback."""
+
+
+class WarmcontainerError(Exception):
+    """Something the user can put right. `fix` says how."""
+
+    def __init__(self, problem: str, *, fix: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Fix: {self.fix}"
+
+
+class UsageError(WarmcontainerError):
+    """The command line is wrong."""
+
+
+class InputError(WarmcontainerError):
+    """A file that the user brought cannot be used."""
+
+
+class StoreError(WarmcontainerError):
+    """The cache store cannot be read or written."""
+
+
+class EngineError(WarmcontainerError):
+    """The container engine is out of reach, or refused a request."""

@@ -1,0 +1,1 @@
+"""Side effects, one outside system a file."""
