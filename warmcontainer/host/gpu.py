@@ -1,0 +1,116 @@
+"""This host's driver, GPUs and CPU. NVML is asked in a child process, because it can hang."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from typing import Any
+
+from warmcontainer.core.facts import Gpu, Machine
+from warmcontainer.host import processes
+from warmcontainer.host.store import Store
+
+NVML_TIMEOUT_S = 10
+_NVML_RETRY_S = 60
+_PROC = "/proc/driver/nvidia"
+
+
+def machine(store: Store | None = None) -> Machine:
+    """Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs."""
+    if store is None:
+        return _from_json(_ask_nvml())
+    import time
+
+    identity = [
+        _read(f"{_PROC}/version"),
+        sorted(os.listdir(f"{_PROC}/gpus")) if os.path.isdir(f"{_PROC}/gpus") else [],
+        _read("/proc/sys/kernel/random/boot_id"),
+        # These decide which NVML is loaded.
+        [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH")],
+    ]
+    with contextlib.suppress(TypeError, KeyError):
+        memo = store.recall("machine")
+        if memo["identity"] == identity:
+            known = _from_json(memo["answer"])
+            if not known.gpu_problem or abs(time.time() - memo["time"]) < _NVML_RETRY_S:
+                return known
+    answer = _ask_nvml()
+    if answer["problem"]:
+        # The same driver a moment ago had these GPUs; a hiccup must not change the cache's key.
+        with contextlib.suppress(TypeError, KeyError):
+            if memo["identity"][:2] == identity[:2] and identity[0]:
+                answer["gpus"] = memo["answer"]["gpus"]
+    store.remember("machine", {"identity": identity, "answer": answer, "time": time.time()})
+    return _from_json(answer)
+
+
+def _from_json(answer: Any) -> Machine:
+    gpus = tuple(Gpu(*fields) for fields in answer["gpus"])
+    return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"])
+
+
+def _ask_nvml() -> dict[str, Any]:
+    import subprocess
+
+    loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _read(f"{_PROC}/version"))
+    answer = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": "", "cpu": _cpu_model()}
+    child = subprocess.Popen(
+        processes.python_command(__name__, "_report"),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        return answer | dict(json.loads(child.communicate(timeout=NVML_TIMEOUT_S)[0]))
+    except subprocess.TimeoutExpired:
+        child.kill()  # No wait: a process stuck in the driver may never end.
+        return answer | {"problem": f"NVML did not answer within {NVML_TIMEOUT_S} s"}
+    except ValueError:
+        return answer | {"problem": "NVML crashed"}
+
+
+def _report() -> None:
+    import ctypes
+
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        print(json.dumps({"problem": "NVML is not installed"} if os.path.isdir(_PROC) else {}))
+        return
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        gpus = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            device = pynvml.nvmlDeviceGetHandleByIndex(index)
+            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+            gpu = Gpu(pynvml.nvmlDeviceGetName(device), major * 10 + minor)
+            # Each of these is unsupported on some GPU.
+            with contextlib.suppress(pynvml.NVMLError):
+                gpu = gpu._replace(uuid=pynvml.nvmlDeviceGetUUID(device))
+            with contextlib.suppress(pynvml.NVMLError):
+                gpu = gpu._replace(memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(device).total)
+            with contextlib.suppress(pynvml.NVMLError):
+                gpu = gpu._replace(persistence=bool(pynvml.nvmlDeviceGetPersistenceMode(device)))
+            gpus.append(gpu)
+        json.dump({"driver": pynvml.nvmlSystemGetDriverVersion(), "gpus": gpus}, sys.stdout)
+    except pynvml.NVMLError as error:
+        print(json.dumps({"problem": f"NVML failed: {error}"}))
+
+
+def _cpu_model() -> str:
+    """Hypervisors give different CPUs one name, so the family and model numbers are added."""
+    first = _read("/proc/cpuinfo").partition("\n\n")[0]
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", first))
+    names = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    return " ".join(fields[name] for name in names if name in fields) or os.uname().machine
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(8192)
+    except OSError:
+        return ""

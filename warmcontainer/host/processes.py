@@ -1,0 +1,44 @@
+"""Start this program's own helpers, and other programs."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def python_command(module: str, function: str) -> list[str]:
+    """Call one of our functions in a new interpreter.
+
+    `python -m` would import from the working folder, which may be an untrusted checkout.
+    """
+    path = f"sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]"
+    return [sys.executable, "-c", f"import sys; {path}; from {module} import {function} as f; f()"]
+
+
+def find_program(name: str) -> str | None:
+    """Like `shutil.which`, which takes too long to import for `run`."""
+    candidates = (os.path.join(folder, name) for folder in os.get_exec_path())
+    return next((p for p in candidates if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:
+    """Start a process that is nobody's child and holds none of our streams.
+
+    `watch_fd` becomes its descriptor 3.
+    """
+    actions: list[tuple[int, int, int] | tuple[int, int, str, int, int]] = []
+    if watch_fd is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, watch_fd, 3))
+    actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+    shell = ["sh", "-c", '"$@" &', "sh", *command]
+    os.waitpid(os.posix_spawn("/bin/sh", shell, os.environ, file_actions=actions, setsid=True), 0)
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    """Replace this process, so that signals, the terminal and the exit status are the new one's."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited.
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(command[0], list(command))

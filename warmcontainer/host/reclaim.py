@@ -1,0 +1,75 @@
+"""Get back, without sudo, files that a container wrote under another uid."""
+
+import io
+import os
+import tarfile
+
+from warmcontainer.core.container import is_within
+from warmcontainer.errors import EngineError, StoreError
+from warmcontainer.host import processes
+from warmcontainer.host.engine import Engine
+from warmcontainer.host.store import Store
+
+IMAGE = "warmcontainer-helper:1"
+_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix", "/etc/ld.so.cache")
+
+
+def reclaim(engine: Engine, store: Store, path: str) -> None:
+    """Make `path`, a folder of ours in the store, this user's and open to every container uid.
+
+    The host's own chown and chmod do it, as root in an empty image, so no image is trusted or
+    pulled. All else in that container is read-only, so a planted link leads nowhere.
+    """
+    info = engine.info(store)
+    if not info.local or not is_within(os.path.realpath(path), store.root):
+        raise _failure(path, "the engine cannot reach it")
+    if engine.image(IMAGE) is None:
+        empty = io.BytesIO()
+        tarfile.open(fileobj=empty, mode="w").close()
+        repository, tag = IMAGE.split(":")
+        query = {"fromSrc": "-", "repo": repository, "tag": tag}
+        with engine.request("POST", "/images/create", query, empty.getvalue()) as reply:
+            reply.body.read()
+    owner = "0:0" if info.rootless else f"{os.geteuid()}:{os.getegid()}"
+    _run_as_root(engine, path, "chown", "-hR", owner)
+    _run_as_root(engine, path, "chmod", "-R", "a+rwX,a-st")
+
+
+def _run_as_root(engine: Engine, path: str, program: str, *options: str) -> None:
+    mounts = [
+        {"Type": "bind", "Source": os.path.realpath(folder), "Target": folder, "ReadOnly": True}
+        for folder in _SYSTEM_FOLDERS
+        if os.path.exists(folder)
+    ]
+    request = {
+        "Image": IMAGE,
+        "Entrypoint": [processes.find_program(program) or program, *options, "/reclaim"],
+        "User": "0",
+        "HostConfig": {
+            "Mounts": [*mounts, {"Type": "bind", "Source": path, "Target": "/reclaim"}],
+            "NetworkMode": "none",
+            "UsernsMode": "host",
+            "ReadonlyRootfs": True,
+            "SecurityOpt": ["label=disable"],
+            "AutoRemove": True,
+        },
+    }
+    try:
+        container = (engine.call("POST", "/containers/create", body=request) or {})["Id"]
+        try:
+            engine.call("POST", f"/containers/{container}/start")
+            # Its status tells nothing: files come and go under it while a cache is in use.
+            engine.call(
+                "POST", f"/containers/{container}/wait", {"condition": "removed"}, None, None
+            )
+        finally:
+            engine.remove_container(container)
+    except (EngineError, KeyError) as error:
+        raise _failure(path, getattr(error, "problem", "its helper image is gone")) from error
+
+
+def _failure(path: str, reason: str) -> StoreError:
+    return StoreError(
+        f"{path} holds files of another user, and {reason}",
+        fix="try again with the local engine running, or delete that folder with sudo",
+    )
