@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import CUBIN, PTX, Entry, Module
 from warmcontainer.core.inventory import Library
+from warmcontainer.core.units import version_tuple
 
 NATIVE, JIT, CANNOT_RUN, NO_CUDA = "native", "jit", "cannot-run", "no-cuda"
 VERDICTS = (NO_CUDA, NATIVE, JIT, CANNOT_RUN)
@@ -27,6 +28,13 @@ _IRREGULAR_PTX_VERSIONS = {
     807: (12, 8),
     808: (12, 9),
 }
+
+# The first driver branch of each CUDA version.
+_DRIVER_BRANCHES = (
+    "346=7.0 352=7.5 367=8.0 384=9.0 387=9.1 396=9.2 410=10.0 418=10.1 440=10.2 450=11.0 455=11.1 "
+    "460=11.2 465=11.3 470=11.4 495=11.5 510=11.6 515=11.7 520=11.8 525=12.0 530=12.1 535=12.2 "
+    "545=12.3 550=12.4 555=12.5 560=12.6 565=12.7 570=12.8 575=12.9 580=13.0 590=13.1 595=13.2"
+)
 
 
 class Counts(NamedTuple):
@@ -77,6 +85,15 @@ def cuda_for_ptx(ptx_version: int) -> tuple[int, int]:
         return (7, 5)
     major, minor = divmod(ptx_version, 100)
     return _IRREGULAR_PTX_VERSIONS.get(ptx_version, (major + 4, minor))
+
+
+def cuda_for_driver(driver: str) -> tuple[int, ...]:
+    """The newest CUDA version that a driver supports; () for a driver outside the table."""
+    rows = [tuple(map(version_tuple, row.split("="))) for row in _DRIVER_BRANCHES.split()]
+    branch = version_tuple(driver)[:1]
+    if branch > rows[-1][0]:
+        return ()
+    return max((cuda for first, cuda in rows if first <= branch), default=())
 
 
 def judge(library: Library, arch: int) -> Judgement:

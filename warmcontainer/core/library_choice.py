@@ -23,8 +23,6 @@ _OWN_FILES = {
 # What each opens at run time, which no ELF header shows.
 _MATH = r"cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse"
 _OPENED = {"tensorflow": _MATH, "jax": _MATH, "pytorch": r"cudnn\w*", "torch7": r"cudnn"}
-# cuDNN 8 and later is a small front that opens the libraries holding its kernels.
-_CUDNN_PART = re.compile(r"libcudnn_\w+(-[0-9a-f]{8})?\.so")
 
 
 def likely_libraries(
@@ -44,8 +42,6 @@ def likely_libraries(
             opened = re.compile(rf"lib({_OPENED[framework]})(-[0-9a-f]{{8}})?\.so")
             roots += [file for file in inventory.libraries if opened.match(file.name)]
     loaded = loader.closure(filter(None, roots))
-    if any(name.startswith("libcudnn") for path in loaded for name in loader.files[path].needed):
-        loaded |= loader.closure(f for f in inventory.libraries if _CUDNN_PART.match(f.name))
     return [library for library in inventory.libraries if library.path in loaded]
 
 

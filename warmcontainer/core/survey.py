@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
+from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
 from warmcontainer.binary.region import FormatError, Region
@@ -65,7 +66,7 @@ class Survey:
             )
 
     def inventory(self) -> Inventory:
-        files = sorted(self._files, key=lambda file: file.path)
+        files = _with_cudnn_parts(sorted(self._files, key=lambda file: file.path))
         libraries = [file for file in files if file.modules or file.relocatable]
         destinations = {path: follow_links(path, self._links) for path in self._links}
         dependents = _dependents(libraries, files, destinations)
@@ -105,6 +106,15 @@ class Survey:
             if destination in folders:
                 follow_links(path, self._links, used)
         return {path: self._links[path] for path in sorted(used)}
+
+
+def _with_cudnn_parts(files: list[Library]) -> list[Library]:
+    """From 8 on, cuDNN is a small front that opens its kernels' libraries by itself."""
+    parts = tuple(sorted({file.name for file in files if file.name.startswith("libcudnn_")}))
+    return [
+        replace(file, needed=file.needed + parts) if file.name.startswith("libcudnn.so") else file
+        for file in files
+    ]
 
 
 def _dependents(

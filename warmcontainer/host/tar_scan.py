@@ -24,6 +24,7 @@ class Stream:
         self._chunks = iter(chunks)
         self._rest = memoryview(b"")
         self._position = 0
+        self.last_read = b""
 
     def pieces(self, size: int) -> Iterator[memoryview]:
         while size > 0:
@@ -38,7 +39,8 @@ class Stream:
             yield piece
 
     def read(self, size: int) -> bytes:
-        return b"".join(self.pieces(size))
+        self.last_read = b"".join(self.pieces(size))
+        return self.last_read
 
     def seek(self, position: int) -> None:
         for _ in self.pieces(position - self._position):
@@ -55,6 +57,9 @@ def members(stream: Stream) -> Iterator[tarfile.TarInfo]:
             # tarfile would otherwise keep a record of every file in the image.
             archive.members.clear()  # type: ignore[attr-defined]
             yield member
+    # tarfile takes a damaged header for the end, and half a scan must not be remembered.
+    if any(stream.last_read):
+        raise tarfile.ReadError("the stream is damaged")
 
 
 def scan_tar(
