@@ -53,7 +53,7 @@ class Judgement:
     modules: Counts
     relocatable: Counts
     missing: int
-    """The unusable modules that look meant for every GPU, not tuned for other ones."""
+    """The unusable modules that look meant for every GPU, but predate this one."""
     needs_cuda: tuple[int, ...]
     """The CUDA version that a driver needs for the PTX that it would compile; () if none."""
 
@@ -101,10 +101,7 @@ def judge(library: Library, arch: int) -> Judgement:
     with_kernels = [module for module in library.modules if not module.is_stub]
     unusable = [module for module in with_kernels if not _is_usable(module, arch)]
     usable = len(with_kernels) - len(unusable)
-    missing = sum(
-        len({entry.arch // 10 for entry in module.entries}) >= _GENERAL_PURPOSE_GENERATIONS
-        for module in unusable
-    )
+    missing = sum(_is_left_behind(module, arch) for module in unusable)
     relocatable = Counts()
     # `-rdc` code is linked into one ordinary module, and is only used where that does not fit.
     if unusable or not with_kernels:
@@ -124,6 +121,12 @@ def judge(library: Library, arch: int) -> Judgement:
 
 def worst(verdicts: Iterable[str]) -> str:
     return max(verdicts, key=VERDICTS.index, default=NO_CUDA)
+
+
+def _is_left_behind(module: Module, arch: int) -> bool:
+    """Whether it was built for every GPU of its day. One that knows newer GPUs skips on purpose."""
+    generations = {entry.arch // 10 for entry in module.entries}
+    return len(generations) >= _GENERAL_PURPOSE_GENERATIONS and max(generations) < arch // 10
 
 
 def _is_usable(module: Module, arch: int) -> bool:

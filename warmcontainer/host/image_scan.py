@@ -5,6 +5,7 @@ import functools
 import os
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from warmcontainer.core import inventory as stored
 from warmcontainer.core.inventory import Inventory
@@ -15,6 +16,9 @@ from warmcontainer.host.engine import Engine
 from warmcontainer.host.path_scan import scan_path
 from warmcontainer.host.scratch import idle_container, scratch
 from warmcontainer.host.store import Store
+
+if TYPE_CHECKING:
+    from docker import DockerClient
 
 __all__ = ["copy_out", "remembered_scan", "scan_image", "scan_path"]
 
@@ -27,11 +31,15 @@ def remembered_scan(store: Store, image_id: str) -> Inventory | None:
 
 
 def scan_image(
-    engine: Engine, store: Store, image_id: str, on_progress: Callable[[int], None] | None = None
+    client: "Engine | DockerClient",
+    store: Store,
+    image_id: str,
+    on_progress: Callable[[int], None] | None = None,
 ) -> Inventory:
     """Each image ID is scanned once. `on_progress` gets the number of bytes read so far."""
     inventory = remembered_scan(store, image_id)
     if inventory is None:
+        engine = _as_engine(client)
         with (
             scratch(store) as space,
             idle_container(engine, store, image_id) as container,
@@ -46,13 +54,14 @@ def scan_image(
 
 
 def copy_out(
-    engine: Engine, store: Store, image_id: str, paths: Sequence[str], folder: str
+    client: "Engine | DockerClient", store: Store, image_id: str, paths: Sequence[str], folder: str
 ) -> dict[str, str]:
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.
     copies = {path: os.path.join(folder, f"library-{n}") for n, path in enumerate(paths)}
     if not copies:
         return copies
+    engine = _as_engine(client)
     with idle_container(engine, store, image_id) as container:
         for path, copy in copies.items():
             with _download(engine, f"/containers/{container}/archive", folder, path) as chunks:
@@ -63,6 +72,15 @@ def copy_out(
                 with open(copy, "wb") as file:
                     file.writelines(stream.pieces(member.size))
     return copies
+
+
+def _as_engine(client: "Engine | DockerClient") -> Engine:
+    """The light client is the better choice: importing the SDK outlasts a small image's scan."""
+    if isinstance(client, Engine):
+        return client
+    from warmcontainer.host.sdk import SdkEngine
+
+    return SdkEngine(client)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,48 @@
+"""Real CUDA libraries, downloaded once into .build/. Together they take about 6 GB."""
+
+import shutil
+import subprocess
+
+from tests.support.cuda_fixtures import built_once, pip_install
+from tests.support.images import docker
+
+_OLD_PYTHON = (
+    *("--only-binary=:all:", "--python-version=3.6"),
+    *("--platform=manylinux2010_x86_64", "--platform=manylinux1_x86_64"),
+)
+
+
+def _wheel(name, *words):
+    return built_once(name, words, lambda path: pip_install(path, *words))
+
+
+def tensorflow():
+    return _wheel("tensorflow", "tensorflow==2.1.0", *_OLD_PYTHON)
+
+
+def mxnet():
+    return _wheel("mxnet", "mxnet-cu92==1.2.0", *_OLD_PYTHON)
+
+
+def cuda_13_library():
+    """A large library that today's cuobjdump accepts."""
+    return _wheel("cublas", "nvidia-cublas==13.0.2.14") / "nvidia/cu13/lib/libcublasLt.so.13"
+
+
+def cuda_10_1():
+    def build(path):
+        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        assert conda, "cuBLAS 10.1 comes from conda-forge: install micromamba, mamba or conda"
+        words = ["create", "-qy", "-p", path, "-c", "conda-forge", "--no-deps"]
+        subprocess.run([conda, *words, "cudatoolkit=10.1.243"], check=True, stdout=subprocess.PIPE)
+
+    return built_once("cudatoolkit", "10.1.243", build)
+
+
+def image_of_all(tag):
+    """An image of 4 GB with no shell: TensorFlow 2.1, MXNet 1.2 and CUDA 10.1."""
+    names = [folder.name for folder in (tensorflow(), mxnet(), cuda_10_1())]
+    command = ["tar", "-C", mxnet().parent, "-c", *names]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
+        docker("import", "-", tag, stdin=tar.stdout)
+    return tag

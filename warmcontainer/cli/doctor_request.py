@@ -1,0 +1,168 @@
+"""Check `doctor`'s options, run the chosen examination and print it."""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import typer
+
+from warmcontainer.cli import doctor_json, doctor_text
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.tables import print_json
+from warmcontainer.commands.doctor import OnProgress, choose_targets, examine_path
+from warmcontainer.core.architectures import parse_architecture
+from warmcontainer.core.compatibility import VERDICTS
+from warmcontainer.core.diagnosis import diagnose
+from warmcontainer.core.findings import ERROR, WARNING, Finding
+from warmcontainer.core.findings_image import image_findings
+from warmcontainer.core.printable import printable
+from warmcontainer.errors import UsageError
+
+FAILED_CHECK_STATUS = 3
+_PROGRESS_AFTER_S = 1.0
+
+
+class Request(NamedTuple):
+    image: str | None
+    path: str | None
+    log: str | None
+    archs: Sequence[str]
+    driver: str | None
+    fail_on: Sequence[str]
+    as_json: bool
+
+
+class _Answer(NamedTuple):
+    document: dict[str, Any]
+    lines: Iterator[str]
+    findings: Sequence[Finding]
+    verdicts: Sequence[str] = ()
+
+
+def answer(request: Request) -> int:
+    """Returns the exit status."""
+    fail_on = {word.lower() for word in _split(request.fail_on)}
+    _check(request, fail_on)
+    if request.log:
+        result = _log(request.log)
+    elif request.image or request.path:
+        result = _code(request)
+    else:
+        result = _host()
+    if request.as_json:
+        print_json(result.document)
+    else:
+        typer.echo("\n".join(result.lines))
+    if WARNING in fail_on:
+        fail_on.add(ERROR)
+    outcomes = {*result.verdicts, *(finding.severity for finding in result.findings)}
+    return FAILED_CHECK_STATUS if outcomes & fail_on else 0
+
+
+def _split(values: Sequence[str]) -> list[str]:
+    return [word.strip() for value in values for word in value.split(",")]
+
+
+def _check(request: Request, fail_on: set[str]) -> None:
+    given = [value for value in (request.image, request.path, request.log) if value is not None]
+    if len(given) > 1:
+        raise UsageError("doctor examines one thing at a time", fix="give IMAGE, --path or --log")
+    if "" in given:
+        raise UsageError("the image, path or log is empty", fix="check the variable that names it")
+    if unknown := fail_on - {*VERDICTS, ERROR, WARNING}:
+        raise UsageError(
+            f"--fail-on does not know {min(unknown)!r}",
+            fix=f"choose from {', '.join((*VERDICTS, ERROR, WARNING))}",
+        )
+    judges_code = request.archs or request.driver is not None or fail_on & set(VERDICTS)
+    if judges_code and not (request.image or request.path):
+        raise UsageError(
+            "--arch, --driver and verdicts apply to an image or a path",
+            fix="add IMAGE or --path, or leave them out",
+        )
+    if request.driver is not None and not re.fullmatch(r"[3-9]\d\d(\.\d+){0,2}", request.driver):
+        raise UsageError(
+            f"{request.driver!r} is not a driver version",
+            fix="give it as nvidia-smi shows it, such as 535.104.05",
+        )
+
+
+def _log(path: str) -> _Answer:
+    from warmcontainer.commands.doctor_log import examine_log
+
+    report = examine_log(path)
+    return _Answer(doctor_json.log(path, report), doctor_text.log(report), report.findings)
+
+
+def _host() -> _Answer:
+    from warmcontainer.commands.doctor_host import check_host
+    from warmcontainer.core.findings_host import host_findings
+
+    host = check_host()
+    found = host_findings(host)
+    return _Answer(doctor_json.host(host, found), doctor_text.host(host, found), found)
+
+
+def _code(request: Request) -> _Answer:
+    try:
+        archs = [parse_architecture(text) for text in _split(request.archs)]
+    except ValueError as error:
+        raise UsageError(
+            str(error), fix="give its compute capability, such as --arch 8.6 or --arch sm_86"
+        ) from error
+    driver = request.driver or ""
+    with _progress(request.image or request.path or "") as on_progress:
+        if request.image:
+            from warmcontainer.commands.doctor_image import examine_image
+
+            subject, targets = examine_image(request.image, archs, driver, on_progress)
+        else:
+            subject = examine_path(request.path or "", on_progress)
+            targets = choose_targets(archs, driver)
+    diagnoses = [diagnose(subject, target) for target in targets]
+    reports = [(diagnosis, image_findings(diagnosis)) for diagnosis in diagnoses]
+    return _Answer(
+        doctor_json.code(reports),
+        doctor_text.code(reports),
+        [finding for _, found in reports for finding in found],
+        [diagnosis.verdict for diagnosis in diagnoses],
+    )
+
+
+@contextlib.contextmanager
+def _progress(name: str) -> Iterator[OnProgress]:
+    """Silent for a quick scan. Then a bar on a terminal, and one line anywhere else."""
+    title, started = f"scanning {printable(name)}", time.monotonic()
+    show: OnProgress | None = None
+    with contextlib.ExitStack() as stack:
+
+        def on_progress(done_bytes: int, total_bytes: int | None) -> None:
+            nonlocal show
+            if show is None and time.monotonic() - started > _PROGRESS_AFTER_S:
+                show = _start_bar(title, stack)
+            if show:
+                show(done_bytes, total_bytes)
+
+        yield on_progress
+
+
+def _start_bar(title: str, stack: contextlib.ExitStack) -> OnProgress:
+    if not sys.stderr.isatty():
+        say(f"{title}...")
+        return lambda done, total: None
+    from rich import console, progress
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    )
+    task = stack.enter_context(bar).add_task(title, total=None)
+    # Tar headers make the stream a little longer than the image.
+    return lambda done, total: bar.update(task, completed=min(done, total or done), total=total)

@@ -1,0 +1,32 @@
+"""`doctor IMAGE` and `doctor --path`: gather what is examined, and the GPUs to judge it for."""
+
+from collections.abc import Callable, Sequence
+
+from warmcontainer.core.compatibility import cuda_for_driver
+from warmcontainer.core.diagnosis import Subject, Target
+from warmcontainer.errors import UsageError
+from warmcontainer.host.path_scan import scan_path
+
+OnProgress = Callable[[int, int | None], None]
+"""Gets the bytes read so far, and the total if it is known."""
+
+
+def choose_targets(archs: Sequence[int], driver: str) -> list[Target]:
+    """This host's GPUs, unless `archs` names some. Those may be anywhere, with any driver."""
+    if archs:
+        return [Target(arch, cuda_for_driver(driver)) for arch in dict.fromkeys(archs)]
+    from warmcontainer.host import gpu
+    from warmcontainer.host.store import Store
+
+    machine = gpu.machine(Store.locate())
+    if not machine.gpus:
+        raise UsageError(
+            f"there is no GPU to judge for: {machine.gpu_problem or 'this host has none'}",
+            fix="name one, such as --arch sm_86 or --arch H100",
+        )
+    cuda = cuda_for_driver(driver or machine.driver)
+    return [Target(arch, cuda, len(machine.gpus)) for arch in machine.archs]
+
+
+def examine_path(path: str, on_progress: OnProgress) -> Subject:
+    return Subject("path", path, scan_path(path, lambda done: on_progress(done, None)))

@@ -1,0 +1,19 @@
+"""`doctor --log`."""
+
+from warmcontainer.core.logs import LogReport, read_log
+from warmcontainer.errors import InputError
+from warmcontainer.host import text_files
+
+MAX_LOG_BYTES = 64 << 20
+_PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"\x7fELF")
+
+
+def examine_log(path: str) -> LogReport:
+    data = text_files.read_bytes(path, MAX_LOG_BYTES)
+    if data.startswith(_PACKED):
+        raise InputError(
+            f"{path} is compressed or binary, not a text log",
+            fix="unpack it, as in `zcat FILE | warmcontainer doctor --log -`",
+        )
+    # Programs print any bytes they like, and the timestamps around them are still good.
+    return read_log(data.decode(text_files.encoding_of(data), errors="replace"))

@@ -1,0 +1,71 @@
+"""What `doctor` reports, and the advice that an image and a log have in common."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+ERROR, WARNING, INFO = "error", "warning", "info"
+_SEVERITIES = (ERROR, WARNING, INFO)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    """Stable: scripts match on it, and docs/doctor.md explains each."""
+    severity: str
+    summary: str
+    evidence: tuple[str, ...]
+    fix: str
+    cache_helps: bool | None = None
+    """None where the question does not arise."""
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)))
+
+
+def convolution_search(*evidence: str) -> Finding:
+    return Finding(
+        "convolution-search",
+        WARNING,
+        "MXNet times its convolution algorithms at every start, and for every new input shape. "
+        "It keeps the result in memory only, so the search cannot be saved.",
+        evidence,
+        "Pass -e MXNET_CUDNN_AUTOTUNE_DEFAULT=0 to skip the search. cuDNN then guesses the "
+        "algorithms, which may cost throughput: it suits short jobs and varying shapes, so "
+        "measure both ways for a long job.",
+        cache_helps=False,
+    )
+
+
+def steady_state(*evidence: str) -> Finding:
+    return Finding(
+        "steady-state-speed",
+        INFO,
+        "Speed once the work is running, such as images a second, is the same with any cache.",
+        evidence,
+        "If that is what is slow, profile the workload. Float16, larger batches and a faster "
+        "input pipeline are the usual gains.",
+        cache_helps=False,
+    )
+
+
+def expose_fewer_gpus(why: str, *evidence: str) -> Finding:
+    return Finding(
+        "expose-fewer-gpus",
+        INFO,
+        why,
+        evidence,
+        "Expose only the GPUs that the container needs: --gpus device=0 instead of --gpus all.",
+        cache_helps=False,
+    )
+
+
+def several_gpus(count: int) -> Finding:
+    return expose_fewer_gpus(
+        "Frameworks may set up every GPU that they can see, which takes seconds for each.",
+        f"{count} GPUs in this host",
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
