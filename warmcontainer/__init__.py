@@ -1,3 +1,23 @@
-"""Keep the compile caches of GPU containers warm."""
+"""Keep the compile caches of GPU containers warm.
+
+The names in `__all__` are the whole public API; the submodules are not part of it.
+"""
+
+from typing import TYPE_CHECKING
+
+from warmcontainer.errors import WarmcontainerError
+
+if TYPE_CHECKING:
+    from warmcontainer.commands.api import Plan, plan, run
 
 __version__ = "0.1.0"
+__all__ = ["Plan", "WarmcontainerError", "__version__", "plan", "run"]
+
+
+def __getattr__(name: str) -> object:
+    # The API needs the Docker SDK, which is too slow to import for `warmcontainer run`.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from warmcontainer.commands import api
+
+    return getattr(api, name)

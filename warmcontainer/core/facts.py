@@ -23,6 +23,8 @@ class Machine(NamedTuple):
     cpu_model: str = ""
     gpu_problem: str = ""
     """Why a host with a driver lists no GPU."""
+    remote: str = ""
+    """The engine's address, if it cannot see this host's folders."""
 
     @property
     def archs(self) -> list[int]:

@@ -72,6 +72,7 @@ def machine_key(machine: Machine) -> dict[str, str]:
         "arch": machine.arch_names,
         "gpu": machine.gpu_models,
         "cpu": machine.cpu_model,
+        "engine": machine.remote,
     }
 
 
@@ -92,7 +93,15 @@ def part_for(scope: str, facts: Facts, named: bool, kind: str = "", path: str = 
         "image": facts.image.id.removeprefix("sha256:"),
     }
     key = {field: values[field] for field in _KEY_FIELDS[scope]} | ({"path": path} if path else {})
+    if facts.machine.remote:
+        key["engine"] = facts.machine.remote
     return Part(scope, tuple(sorted(key.items())), kind)
+
+
+def volume_name(cache_name: str, part: Part) -> str:
+    """The engine volume for a remote part: the same however a client reaches that engine."""
+    anywhere = part._replace(key=tuple(pair for pair in part.key if pair[0] != "engine"))
+    return f"warmcontainer-{folder_name(cache_name)}-{anywhere.folder_name}"
 
 
 def differences(part: Part, wanted: Mapping[str, str]) -> dict[str, tuple[str, str]]:

@@ -159,7 +159,7 @@ def _docker_flags(
             return [Flag(name, value)]
         return [Flag(name, next_word() if takes_value(name) else None)]
 
-    found = []
+    found: list[Flag] = []
     for position, letter in enumerate(word[1:], start=2):
         name, tail = ALIASES.get(f"-{letter}", f"-{letter}"), word[position:]
         if len(tail) > 1 and tail[0] == "=":

@@ -15,7 +15,6 @@ class PartUsage(NamedTuple):
     """None if its description is damaged."""
     last_used: float
     bytes_by_kind: Mapping[str, int] = {}
-    volume: str = ""
 
     @property
     def size_bytes(self) -> int:

@@ -21,6 +21,8 @@ _REASONS = {
 class Warmth(NamedTuple):
     warm: bool
     detail: str
+    certain_miss: bool = False
+    """Whether something that was compiled before cannot be used."""
 
     def __str__(self) -> str:
         return f"{'warm' if self.warm else 'cold'}: {self.detail}"
@@ -37,13 +39,13 @@ def judge(
     """`filled` names the kinds that hold entries; `filled_elsewhere` the cache's unused parts."""
     if defeat := driver_cache_defeat(env):
         if gpu or not set(filled) - {kinds.CUDA.name}:
-            return Warmth(False, f"cache disabled by {defeat}")
+            return Warmth(False, f"cache disabled by {defeat}", certain_miss=True)
         filled = [name for name in filled if name != kinds.CUDA.name]
     if filled and (kinds.CUDA.name in filled or not gpu):
         return Warmth(True, f"{plan.name} ({', '.join(filled)})")
     others = [part for part in filled_elsewhere if not filled or part.scope == kinds.DRIVER]
     if reason := why_unused(plan.mounts.values(), others):
-        return Warmth(False, reason)
+        return Warmth(False, reason, certain_miss=True)
     if filled:
         return Warmth(True, f"{plan.name} ({', '.join(filled)})")
     if runs:

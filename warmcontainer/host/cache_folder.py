@@ -76,6 +76,10 @@ class CacheFolder:
         os.makedirs(self.part_path(part), 0o700, exist_ok=True)
         write_json(os.path.join(self.part_path(part), "part.json"), part.to_json())
 
+    def forget(self, part: Part) -> None:
+        """Drop our notes on a part whose data is gone."""
+        tree.remove(self.part_path(part))
+
     def prepare(self, part: Part, subfolders: Iterable[str] = ()) -> None:
         """Create what is missing of a part, writable by any uid. Call it with the cache held."""
         self.describe(part)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import time
 from typing import Any
 
 from warmcontainer.core.facts import Gpu, Machine
@@ -20,8 +21,6 @@ def machine(store: Store | None = None) -> Machine:
     """Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs."""
     if store is None:
         return _from_json(_ask_nvml())
-    import time
-
     identity = [
         _read(f"{_PROC}/version"),
         sorted(os.listdir(f"{_PROC}/gpus")) if os.path.isdir(f"{_PROC}/gpus") else [],
@@ -54,7 +53,8 @@ def _ask_nvml() -> dict[str, Any]:
     import subprocess
 
     loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _read(f"{_PROC}/version"))
-    answer = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": "", "cpu": _cpu_model()}
+    answer: dict[str, Any] = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": ""}
+    answer["cpu"] = _cpu_model()
     child = subprocess.Popen(
         processes.python_command(__name__, "_report"),
         stdin=subprocess.DEVNULL,

@@ -1,8 +1,8 @@
 """Get back, without sudo, files that a container wrote under another uid."""
 
-import io
 import os
-import tarfile
+from collections.abc import Callable
+from typing import TypeVar
 
 from warmcontainer.core.container import is_within
 from warmcontainer.errors import EngineError, StoreError
@@ -11,7 +11,18 @@ from warmcontainer.host.engine import Engine
 from warmcontainer.host.store import Store
 
 IMAGE = "warmcontainer-helper:1"
+_EMPTY_TAR = bytes(1024)
+_T = TypeVar("_T")
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix", "/etc/ld.so.cache")
+
+
+def reclaiming(engine: Engine, store: Store, path: str, action: Callable[[], _T]) -> _T:
+    """Do `action`. If it is shut out of something below `path`, reclaim that and do it again."""
+    try:
+        return action()
+    except PermissionError:
+        reclaim(engine, store, path)
+        return action()
 
 
 def reclaim(engine: Engine, store: Store, path: str) -> None:
@@ -24,11 +35,9 @@ def reclaim(engine: Engine, store: Store, path: str) -> None:
     if not info.local or not is_within(os.path.realpath(path), store.root):
         raise _failure(path, "the engine cannot reach it")
     if engine.image(IMAGE) is None:
-        empty = io.BytesIO()
-        tarfile.open(fileobj=empty, mode="w").close()
         repository, tag = IMAGE.split(":")
         query = {"fromSrc": "-", "repo": repository, "tag": tag}
-        with engine.request("POST", "/images/create", query, empty.getvalue()) as reply:
+        with engine.request("POST", "/images/create", query, _EMPTY_TAR) as reply:
             reply.body.read()
     owner = "0:0" if info.rootless else f"{os.geteuid()}:{os.getegid()}"
     _run_as_root(engine, path, "chown", "-hR", owner)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.host import locks, tree
 from warmcontainer.host.engine import Engine
+from warmcontainer.host.reclaim import reclaiming
 from warmcontainer.host.store import Store
 
 LABEL = "io.warmcontainer.scratch"
@@ -85,13 +86,7 @@ def _clear(store: Store, engine: Engine | None, token: str) -> None:
         if engine:
             for container in engine.containers(f"{LABEL}={token}", stopped_too=True):
                 engine.remove_container(container["Id"])
-        try:
-            tree.remove(path)
-        except PermissionError:
-            if not engine:
-                raise
-            from warmcontainer.host.reclaim import reclaim
-
-            reclaim(engine, store, path)
+            reclaiming(engine, store, path, lambda: tree.remove(path))
+        else:
             tree.remove(path)
         os.unlink(f"{path}.lock")

@@ -10,6 +10,7 @@ from warmcontainer.core.keys import folder_name
 from warmcontainer.errors import StoreError
 
 FORMAT_VERSION = 1
+_FILL_BYTES_PER_S = 20 << 20
 _FOLDERS = ("caches", "memos", "scratch")
 _FIX = "free some space, or set WARMCONTAINER_HOME to a folder you can write to"
 
@@ -126,11 +127,22 @@ class Store:
             with contextlib.suppress(OSError, StoreError):
                 write_json(os.path.join(self.open().memos_path, folder_name(key)), value)
 
-    def mark_tidied(self) -> None:
-        write_atomically(os.path.join(self.root, "tidied"), b"")
+    def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
+        record = {"time": time.time(), "size_bytes": size_bytes, "took_s": took_s}
+        write_json(os.path.join(self.root, "tidied.json"), record)
 
-    def seconds_since_tidied(self) -> float:
-        try:
-            return abs(time.time() - os.stat(os.path.join(self.root, "tidied")).st_mtime)
-        except OSError:
-            return float("inf")
+    def claim_tidying(self, max_bytes: int) -> bool:
+        """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it.
+
+        Measuring is due when the room left could have been filled, and takes at most a
+        hundredth of the time.
+        """
+        size_bytes, took_s = 0, 0.0
+        with contextlib.suppress(TypeError, KeyError, ValueError):
+            last = read_json(os.path.join(self.root, "tidied.json"))
+            size_bytes, took_s = int(last["size_bytes"]), float(last["took_s"])
+            wait_s = max(100 * took_s, (max_bytes - size_bytes) / _FILL_BYTES_PER_S)
+            if abs(time.time() - last["time"]) < wait_s:
+                return False
+        self.mark_tidied(size_bytes, took_s)
+        return True

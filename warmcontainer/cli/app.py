@@ -1,0 +1,36 @@
+"""The command tree. Each command imports its use case when it runs, so that help stays quick."""
+
+from typing import Annotated
+
+import typer
+
+from warmcontainer import __version__
+from warmcontainer.cli import cache, config, doctor, run
+from warmcontainer.cli.docker_style import DockerStyleCommand
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
+)
+app.command(cls=DockerStyleCommand)(run.run)
+app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+app.add_typer(config.app, name="config")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"warmcontainer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A drop-in `docker run` that keeps CUDA and framework compile caches warm."""

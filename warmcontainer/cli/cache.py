@@ -1,0 +1,131 @@
+"""`cache ls`, `rm` and `prune`."""
+
+import time
+from collections.abc import Callable
+from datetime import datetime, timezone
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.tables import AsJson, print_json, print_table
+from warmcontainer.core.units import format_duration, format_size, parse_duration, parse_size
+from warmcontainer.core.usage import GROWING_RUNS, CacheUsage
+from warmcontainer.errors import UsageError
+
+_T = TypeVar("_T")
+app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
+
+
+@app.command()
+def ls(as_json: AsJson = False) -> None:
+    """Show each cache: its size by kind, runs, last use, and whether it still compiles."""
+    from warmcontainer.commands.listing import measure_store
+    from warmcontainer.commands.planning import Setup
+
+    # A cache with neither runs nor entries is only the mount points of a stopped container.
+    caches = [cache for cache in measure_store(Setup.load()) if cache.runs or cache.size_bytes]
+    if as_json:
+        print_json({"caches": [_record(cache) for cache in caches]})
+        return
+    print_table(("CACHE", "SIZE", "RUNS", "LAST USED", "LAST RUN", "KINDS"), map(_row, caches))
+    for cache in caches:
+        if cache.grows_every_run:
+            say(
+                f"warning: {cache.name} grows on every run (the last {GROWING_RUNS}); look for a "
+                "variable, path or input shape that differs between runs"
+            )
+
+
+def _row(cache: CacheUsage) -> list[str]:
+    last_run = "-" if not cache.compiled else "compiled" if cache.compiled[-1] else "no compiling"
+    return [
+        cache.name,
+        format_size(cache.size_bytes) + ("" if cache.complete else " or more"),
+        str(cache.runs),
+        "in use" if cache.in_use else f"{format_duration(time.time() - cache.last_used)} ago",
+        "grows every run" if cache.grows_every_run else last_run,
+        ", ".join(f"{kind} {format_size(size)}" for kind, size in cache.bytes_by_kind.items()),
+    ]
+
+
+def _record(cache: CacheUsage) -> dict[str, Any]:
+    return {
+        "name": cache.name,
+        "size_bytes": cache.size_bytes,
+        "kinds": cache.bytes_by_kind,
+        "runs": cache.runs,
+        "last_used": _timestamp(cache.last_used),
+        "last_run_compiled": cache.compiled[-1] if cache.compiled else None,
+        "grows_every_run": cache.grows_every_run,
+        "in_use": cache.in_use,
+        "parts": [
+            {
+                "scope": usage.part.scope if usage.part else None,
+                "key": dict(usage.part.key) if usage.part else None,
+                "size_bytes": usage.size_bytes,
+                "last_used": _timestamp(usage.last_used),
+            }
+            for usage in cache.parts
+        ],
+    }
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
+
+
+@app.command()
+def rm(
+    names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Images or cache names.")],
+) -> None:
+    """Remove the cache of an image's repository, unless a container is using it."""
+    from warmcontainer.commands.listing import find_cache
+    from warmcontainer.commands.planning import Setup
+    from warmcontainer.commands.prune import remove
+
+    for name in names:
+        setup = Setup.load(image=name)
+        cache = find_cache(setup, name)
+        remove(setup, cache)
+        print(f"removed {cache.name}")
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option(metavar="30d", help="Drop what was not used for this long.")
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="20G", help="Drop the least recently used until the rest fits."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Drop caches of replaced drivers, and old ones. Never one that is in use."""
+    from warmcontainer.commands import prune as command
+    from warmcontainer.commands.planning import Setup
+    from warmcontainer.host.scratch import sweep
+
+    older_than_s = _read("--older-than", older_than, parse_duration)
+    max_bytes = _read("--max-size", max_size, parse_size)
+    setup = Setup.load(dry=dry_run)
+    if setup.store.check():
+        sweep(setup.store, setup.engine)
+    limit = setup.settings.get("max_size") if max_bytes is None else max_bytes
+    evictions = command.prune(setup, older_than_s, limit, dry_run=dry_run)
+    for eviction in evictions:
+        share = "" if len(eviction.parts) == len(eviction.cache.parts) else "part of "
+        print(
+            f"{'would remove' if dry_run else 'removed'} {share}{eviction.cache.name} "
+            f"({format_size(eviction.size_bytes)}): {eviction.reason}"
+        )
+    freed = format_size(sum(eviction.size_bytes for eviction in evictions))
+    print(f"{'would free' if dry_run else 'freed'} {freed}")
+
+
+def _read(flag: str, text: str | None, parse: Callable[[str], _T]) -> _T | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}", fix="correct that value") from error

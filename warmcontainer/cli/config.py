@@ -1,0 +1,75 @@
+"""`config` and `config trust`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.tables import AsJson, print_json, print_table
+from warmcontainer.core.settings import SETTINGS
+from warmcontainer.core.units import format_size
+from warmcontainer.errors import UsageError
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def show(
+    ctx: typer.Context,
+    image: Annotated[str, typer.Option(help="Include the settings for this image.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Show each setting and where its value comes from.
+
+    Flags beat WARMCONTAINER_* variables, which beat the project's warmcontainer.yaml, which beats
+    ~/.config/warmcontainer/warmcontainer.yaml. A file holds `key: value` lines for the settings
+    shown, and the same per image under `images:`.
+    """
+    if ctx.invoked_subcommand:
+        return
+    from warmcontainer.host import config
+    from warmcontainer.host.store import Store
+
+    store = Store.locate(read_only=True)
+    settings = config.load(store, image)
+    settings.kinds()
+    values = {key: settings.with_source(key) for key in SETTINGS}
+    chosen = "WARMCONTAINER_HOME" if os.environ.get("WARMCONTAINER_HOME") else "default"
+    values["home"] = (store.root, chosen)
+    for warning in settings.warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        print_json({"settings": {k: {"value": v, "source": s} for k, (v, s) in values.items()}})
+        return
+    rows = [(key, _text(key, value), source) for key, (value, source) in values.items()]
+    for pattern in [] if image else config.image_patterns(store):
+        for layer in config.load(store, pattern).layers:
+            if layer.source.endswith(f"(images: {pattern})"):
+                rows += [(k, _text(k, value), layer.source) for k, value in layer.values.items()]
+    print_table(("SETTING", "VALUE", "SOURCE"), rows)
+
+
+def _text(key: str, value: Any) -> str:
+    if key == "max_size":
+        return format_size(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return (", ".join(value) if isinstance(value, list | dict) else str(value)) or "-"
+
+
+@app.command()
+def trust(
+    path: Annotated[str | None, typer.Argument(help="By default the project's file.")] = None,
+) -> None:
+    """Let a project's file, as it is now, set warm-ups, cache names, kinds and registries."""
+    from warmcontainer.host import config
+    from warmcontainer.host.store import Store
+
+    path = path or config.project_file()
+    if path is None:
+        raise UsageError(
+            "there is no warmcontainer.yaml here or in a folder above", fix="give the file's path"
+        )
+    config.trust(Store.locate(read_only=True), path)
+    print(f"trusted {os.path.abspath(path)}")

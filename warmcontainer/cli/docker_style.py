@@ -1,0 +1,75 @@
+"""Commands that take `docker run` options beside their own."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from warmcontainer.core.run_args import OWN_PREFIX, Flag, RunArgs
+from warmcontainer.core.settings import RUN_OPTIONS
+
+WarmName = Annotated[
+    str | None, typer.Option("--warm-name", metavar="NAME", help="Use the cache of this name.")
+]
+WarmUp = Annotated[
+    str | None,
+    typer.Option(
+        "--warm-up",
+        metavar="COMMAND",
+        help="A workload that fills the cache, or `auto` for the framework's built-in one.",
+    ),
+]
+
+
+class DockerStyleCommand(TyperCommand):
+    """Typer's parser would drop `--`, and take `-v` and the command's `--help` for itself.
+
+    So the line is split as Docker splits it, and Typer sees only the options that it declares.
+    """
+
+    takes_command = True
+    """If false, our options may also follow the image."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, [word for word in args if word.startswith(OWN_PREFIX)])
+        from warmcontainer.host import docker_cli, env_files
+
+        own = {
+            name: not getattr(param, "is_flag", False)
+            for param in self.get_params(ctx)
+            for name in (*param.opts, *param.secondary_opts)
+        }
+        parsed = docker_cli.parse(args, own)
+        if not self.takes_command and parsed.command[:1] and parsed.command[0].startswith("-"):
+            after = docker_cli.parse(parsed.command, own)
+            rest = after.operands[1:] if after.operands[:1] == ("--",) else after.operands
+            parsed = RunArgs(
+                parsed.options + after.options,
+                parsed.flags + after.flags,
+                (parsed.image, *rest),
+                parsed.own + after.own,
+                parsed.understood and after.understood,
+            )
+        # Settings read their own flags, so that each value's source is known.
+        settings = tuple(flag for flag in parsed.own if flag.name in RUN_OPTIONS)
+        ctx.meta["run_args"] = env_files.rereadable(parsed._replace(own=settings))
+        return super().parse_args(ctx, _words(parsed.own))
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        command = ["[COMMAND]..."] if self.takes_command else []
+        return ["[OPTIONS]", "[DOCKER RUN OPTIONS]", "IMAGE", *command]
+
+
+class ImageLastCommand(DockerStyleCommand):
+    takes_command = False
+
+
+def run_args(ctx: typer.Context) -> RunArgs:
+    args: RunArgs = ctx.meta["run_args"]
+    return args
+
+
+def _words(flags: Sequence[Flag]) -> list[str]:
+    return [word for name, value in flags for word in ([name] if value is None else [name, value])]

@@ -1,0 +1,163 @@
+"""Get a plan's folders or volumes ready for a container."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+
+from warmcontainer.commands.planning import Planned
+from warmcontainer.core import warmth
+from warmcontainer.core.keys import Part, digest
+from warmcontainer.core.plan import Slot
+from warmcontainer.core.warmth import Warmth
+from warmcontainer.host import cache_users, driver_cache, leftovers, locks, mounts, tree, volumes
+from warmcontainer.host.cache_folder import RUNS
+from warmcontainer.host.reclaim import reclaiming
+from warmcontainer.host.scratch import idle_container, scratch
+from warmcontainer.host.store import read_json, write_json
+
+# Below this a compile may fail to write its entry, which some frameworks treat as fatal.
+_MIN_FREE_BYTES = 1 << 20
+
+
+class Prepared:
+    """A cache that is ready, and safe from `cache rm` and `prune` while `lock_fd` is open."""
+
+    def __init__(self, planned: Planned) -> None:
+        self.planned = planned
+        self._volumes_existed = False
+        store, engine, _ = planned.setup
+        try:
+            self.lock_fd = reclaiming(engine, store, planned.cache.path, self._prepare)
+        except OSError as error:
+            raise store.failure(error) from error
+
+    def __enter__(self) -> "Prepared":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.lock_fd)
+
+    def _prepare(self) -> int:
+        planned, cache, plan = self.planned, self.planned.cache, self.planned.plan
+        if planned.info.local:
+            _check_space(cache.store.root)
+            _repair(planned)
+        lock_fd = cache.hold()
+        try:
+            if planned.info.local:
+                for part in plan.mounts.values():
+                    cache.prepare(part, [s.subfolder for s in plan.slots if s.part == part])
+                _seed(planned)
+            else:
+                with locks.holding(os.path.join(cache.path, "volumes.lock")):
+                    self._volumes_existed = volumes.prepare(
+                        planned.setup.engine, cache, plan, planned.facts.image.id
+                    )
+            cache.mark_used(plan.mounts.values())
+        except BaseException:
+            os.close(lock_fd)
+            raise
+        return lock_fd
+
+    def warmth(self) -> Warmth:
+        planned = self.planned
+        if planned.info.local:
+            return local_warmth(planned)
+        filled = ["volumes on the remote engine, not looked into"] if self._volumes_existed else []
+        return warmth.judge(planned.plan, planned.facts.env, filled, (), 0, planned.has_gpu)
+
+
+def local_warmth(planned: Planned) -> Warmth:
+    cache, plan = planned.cache, planned.plan
+
+    def filled_elsewhere() -> Iterator[Part]:
+        for part in filter(None, cache.parts().values()):
+            if part not in plan.mounts.values() and cache.is_filled(part):
+                yield part
+
+    filled = cache.filled_kinds(plan.slots)
+    return warmth.judge(
+        plan, planned.facts.env, filled, filled_elsewhere(), cache.count(RUNS), planned.has_gpu
+    )
+
+
+def warnings_for(planned: Planned) -> list[str]:
+    store, _, settings = planned.setup
+    found = [*settings.warnings, *planned.plan.warnings]
+    filesystem = mounts.filesystem_of(store.root) if planned.info.local else ""
+    if mounts.is_network_filesystem(filesystem):
+        found.append(
+            f"the store is on a network filesystem ({filesystem}), where hosts can corrupt each "
+            "other's caches; set WARMCONTAINER_HOME to a local folder"
+        )
+    if planned.has_gpu and (problem := planned.facts.machine.gpu_problem):
+        found.append(
+            f"{problem}, so the GPU architecture may be unknown; see `warmcontainer doctor`"
+        )
+    return found
+
+
+def _check_space(path: str) -> None:
+    space = os.statvfs(path)
+    if space.f_blocks and space.f_bavail * space.f_frsize < _MIN_FREE_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _repair(planned: Planned) -> None:
+    """Remove what killed containers left, but only while nothing is using the cache."""
+    cache = planned.cache
+    for slot in planned.plan.slots:
+        find = leftovers.FINDERS.get(slot.kind.name)
+        if find is None:
+            continue
+        stamp_path = os.path.join(cache.part_path(slot.part), f"checked-{slot.kind.name}.json")
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            _opened(planned, slot) as fd,
+        ):
+            if not os.listdir(fd):
+                continue
+            stamp, started = read_json(stamp_path), time.time()
+            since = stamp if isinstance(stamp, float) else 0
+            if find(fd, since):
+                with cache_users.exclusively(planned.setup.engine, cache) as idle:
+                    if not idle:
+                        continue
+                    for path in find(fd, since):
+                        parent, _, name = path.rpartition("/")
+                        with tree.folder(fd, parent) as parent_fd:
+                            os.unlink(name, dir_fd=parent_fd)
+            write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
+
+
+def _seed(planned: Planned) -> None:
+    """Copy in what the image holds at each mounted path, once an image."""
+    store, engine, _ = planned.setup
+    cache, image_id = planned.cache, planned.facts.image.id
+    markers = {
+        os.path.join(cache.part_path(slot.part), f"seeded-{digest([image_id, slot.seed])}"): slot
+        for slot in planned.plan.slots
+        if slot.seed
+    }
+    if all(map(os.path.exists, markers)):
+        return
+    from warmcontainer.host.image_files import ImageFiles
+
+    with (
+        locks.holding(os.path.join(cache.path, "seed.lock")),
+        scratch(store) as space,
+        idle_container(engine, store, image_id) as container,
+    ):
+        for marker, slot in markers.items():
+            if not os.path.exists(marker):
+                with _opened(planned, slot) as fd:
+                    ImageFiles(engine, container).copy_folder(slot.seed, fd, space.path)
+                    if slot == planned.plan.driver_slot:
+                        driver_cache.rebuild_index(fd, space.path)
+                write_json(marker, slot.seed)
+
+
+def _opened(planned: Planned, slot: Slot) -> contextlib.AbstractContextManager[int]:
+    return tree.folder(planned.cache.data_path(slot.part), slot.subfolder)

@@ -1,0 +1,110 @@
+"""`warmcontainer run`: add the caches to a `docker run` line, then become that command."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Sequence
+
+from warmcontainer.commands.planning import Planned, Say, Setup, plan_for_args
+from warmcontainer.commands.preparing import warnings_for
+from warmcontainer.commands.starting import NO_JIT, ready_to_start
+from warmcontainer.commands.warm_up import cli_runner
+from warmcontainer.core import settings as settings_table
+from warmcontainer.core.run_args import Flag, RunArgs
+from warmcontainer.core.settings import Settings, read_switch
+from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.host import endpoint, env_files, processes
+from warmcontainer.host.endpoint import Endpoint
+
+
+def run(args: RunArgs, cli_options: Sequence[str], say: Say) -> None:
+    """Returns only from a dry run. `cli_options` are Docker's own, from before `run`."""
+    _Run(args, cli_options, say).start()
+
+
+class _Run:
+    def __init__(self, args: RunArgs, cli_options: Sequence[str], say: Say) -> None:
+        self.args = args
+        self.cli_options = cli_options
+        self._say = say
+        self.dry = _switch(args, "--warm-dry-run")
+        self.throwaway = _switch(args, "--warm-cold")
+        self.settings = Settings(settings_table.flag_layers(args.own))
+
+    def say(self, text: str) -> None:
+        if text.startswith("warning:") or not self.settings.get("quiet"):
+            self._say(text)
+
+    def start(self) -> None:
+        self._refuse_what_the_sdk_cannot_do()
+        with contextlib.ExitStack() as held:
+            try:
+                added = self._additions(held)
+            except Exception as error:
+                # Whatever went wrong, even a fault of ours, the user's container must still run.
+                if self.settings.get("strict"):
+                    raise
+                reason = error if isinstance(error, WarmcontainerError) else repr(error)
+                self.say(f"warning: running without a cache: {reason}")
+                held.close()
+                added = []
+            self._launch(added)
+
+    def _additions(self, held: contextlib.ExitStack) -> list[str]:
+        from_environment = settings_table.environment_layers(os.environ)
+        self.settings = Settings([*self.settings.layers, *from_environment])
+        if self.args.understood and not self.args.image:
+            return []  # Docker's own complaint says it best.
+        if self.args.understood:
+            self.args = env_files.rereadable(self.args)
+        setup = Setup.load(self.args, dry=self.dry)
+        self.settings = setup.settings
+        setup.engine.endpoint = self._with_options(setup.engine.endpoint)
+        planned = plan_for_args(setup.open(), self.args)
+        if self.args.last("--pull") == "always" and not self.dry:
+            self.args = self.args.with_flags([*self.args.flags, Flag("--pull", "missing")])
+        if not self.dry and not self.throwaway:
+            ready = ready_to_start(planned, cli_runner(self.args), self.say)
+            return held.enter_context(ready).docker_flags()
+        for warning in warnings_for(planned):
+            self.say(f"warning: {warning}")
+        strict = [f"--env={k}={v}" for k, v in NO_JIT.items() if self.settings.get("strict")]
+        return [
+            *(self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()),
+            *strict,
+        ]
+
+    def _throwaway_flags(self, planned: Planned) -> list[str]:
+        """Memory that ends with the container, so nothing is left however that happens."""
+        skipped = "; the warm-up is skipped" if self.settings.get("warm_up") else ""
+        self.say(f"cold: --warm-cold gives an empty throwaway cache{skipped}")
+        mounts = [f"--tmpfs={slot.path}:rw,exec,mode=777" for slot in planned.plan.slots]
+        return mounts + planned.environment_flags()
+
+    def _with_options(self, found: Endpoint) -> Endpoint:
+        return found._replace(cli=(*found.cli, *self.cli_options)) if found.cli else found
+
+    def _cli(self) -> Endpoint:
+        return self._with_options(Endpoint("", endpoint.find_cli(self.settings.get("engine"))))
+
+    def _refuse_what_the_sdk_cannot_do(self) -> None:
+        if not self._cli().cli:
+            from warmcontainer.host.sdk_arguments import refuse_unsupported
+
+            refuse_unsupported(self.args)
+
+    def _launch(self, added: Sequence[str]) -> None:
+        words = ["run", *self.args.words(added)]
+        if self.dry:
+            program = os.path.basename(next(iter(self._cli().cli), "docker"))
+            os.write(1, os.fsencode(shlex.join([program, *self.cli_options, *words]) + "\n"))
+        else:
+            processes.become(self._cli().command(*words))
+
+
+def _switch(args: RunArgs, name: str) -> bool:
+    values = [flag.value for flag in args.own if flag.name == name]
+    try:
+        return bool(values) and (values[-1] is None or read_switch(values[-1]))
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}", fix=f"write just {name}") from error

@@ -1,0 +1,78 @@
+"""Everything between a plan and the start of the user's container, for `run` and the Python API."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from warmcontainer.commands import warm_up
+from warmcontainer.commands.planning import Planned, Say
+from warmcontainer.commands.preparing import Prepared, warnings_for
+from warmcontainer.core.keys import digest
+from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.host import processes
+from warmcontainer.host.cache_folder import RUNS
+from warmcontainer.host.store import write_json
+
+NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
+
+
+@contextlib.contextmanager
+def ready_to_start(planned: Planned, runner: warm_up.Runner, say: Say) -> Iterator[Planned]:
+    """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
+
+    The locks survive an `exec` inside the block, and so last as long as the new program.
+    """
+    settings = planned.setup.settings
+    if settings.get("warm_up"):
+        planned = warm_up.with_frameworks(planned)
+    with Prepared(planned) as prepared:
+        os.set_inheritable(prepared.lock_fd, True)
+        for warning in warnings_for(planned):
+            say(f"warning: {warning}")
+        warmth = prepared.warmth()
+        workload = warm_up.chosen(planned)
+        is_due = workload is not None and not warm_up.is_done(planned, workload)
+        say(f"{warmth}; running the warm-up first" if is_due else str(warmth))
+        _tidy_if_due(planned)
+        record_image(planned)
+        if workload and is_due:
+            warm_up.run_once(planned, workload, runner, say)
+        if settings.get("strict"):
+            _refuse_a_known_miss(prepared)
+            environment = {**planned.plan.environment, **NO_JIT}
+            planned = planned._replace(plan=planned.plan._replace(environment=environment))
+        planned.cache.log(RUNS)
+        yield planned
+
+
+def record_image(planned: Planned) -> None:
+    """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
+    container = planned.facts.container
+    path = os.path.join(planned.cache.path, f"image-{digest(container.image)}.json")
+    record = {
+        "image": container.image,
+        "user": container.user,
+        "name": planned.setup.settings.get("name"),
+        "program": next(iter(planned.facts.argv), ""),
+    }
+    write_json(path, record)
+    os.utime(path)
+
+
+def _refuse_a_known_miss(prepared: Prepared) -> None:
+    """An empty cache may be all that a workload needs; one that is filled for others is not."""
+    warmth = prepared.warmth()
+    if warmth.certain_miss:
+        raise WarmcontainerError(
+            f"--warm-strict: the cache is {warmth}",
+            fix="fill it with `warmcontainer warm`, or run without --warm-strict",
+        )
+
+
+def _tidy_if_due(planned: Planned) -> None:
+    store, _, settings = planned.setup
+    with contextlib.suppress(OSError, StoreError):
+        if store.claim_tidying(settings.get("max_size")):
+            processes.start_detached(
+                processes.python_command("warmcontainer.commands.prune", "tidy")
+            )

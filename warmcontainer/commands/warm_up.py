@@ -1,0 +1,94 @@
+"""Run the user's warm-up workload, once per cache and command."""
+
+import os
+import time
+from collections.abc import Callable
+
+from warmcontainer.commands.planning import Planned, Say, replan
+from warmcontainer.core.keys import digest, machine_key
+from warmcontainer.core.run_args import RunArgs
+from warmcontainer.core.warm_up import AUTO, WarmUp, parse_warm_up
+from warmcontainer.host import docker_cli, locks
+from warmcontainer.host.cache_folder import FILLS
+from warmcontainer.host.store import read_json, write_json
+
+Runner = Callable[[Planned, WarmUp], int]
+"""Starts a container like the user's on another command, and returns its exit status."""
+
+
+def cli_runner(args: RunArgs) -> Runner:
+    def run(planned: Planned, warm_up: WarmUp) -> int:
+        store, engine, _ = planned.setup
+        like = args.with_command(warm_up.command, warm_up.entrypoint)
+        return docker_cli.run_beside(engine, store, like, planned.docker_flags())
+
+    return run
+
+
+def with_frameworks(planned: Planned) -> Planned:
+    """Scan the image if that is still to do, so that version-dependent caches are in the plan."""
+    store, image_id = planned.setup.store, planned.facts.image.id
+    wanted = planned.info.local or planned.setup.settings.get("warm_up") == AUTO
+    if wanted and store.recall(f"frameworks-{image_id}") is None:
+        from warmcontainer.commands.scanning import inventory_of
+
+        inventory_of(planned.setup, image_id)
+    return replan(planned)
+
+
+def chosen(planned: Planned) -> WarmUp | None:
+    text = planned.setup.settings.get("warm_up")
+    return parse_warm_up(text) if text else None
+
+
+def is_done(planned: Planned, warm_up: WarmUp) -> bool:
+    """A warm-up stays done while every part that it filled is still the one in the plan."""
+    scopes = read_json(_record_path(planned, warm_up))
+    return isinstance(scopes, list) and all(
+        os.path.exists(os.path.join(planned.cache.part_path(part), _marker(planned, warm_up)))
+        for part in planned.plan.mounts.values()
+        if part.scope in scopes
+    )
+
+
+def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Say) -> bool:
+    """Returns whether the warm-up has succeeded. Those who start together share one attempt."""
+    if is_done(planned, warm_up):
+        return True
+    arrived = time.time()
+    record_path = _record_path(planned, warm_up)
+    with locks.holding(f"{record_path}.lock"):
+        failed_at = read_json(f"{record_path}.failed")
+        if is_done(planned, warm_up):
+            return True
+        if isinstance(failed_at, float) and arrived < failed_at <= time.time():
+            say("warning: the warm-up failed in another run just now; it will be tried again")
+            return False
+        status = run_now(planned, warm_up, runner)
+        if status:
+            write_json(f"{record_path}.failed", time.time())
+            say(
+                f"warning: the warm-up exited with status {status}; it will be tried again next time"
+            )
+        return status == 0
+
+
+def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> int:
+    cache = planned.cache
+    cache.log(FILLS)
+    status = runner(planned, warm_up)
+    if status == 0:
+        parts = planned.plan.mounts.values()
+        filled = [part for part in parts if not planned.info.local or cache.is_filled(part)]
+        for part in filled:
+            write_json(os.path.join(cache.part_path(part), _marker(planned, warm_up)), True)
+        write_json(_record_path(planned, warm_up), sorted({part.scope for part in filled}))
+    return status
+
+
+def _marker(planned: Planned, warm_up: WarmUp) -> str:
+    return f"warmed-{digest([warm_up, machine_key(planned.facts.machine), planned.has_gpu])}"
+
+
+def _record_path(planned: Planned, warm_up: WarmUp) -> str:
+    return os.path.join(planned.cache.path, _marker(planned, warm_up))

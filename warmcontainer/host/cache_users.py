@@ -1,0 +1,59 @@
+"""Which containers have a cache mounted."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmcontainer.core.container import is_within
+from warmcontainer.errors import EngineError
+from warmcontainer.host import locks, mounts
+from warmcontainer.host.cache_folder import CacheFolder
+from warmcontainer.host.engine import Engine
+from warmcontainer.host.store import Store
+
+
+class Users(NamedTuple):
+    """Host paths and volume names."""
+
+    running: frozenset[str]
+    stopped: frozenset[str]
+
+    def are_running_on(self, cache: CacheFolder) -> bool:
+        volumes = f"warmcontainer-{cache.folder_name}-"
+        return any(is_within(s, cache.path) or s.startswith(volumes) for s in self.running)
+
+
+def of_engine(engine: Engine) -> Users:
+    running: set[str] = set()
+    stopped: set[str] = set()
+    for container in engine.containers(stopped_too=True):
+        ended = container.get("State") in ("exited", "stopped", "dead", "removing")
+        for mount in container.get("Mounts") or ():
+            (stopped if ended else running).add(mount.get("Name") or mount.get("Source") or "")
+    return Users(frozenset(running), frozenset(stopped))
+
+
+def find(engine: Engine, store: Store) -> Users:
+    """The kernel also knows of other engines' containers, and of those that outlive their engine."""
+    users = Users(frozenset(), frozenset())
+    with contextlib.suppress(EngineError):
+        users = of_engine(engine)
+    return users._replace(running=users.running | mounts.mounted_below(store.caches_path))
+
+
+def is_held(cache: CacheFolder) -> bool:
+    """Whether a command is working on the cache, or about to start a container on it."""
+    with contextlib.suppress(OSError):
+        if os.path.exists(cache.lock_path):
+            with locks.holding(cache.lock_path, wait=False) as free:
+                return not free
+    return False
+
+
+@contextlib.contextmanager
+def exclusively(engine: Engine, cache: CacheFolder) -> Iterator[Users | None]:
+    """Keep everyone off an idle cache. Yields None if it is in use."""
+    with locks.holding(cache.lock_path, wait=False) as free:
+        users = find(engine, cache.store) if free else None
+        yield None if users is None or users.are_running_on(cache) else users
