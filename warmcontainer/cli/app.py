@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warmcontainer import __version__
-from warmcontainer.cli import cache, config, doctor, run
+from warmcontainer.cli import cache, config, doctor, proof, run, warm
 from warmcontainer.cli.docker_style import DockerStyleCommand
 
 app = typer.Typer(
@@ -15,6 +15,9 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 app.command(cls=DockerStyleCommand)(run.run)
+app.command(cls=DockerStyleCommand)(warm.warm)
+app.command(cls=DockerStyleCommand)(proof.verify)
+app.command(cls=DockerStyleCommand)(proof.bench)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 app.add_typer(config.app, name="config")

@@ -145,7 +145,8 @@ def _ready(
     planned = plan_for(
         setup, sdk_arguments.container_from(_reference(image), command, kwargs), found
     )
-    return _public(held.enter_context(ready_to_start(planned, run_warm_up, _say)))
+    # The container may well outlive this call, so the engine is asked whether it still runs.
+    return _public(held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True)))
 
 
 def _public(planned: Planned) -> Plan:

@@ -13,7 +13,7 @@ from warmcontainer.host.cache_folder import FILLS, RUNS, CacheFolder
 from warmcontainer.host.reclaim import reclaim
 
 # Frameworks touch these on a hit too.
-_BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "build.ninja")
+_BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "build.ninja", ".pyc")
 
 
 def is_entry(part: Part | None, file: tree.File) -> bool:

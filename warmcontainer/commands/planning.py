@@ -96,7 +96,7 @@ class Planned(NamedTuple):
 def require_image(args: RunArgs) -> None:
     if not args.understood:
         raise UsageError(
-            f"cannot tell where the image is: `docker run` does not know one of {list(args.options)}",
+            f"cannot find the image: `docker run` does not know one of {list(args.options)}",
             fix="correct that flag, or write it as --flag=value",
         )
     if not args.image:

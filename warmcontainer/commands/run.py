@@ -64,7 +64,9 @@ class _Run:
         if self.args.last("--pull") == "always" and not self.dry:
             self.args = self.args.with_flags([*self.args.flags, Flag("--pull", "missing")])
         if not self.dry and not self.throwaway:
-            ready = ready_to_start(planned, cli_runner(self.args), self.say)
+            ready = ready_to_start(
+                planned, cli_runner(self.args), self.say, detached=self.args.is_on("--detach")
+            )
             return held.enter_context(ready).docker_flags()
         for warning in warnings_for(planned):
             self.say(f"warning: {warning}")

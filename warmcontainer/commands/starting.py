@@ -4,10 +4,11 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from warmcontainer.commands import warm_up
+from warmcontainer.commands import background, warm_up
 from warmcontainer.commands.planning import Planned, Say
 from warmcontainer.commands.preparing import Prepared, warnings_for
 from warmcontainer.core.keys import digest
+from warmcontainer.core.warm_up import WarmUp
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.host import processes
 from warmcontainer.host.cache_folder import RUNS
@@ -17,38 +18,56 @@ NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
 @contextlib.contextmanager
-def ready_to_start(planned: Planned, runner: warm_up.Runner, say: Say) -> Iterator[Planned]:
+def ready_to_start(
+    planned: Planned, runner: warm_up.Runner, say: Say, *, detached: bool
+) -> Iterator[Planned]:
     """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
 
-    The locks survive an `exec` inside the block, and so last as long as the new program.
+    The holds survive an `exec` inside the block, and so last as long as the new program.
     """
     settings = planned.setup.settings
     if settings.get("warm_up"):
         planned = warm_up.with_frameworks(planned)
     with Prepared(planned) as prepared:
-        os.set_inheritable(prepared.lock_fd, True)
         for warning in warnings_for(planned):
             say(f"warning: {warning}")
         warmth = prepared.warmth()
-        workload = warm_up.chosen(planned)
-        is_due = workload is not None and not warm_up.is_done(planned, workload)
-        say(f"{warmth}; running the warm-up first" if is_due else str(warmth))
-        _tidy_if_due(planned)
+        if not warmth.warm and settings.get("from") and planned.info.local:
+            from warmcontainer.commands.pull import pull_if_cold
+
+            pull_if_cold(planned, say)
+            warmth = prepared.warmth()
+        workload = _due_warm_up(planned, say)
+        say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         record_image(planned)
-        if workload and is_due:
-            warm_up.run_once(planned, workload, runner, say)
-        if settings.get("strict"):
-            _refuse_a_known_miss(prepared)
-            environment = {**planned.plan.environment, **NO_JIT}
-            planned = planned._replace(plan=planned.plan._replace(environment=environment))
-        planned.cache.log(RUNS)
-        yield planned
+        with background.beside(planned, detached) as companion_fd:
+            if workload:
+                warm_up.run_once(planned, workload, runner, say)
+            if settings.get("strict"):
+                _refuse_a_known_miss(prepared)
+                environment = {**planned.plan.environment, **NO_JIT}
+                planned = planned._replace(plan=planned.plan._replace(environment=environment))
+            planned.cache.log(RUNS)
+            _tidy_if_due(planned)
+            for fd in (prepared.lock_fd, companion_fd):
+                if fd is not None:
+                    os.set_inheritable(fd, True)
+            yield planned
+
+
+def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
+    try:
+        workload = warm_up.chosen(planned, say)
+    except WarmcontainerError as error:
+        say(f"warning: skipping the warm-up: {error}")
+        return None
+    return None if workload is None or warm_up.is_done(planned, workload) else workload
 
 
 def record_image(planned: Planned) -> None:
     """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
     container = planned.facts.container
-    path = os.path.join(planned.cache.path, f"image-{digest(container.image)}.json")
+    path = os.path.join(planned.cache.path, f"used-{digest(container.image)}.json")
     record = {
         "image": container.image,
         "user": container.user,

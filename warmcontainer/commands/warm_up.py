@@ -28,7 +28,7 @@ def cli_runner(args: RunArgs) -> Runner:
 def with_frameworks(planned: Planned) -> Planned:
     """Scan the image if that is still to do, so that version-dependent caches are in the plan."""
     store, image_id = planned.setup.store, planned.facts.image.id
-    wanted = planned.info.local or planned.setup.settings.get("warm_up") == AUTO
+    wanted = planned.info.local or _is_auto(planned)
     if wanted and store.recall(f"frameworks-{image_id}") is None:
         from warmcontainer.commands.scanning import inventory_of
 
@@ -36,9 +36,20 @@ def with_frameworks(planned: Planned) -> Planned:
     return replan(planned)
 
 
-def chosen(planned: Planned) -> WarmUp | None:
+def chosen(planned: Planned, say: Say) -> WarmUp | None:
     text = planned.setup.settings.get("warm_up")
-    return parse_warm_up(text) if text else None
+    if not _is_auto(planned):
+        return parse_warm_up(text) if text else None
+    from warmcontainer.commands.auto_warm_up import built_in
+
+    workload = built_in(planned, text.partition(":")[2])
+    if workload is None:
+        say("warning: no built-in warm-up can run in this image; give --warm-up a command")
+    return workload
+
+
+def _is_auto(planned: Planned) -> bool:
+    return bool(planned.setup.settings.get("warm_up").partition(":")[0] == AUTO)
 
 
 def is_done(planned: Planned, warm_up: WarmUp) -> bool:
@@ -67,9 +78,7 @@ def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Say) -> boo
         status = run_now(planned, warm_up, runner)
         if status:
             write_json(f"{record_path}.failed", time.time())
-            say(
-                f"warning: the warm-up exited with status {status}; it will be tried again next time"
-            )
+            say(f"warning: the warm-up exited with status {status}; the next run tries it again")
         return status == 0
 
 

@@ -35,7 +35,7 @@ def of_engine(engine: Engine) -> Users:
 
 
 def find(engine: Engine, store: Store) -> Users:
-    """The kernel also knows of other engines' containers, and of those that outlive their engine."""
+    """The kernel also knows other engines' containers, and those that outlive their engine."""
     users = Users(frozenset(), frozenset())
     with contextlib.suppress(EngineError):
         users = of_engine(engine)

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 from warmcontainer.core import run_args
 from warmcontainer.core.docker_flags import flags_in_help
@@ -43,7 +44,12 @@ def pull(engine: Engine, args: RunArgs) -> bool:
 
 
 def run_beside(
-    engine: Engine, store: Store, args: RunArgs, added: Sequence[str] = (), output: int = STDERR
+    engine: Engine,
+    store: Store,
+    args: RunArgs,
+    added: Sequence[str] = (),
+    output: int = STDERR,
+    stop_when: Callable[[], bool] | None = None,
 ) -> int:
     """Run a container of our own that is set up like the user's, and return its exit status.
 
@@ -59,6 +65,10 @@ def run_beside(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         ) as cli:
             try:
+                while stop_when and cli.poll() is None:
+                    if stop_when():
+                        cli.kill()
+                    time.sleep(0.05)
                 return cli.wait()
             finally:
                 cli.kill()

@@ -84,23 +84,27 @@ def rebuild_index(fd: int, workspace: str) -> None:
 
 def module_id(arch: int, ptx: bytes) -> str:
     """Names one compilation, alike from a library's PTX and from the entry made of it."""
-    return f"sm_{arch}-{hashlib.sha256(ptx.partition(bytes(1))[0].strip()).hexdigest()[:32]}"
+    return f"sm_{arch}-{hashlib.sha256(ptx.strip()).hexdigest()[:32]}"
 
 
-def module_id_of_entry(entry: tree.File) -> str | None:
-    """None for an entry that is cut short, or laid out in a way we do not know."""
+def read_source(entry: tree.File) -> tuple[int, bytes] | None:
+    """The architecture and PTX that an entry was made from.
+
+    None for an entry that is cut short, or laid out in a way that we do not know.
+    """
     try:
         with tree.open_file(entry.folder_fd, entry.name) as file:
             magic, key_bytes, cubin_bytes = _ENTRY_HEADER.unpack(file.read(_ENTRY_HEADER.size))
             whole = _ENTRY_HEADER.size + key_bytes + cubin_bytes == entry.status.st_size
+            # The second limit keeps a sparse file from costing more memory than disk.
             if (
                 magic != _MAGIC
                 or not whole
-                or key_bytes > min(_MAX_KEY_BYTES, entry.disk_bytes * 20)
+                or key_bytes > min(_MAX_KEY_BYTES, 50 * entry.disk_bytes)
             ):
                 return None
             key = file.read(key_bytes)
     except (OSError, struct.error):
         return None
     target = re.search(rb"HOST64sm_(\d{2,3})[af]?", key[:256])
-    return module_id(int(target[1]), key[target.end() :]) if target else None
+    return (int(target[1]), key[target.end() :].partition(b"\0")[0]) if target else None

@@ -89,7 +89,7 @@ def _attend(container: Container, interactive: bool, terminal: bool) -> int:
     if interactive:
         threading.Thread(target=_send_input, args=[connection], daemon=True).start()
     with _raw_terminal() if terminal and interactive and os.isatty(0) else contextlib.nullcontext():
-        for channel, data in frames_iter(stream, terminal):
+        for channel, data in frames_iter(stream, terminal):  # type: ignore[no-untyped-call]
             output = sys.stderr.buffer if channel == 2 else sys.stdout.buffer
             output.write(data)
             output.flush()

@@ -1,0 +1,101 @@
+"""`warm`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.progress import precompile_bar
+from warmcontainer.cli.tables import AsJson, print_json
+from warmcontainer.core.run_args import Flag, RunArgs
+from warmcontainer.errors import UsageError, WarmcontainerError
+
+if TYPE_CHECKING:
+    from warmcontainer.commands.warm import WarmOptions
+
+
+def warm(
+    ctx: typer.Context,
+    warm_up: WarmUp = None,
+    warm_name: WarmName = None,
+    library: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Compile only libraries that match. Repeatable."),
+    ] = None,
+    all_libraries: Annotated[
+        bool, typer.Option("--all-libraries", help="Compile every library in the image.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", min=1, metavar="N", help="At most N workers.")
+    ] = None,
+    every_image: Annotated[
+        bool, typer.Option("--all", help="Warm every image used in the last 30 days.")
+    ] = False,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPOSITORY", help="Then push the cache there.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fill an image's cache ahead of time: compile on every core, then run COMMAND if given."""
+    from warmcontainer.commands.planning import Setup
+    from warmcontainer.commands.warm import WarmOptions, recent
+
+    args = run_args(ctx)
+    if jobs:
+        args = args._replace(own=(*args.own, Flag("--warm-jobs", str(jobs))))
+    options = WarmOptions(tuple(library or ()), all_libraries)
+    if not every_image:
+        records = [_warm_one(args, options, push)]
+    elif args.image:
+        raise UsageError("--all takes no image", fix="leave out one of the two")
+    else:
+        records, setup = [], Setup.load()
+        for one, program in recent(setup.store, args):
+            if setup.engine.image(one.image) is None:
+                say(f"skipping {one.image}, which the engine no longer has")
+                continue
+            say(f"warming {one.image}")
+            try:
+                records.append(_warm_one(one, options._replace(program=program), push))
+            except WarmcontainerError as error:
+                say(f"error: {one.image}: {error}")
+                records.append({"image": one.image, "error": error.problem})
+        if not records:
+            say("no image was used in the last 30 days, so nothing was warmed")
+    if as_json:
+        print_json({"images": records})
+    if any(record.get("error") or record["failed"] for record in records):
+        raise typer.Exit(1)
+
+
+def _warm_one(args: RunArgs, options: "WarmOptions", repository: str | None) -> dict[str, Any]:
+    from warmcontainer.commands import warm as command
+    from warmcontainer.commands.planning import Setup
+
+    setup = Setup.load(args)
+    result = command.warm(setup, args, options, say, precompile_bar())
+    for library, offset, reason in result.failures:
+        say(f"warning: the module at {offset:#x} of {library} failed: {reason}")
+    did = []
+    if result.compiled or result.cached or result.failures:
+        did.append(f"compiled {result.compiled} modules, {result.cached} were cached already")
+        did += [f"{len(result.failures)} failed"] if result.failures else []
+    elif not result.not_precompiled:
+        did.append("no module of the chosen libraries needs compiling on this GPU")
+    if result.ran_warm_up:
+        did.append("ran the warm-up")
+    say("; ".join(did) or "nothing was compiled, and the cache is as it was: give a COMMAND to run")
+    if repository and not result.failures:
+        from warmcontainer.commands.push import push
+
+        push(setup, args.image, repository, say)
+    return {
+        "image": args.image,
+        "cache": result.planned.plan.name,
+        "compiled": result.compiled,
+        "cached": result.cached,
+        "failed": [failure._asdict() for failure in result.failures],
+        "not_precompiled": result.not_precompiled or None,
+        "ran_warm_up": result.ran_warm_up,
+    }

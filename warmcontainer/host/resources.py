@@ -1,0 +1,53 @@
+"""The cores and memory that this process may really use, cgroup limits included."""
+
+import contextlib
+import math
+import os
+import re
+from collections.abc import Iterator
+
+_CGROUPS = "/sys/fs/cgroup"
+
+
+def usable_cores(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
+    limits = [len(os.sched_getaffinity(0))]
+    for folder in _cgroup_folders(root, membership, "cpu"):
+        text = _read(folder, "cpu.max") or (
+            f"{_read(folder, 'cpu.cfs_quota_us')} {_read(folder, 'cpu.cfs_period_us')}"
+        )
+        if match := re.fullmatch(r"(\d+) (\d+)", text):
+            limits.append(math.ceil(int(match[1]) / int(match[2])))
+    return max(1, min(limits))
+
+
+def free_memory_bytes(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
+    available = re.search(r"MemAvailable:\s+(\d+)", _read("/proc", "meminfo"))
+    limits = [int(available[1]) << 10 if available else 0]
+    for folder in _cgroup_folders(root, membership, "memory"):
+        limit = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
+        # The page cache counts as use too, but gives way; anonymous memory does not.
+        used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", _read(folder, "memory.stat"))
+        if limit.isdigit():
+            limits.append(int(limit) - (int(used[1]) if used else 0))
+    return max(0, min(limits))
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = _read(f"/proc/{pid}", "stat").rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0
+
+
+def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
+    """Ours and each one above it, in version 2 or in version 1's tree for `controller`."""
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            names = path.strip("/").split("/")
+            for depth in range(len(names) + 1):
+                yield os.path.join(root, controller if controllers else "", *names[:depth])
+
+
+def _read(*path: str) -> str:
+    with contextlib.suppress(OSError), open(os.path.join(*path)) as file:
+        return file.read().strip()
+    return ""
