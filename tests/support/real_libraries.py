@@ -1,4 +1,4 @@
-"""Real CUDA libraries, downloaded once into .build/. Together they take about 6 GB."""
+"""Real CUDA libraries, downloaded once into .build/. Together they take about 3 GB."""
 
 import shutil
 import subprocess
@@ -40,7 +40,7 @@ def cuda_10_1():
 
 
 def image_of_all(tag):
-    """An image of 4 GB with no shell: TensorFlow 2.1, MXNet 1.2 and CUDA 10.1."""
+    """An image of 2.7 GB with no shell: TensorFlow 2.1, MXNet 1.2 and CUDA 10.1."""
     names = [folder.name for folder in (tensorflow(), mxnet(), cuda_10_1())]
     command = ["tar", "-C", mxnet().parent, "-c", *names]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:

@@ -6,12 +6,14 @@ import json
 import os
 import re
 import socket
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.cuda_files import NO_PTX, OLD, library, module, ptx
 from tests.support.images import REPO, write_files
+from warmcontainer.cli import doctor_request
 from warmcontainer.commands import doctor_host
 from warmcontainer.commands.doctor import choose_targets
 from warmcontainer.commands.doctor_log import MAX_LOG_BYTES, examine_log
@@ -118,9 +120,10 @@ def test_a_log_from_standard_input(wc):
         LOG.replace("\n", "\r").encode(),
         LOG.replace("\n", "\r\n").encode("utf-16"),
         LOG.encode("utf-16-be"),
+        LOG.replace(" ", "\xa0").encode(),
         LOG.replace("[", "\x1b[1;32m[").replace("\n", "\x1b[0m\n").encode(),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "utf-16-without-bom", "colour"],
+    ids=["bom", "crlf", "cr", "utf-16", "utf-16-without-bom", "no-break-space", "colour"],
 )
 def test_a_log_reads_the_same_however_it_was_saved(data):
     Path("saved.log").write_bytes(data)
@@ -136,6 +139,9 @@ def test_logs_that_are_refused():
     Path("app.gz").write_bytes(gzip.compress(LOG.encode()))
     with pytest.raises(InputError, match="compressed"):
         examine_log("app.gz")
+    Path("app.log").write_text("\n" * 1_000_001)
+    with pytest.raises(InputError, match="1,000,000 lines"):
+        examine_log("app.log")
     os.truncate("app.log", MAX_LOG_BYTES + 1)
     with pytest.raises(InputError, match="limit of 64 MiB"):
         examine_log("app.log")
@@ -237,3 +243,14 @@ def test_the_manual_explains_every_code():
     manual = (REPO / "docs/doctor.md").read_text()
     assert len(used) > 25
     assert [code for code in sorted(used) if f"`{code}`" not in manual] == []
+
+
+@pytest.mark.parametrize("on_terminal", [True, False])
+def test_a_long_scan_shows_progress_on_stderr_only(on_terminal, monkeypatch, capfd):
+    monkeypatch.setattr(doctor_request, "_PROGRESS_AFTER_S", -1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    doctor_request.answer(doctor_request.Request(None, "env", None, ["90"], None, [], True))
+    out, err = capfd.readouterr()
+    assert json.loads(out)["verdict"] == "jit"
+    assert "scanning env" in err and ("\x1b[" in err) == on_terminal

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 
 from warmcontainer.core.logs import read_log
 
@@ -118,6 +120,27 @@ def test_540_images_a_second_is_steady_state_speed_which_no_cache_changes():
 def test_known_messages(line, code, cache_helps):
     finding = found("first", line, "last")[code]
     assert (finding.cache_helps, finding.evidence) == (cache_helps, (f"line 2: {line}",))
+
+
+DATES = [
+    "",
+    "0000-01-01 ",
+    "9999-12-31T",
+    "2023-02-29 ",
+    "2024-02-29 ",
+    "I0229 ",
+    "I0000 ",
+    "01-01 ",
+]
+TIMES = ["00:00:00", "23:59:60.9", "12:00:00Z", "01:00:00-19:59", "00:00:9999999999.9", "1:1:1"]
+
+
+@seed(20240)
+@settings(max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(DATES), st.sampled_from(TIMES), st.text(max_size=3))))
+def test_any_mix_of_odd_times_gives_ordered_stalls(lines):
+    stalls = seconds(*(f"{date}{time} {text}" for date, time, text in lines))
+    assert stalls == sorted(stalls, reverse=True) and all(stall >= 2 for stall in stalls)
 
 
 def test_what_cannot_be_told_is_said():

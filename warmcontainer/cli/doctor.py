@@ -9,7 +9,7 @@ from warmcontainer.cli.tables import AsJson
 
 def doctor(
     image: Annotated[
-        str | None, typer.Argument(metavar="[IMAGE]", help="A local image. It is not started.")
+        str | None, typer.Argument(metavar="IMAGE", help="A local image. It is not started.")
     ] = None,
     path: Annotated[
         str | None,

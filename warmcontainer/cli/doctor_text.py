@@ -63,7 +63,8 @@ def log(report: "LogReport") -> Iterator[str]:
         note = _CACHE_NOTES[longest.cause.cache_helps] if longest.cause else ""
         yield _styled(f"The longest silence is {_seconds(longest.seconds)}{note}.")
     else:
-        yield _styled(f"No silence in {counted(report.timed_lines, 'line')} with a time.")
+        timed = f"{report.timed_lines} of {counted(report.lines, 'line')}"
+        yield _styled(f"No silence was found. There is a time on {timed}.")
     for stall in report.stalls[:_SHOWN_STALLS]:
         yield ""
         yield from (printable(f"{number:>6}  {text}") for number, text in stall.before)

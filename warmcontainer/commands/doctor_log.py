@@ -5,6 +5,7 @@ from warmcontainer.errors import InputError
 from warmcontainer.host import text_files
 
 MAX_LOG_BYTES = 64 << 20
+MAX_LOG_LINES = 1_000_000
 _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9", b"\x7fELF")
 
 
@@ -16,4 +17,10 @@ def examine_log(path: str) -> LogReport:
             fix="unpack it, as in `zcat FILE | warmcontainer doctor --log -`",
         )
     # Programs print any bytes they like, and the timestamps around them are still good.
-    return read_log(data.decode(text_files.encoding_of(data), errors="replace"))
+    text = data.decode(text_files.encoding_of(data), errors="replace")
+    if (text.count("\n") or text.count("\r")) > MAX_LOG_LINES:
+        raise InputError(
+            f"{path} is longer than the limit of {MAX_LOG_LINES:,} lines",
+            fix="give only the start, as in `head -n 10000 FILE | warmcontainer doctor --log -`",
+        )
+    return read_log(text)

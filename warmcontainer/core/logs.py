@@ -19,6 +19,8 @@ _NEW_RUN_SECONDS = 3600
 _CONTEXT_LINES = 3
 _QUOTED_CHARACTERS = 300
 _QUOTED_MATCHES = 3
+# Logs copied from a web page or a chat have no-break spaces.
+_ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
 
 _KEEP_THE_CACHE = (
     "Start the container with `warmcontainer run` in place of `docker run`, so that it compiles "
@@ -163,9 +165,9 @@ def read_log(text: str) -> LogReport:
 
 def _split(text: str) -> list[str]:
     # Among line feeds, a lone carriage return is a progress bar redrawing its line.
-    text = strip_escapes(text).replace("\ufeff", "").rstrip()
+    text = _ODD_SPACE.sub(" ", strip_escapes(text)).replace("\ufeff", "").rstrip()
     lines = text.split("\n" if "\n" in text else "\r") if text else []
-    return [line.rstrip().replace("\r", " ").replace("\t", " ") for line in lines]
+    return [line.rstrip().replace("\r", " ") for line in lines]
 
 
 def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
