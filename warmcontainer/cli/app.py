@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from warmcontainer import __version__
-from warmcontainer.cli import cache, config, doctor, proof, run, warm
-from warmcontainer.cli.docker_style import DockerStyleCommand
+from warmcontainer.cli import bake, cache, config, doctor, proof, run, transfer, warm
+from warmcontainer.cli.docker_style import DockerStyleCommand, ImageLastCommand
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,7 +18,9 @@ app.command(cls=DockerStyleCommand)(run.run)
 app.command(cls=DockerStyleCommand)(warm.warm)
 app.command(cls=DockerStyleCommand)(proof.verify)
 app.command(cls=DockerStyleCommand)(proof.bench)
+app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
+transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(config.app, name="config")
 

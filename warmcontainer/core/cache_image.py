@@ -83,3 +83,8 @@ def path_of(part: Part) -> str:
     if part.scope == kinds.DRIVER:
         return kinds.CUDA.path
     return part.field("path") or f"{kinds.ROOT}/{part.scope}"
+
+
+def rekeyed(part: Part, field: str, value: str) -> Part:
+    """The same part for another tag or user. One that is not kept per `field` stays as it is."""
+    return part._replace(key=tuple((f, value if f == field else old) for f, old in part.key))

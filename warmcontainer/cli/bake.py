@@ -1,0 +1,47 @@
+"""The `bake` command line."""
+
+from typing import Annotated
+
+import typer
+
+from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.messages import say
+from warmcontainer.errors import UsageError
+
+
+def bake(
+    ctx: typer.Context,
+    tag: Annotated[str, typer.Option("--tag", metavar="NEW", help="The name of the new image.")],
+    warm_up: WarmUp = None,
+    warm_name: WarmName = None,
+    from_store: Annotated[
+        bool, typer.Option("--from-store", help="Bake what the store holds, and warm nothing.")
+    ] = False,
+    same_hardware: Annotated[
+        bool,
+        typer.Option(
+            "--same-hardware",
+            help="Also bake caches that can crash on another CPU or GPU model, such as Inductor's.",
+        ),
+    ] = False,
+) -> None:
+    """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
+    from warmcontainer.commands import bake as command
+    from warmcontainer.commands.planning import Setup, plan_for_args
+
+    if from_store and warm_up:
+        raise UsageError("--from-store runs no --warm-up", fix="leave out one of the two")
+    args = run_args(ctx)
+    setup = Setup.load(args)
+    reference = command.check_request(setup, args, tag)
+    if from_store:
+        planned = plan_for_args(setup, args)
+    else:
+        from warmcontainer.cli.progress import precompile_bar
+        from warmcontainer.commands.warm import warm
+
+        result = warm(setup, args, say=say, watch=precompile_bar())
+        if result.failures:
+            say(f"warning: {len(result.failures)} modules did not compile, and are not baked")
+        planned = result.planned
+    command.bake(planned, reference, say, same_hardware=same_hardware)

@@ -1,0 +1,77 @@
+"""`cache export`, `import`, `push` and `pull`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmcontainer.cli.docker_style import WarmName
+from warmcontainer.cli.messages import say
+from warmcontainer.core.run_args import Flag, RunArgs
+
+if TYPE_CHECKING:
+    from warmcontainer.commands.planning import Setup
+
+ImageName = Annotated[str, typer.Argument(metavar="IMAGE", help="The image whose cache it is.")]
+
+
+def export(
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="An image or a cache's name.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The archive; - for a pipe.")
+    ],
+) -> None:
+    """Write a cache to one compressed archive."""
+    from warmcontainer.commands import export as command
+
+    command.export(_setup(image), image, output, say)
+
+
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The archive; - for a pipe.")],
+) -> None:
+    """Merge an exported cache into the store. A cache is code: import only what you trust."""
+    from warmcontainer.commands.importing import import_archive
+
+    import_archive(_setup(""), file, say)
+
+
+def push(
+    image: ImageName,
+    repository: Annotated[
+        str, typer.Argument(metavar="REPOSITORY", help="Such as registry.example.com/team/caches.")
+    ],
+    warm_name: WarmName = None,
+) -> None:
+    """Put this host's cache in a registry, and print the references of its images."""
+    from warmcontainer.commands.push import push_each
+
+    for reference in push_each(_setup(image, warm_name), image, repository, say):
+        print(reference, flush=True)
+
+
+def pull(
+    image: ImageName,
+    repository: Annotated[
+        str,
+        typer.Argument(metavar="REPOSITORY", help="Add @sha256:... to pin one cache image."),
+    ],
+    warm_name: WarmName = None,
+) -> None:
+    """Merge the cache that fits this host from a registry. Trust it as you trust the image."""
+    from warmcontainer.commands import pull_images
+    from warmcontainer.commands.moving import Wanted
+
+    setup = _setup(image, warm_name).open()
+    say(pull_images.pull(setup, Wanted.here(setup, image), repository))
+
+
+def _setup(image: str, name: str | None = None) -> "Setup":
+    from warmcontainer.commands.planning import Setup
+
+    own = () if name is None else (Flag("--warm-name", name),)
+    return Setup.load(RunArgs((), (), (image,), own))
+
+
+def register(app: typer.Typer) -> None:
+    for command in (export, import_, push, pull):
+        app.command(command.__name__.rstrip("_"))(command)
