@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import images
+from tests.support import images, stand_in
 
 
 @pytest.fixture(autouse=True)
@@ -83,3 +83,9 @@ def image(make_image):
 @pytest.fixture(scope="session")
 def jax_image():
     return images.jax_image()
+
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    """A stand-in for an sm_90 GPU with driver 580.1.1."""
+    return stand_in.StandIn(tmp_path / "stand-in", monkeypatch)

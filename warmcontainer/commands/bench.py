@@ -74,8 +74,9 @@ class _Clock(NamedTuple):
             if status:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 500))
                 last_words = output.read().decode(errors="replace").strip().splitlines()[-3:]
+                said = " / ".join(last_words) or "no output"
                 raise WarmcontainerError(
-                    f"the workload exited with status {status}: {' / '.join(last_words) or 'no output'}",
+                    f"the workload exited with status {status}: {said}",
                     fix="give a command that starts up and then exits with 0",
                 )
         return elapsed_s

@@ -36,6 +36,7 @@ _GIVE_UP_AFTER_S = 300
 _WORKER_NICENESS = 19
 # A lazily loaded library is worth compiling whole only once the workload keeps coming back to it.
 _LAZY_MODULES_BEFORE_ALL = 3
+_EMPTY_MODULE_BYTES = 200
 _SEEN, _GUESSED = 0, 1
 
 
@@ -203,7 +204,10 @@ class _Follower:
         ]
         compiler.add(lazy, _GUESSED)
         if eager:
-            self._await(eager)
+            # One module alone may have been loaded by hand, but nobody loads an empty one by hand.
+            is_sure = len(source[1]) < _EMPTY_MODULE_BYTES or self._modules_seen[eager[0].path] > 1
+            awaited = self._put_first(eager)
+            self._awaited |= {job.id for job in awaited if is_sure}
         compiler.skip([module])
 
     def _holding(self, module: str, arch: int, ptx: bytes) -> list[Library]:
@@ -221,8 +225,8 @@ class _Follower:
                 return found
         return []
 
-    def _await(self, suspects: list[Library]) -> None:
-        """The workload is loading one of `suspects`, and will need every module of it."""
+    def _put_first(self, suspects: list[Library]) -> Collection[Job]:
+        """The workload is loading all of one of `suspects`. Returns what it should wait for."""
         compiler = self._compiler
         related = [
             other
@@ -248,9 +252,7 @@ class _Follower:
             lib.path for lib in suspects[: len(suspects) == 1]
         }
         compiler.add([library for library in self._libraries if library.path in first], _SEEN)
-        # One module alone may have been loaded by hand, and says nothing about the rest.
-        if self._modules_seen.total() > 1:
-            self._awaited |= {job.id for job in awaited}
+        return awaited
 
     def _workers_keep_pace(self) -> bool:
         """On a busy host our low priority may starve the workers; then waiting would be a loss."""

@@ -88,7 +88,7 @@ class Precompiler:
         return {library.path: self._jobs[library.path] for library in libraries}
 
     def add(self, libraries: Collection[Library], rank: int = 0) -> None:
-        """Lower ranks go first, and within a rank the largest: it decides when the last one ends."""
+        """Lower ranks go first, and within a rank the largest, which decides when all is done."""
         before = len(self._pending)
         for jobs in self.jobs_in(libraries).values():
             for job in jobs:

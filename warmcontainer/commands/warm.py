@@ -82,9 +82,7 @@ def warm(
         if workload is None:
             return result
         if planned.facts.machine.gpus and not planned.has_gpu:
-            say(
-                "warning: the warm-up has no GPU; add the options that you run with, such as --gpus all"
-            )
+            say("warning: the warm-up has no GPU; add your usual options, such as --gpus all")
         say("running the warm-up")
         if status := warm_up.run_now(planned, workload, warm_up.cli_runner(args)):
             raise WarmcontainerError(
@@ -151,9 +149,7 @@ def _choose(
     chosen = schedule.needing_jit(likely, archs)
     if len(chosen) < len(every):
         left_out = len(every) - len(chosen)
-        say(
-            f"leaving out {left_out} that the command is not seen to load; --all-libraries adds them"
-        )
+        say(f"leaving out {left_out} not seen to be loaded; --all-libraries adds them")
     return chosen
 
 
@@ -167,7 +163,7 @@ def _finish(compiler: Precompiler, watch: Watch) -> None:
         done_bytes = total_bytes - sum(job.ptx_bytes for job in left)
         elapsed_s, share = time.monotonic() - started, done_bytes / max(1, total_bytes)
         # The estimate gives way to the measured pace as the work gets done.
-        left_s = (1 - share) * max(expected_s, elapsed_s) * (1 - share) + (1 - share) * elapsed_s
+        left_s = (1 - share) * ((1 - share) * max(expected_s, elapsed_s) + elapsed_s)
         watch(Progress(len(todo) - len(left), len(todo), done_bytes, total_bytes, left_s))
 
 

@@ -46,7 +46,10 @@ def covering(path: str, mounts: Iterable[UserMount]) -> UserMount | None:
 
 
 def is_gpu_device(device: str) -> bool:
-    return device.startswith("/dev/nvidia") or bool(_CDI_GPU.match(device))
+    """`device` is a CDI name or `HOST[:CONTAINER[:MODE]]`."""
+    return (
+        device.startswith("/dev/nvidia") or ":/dev/nvidia" in device or bool(_CDI_GPU.match(device))
+    )
 
 
 def has_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:

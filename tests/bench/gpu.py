@@ -1,0 +1,122 @@
+"""Start-up times on a real GPU, against plain `docker run`. Writes them as JSON to argv[1]."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.bench import overhead
+from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
+from tests.support import images, workloads
+from tests.support.gpu_images import (
+    FRAMEWORKS,
+    GPU_FLAGS,
+    PRODUCT_IS_RIGHT,
+    cublas_image,
+    lazy_image,
+)
+from tests.support.stand_in import helpers_of, wait_for
+from warmcontainer.host import gpu
+
+
+def empty_store(folder):
+    return Path(tempfile.mkdtemp(dir=folder), "store")
+
+
+def median_of(count, measure):
+    return statistics.median(measure() for _ in range(count))
+
+
+def cublas(folder):
+    image, baked, archive = cublas_image(), "warmcontainer-test/cublas:baked", f"{folder}/archive"
+
+    def run(store, *options):
+        return seconds([*PROGRAM, "run", *GPU_FLAGS, *options, image], store, PRODUCT_IS_RIGHT)
+
+    def plain(name, *options):
+        return seconds(["docker", "run", *GPU_FLAGS, *options, name], prints=PRODUCT_IS_RIGHT)
+
+    first, ahead, fresh = (empty_store(folder) for _ in range(3))
+    yield "first_run", run(first)
+    wait_for(lambda: not helpers_of(first))
+    yield "second_run", median_of(5, lambda: run(first))
+    yield "second_run_uid_1234", median_of(5, lambda: run(first, "--user=1234"))
+    yield "warm", seconds([*PROGRAM, "warm", image], ahead)
+    yield "run_after_warm", run(ahead)
+    seconds([*PROGRAM, "cache", "export", image, "-o", archive], ahead)
+    yield "import", seconds([*PROGRAM, "cache", "import", archive], fresh)
+    yield "run_after_import", run(fresh)
+    seconds([*PROGRAM, "verify", *GPU_FLAGS, image], fresh)
+    seconds([*PROGRAM, "bake", *GPU_FLAGS, image, "--tag", baked], ahead)
+    yield "baked", median_of(5, lambda: plain(baked))
+    yield "baked_uid_1234", median_of(5, lambda: plain(baked, "--user=1234"))
+    images.docker("rmi", baked)
+    yield "plain", plain(image)
+
+
+def harmless(folder):
+    """First runs that precompiling cannot help, and must not slow."""
+    for name in ("native", "lazy"):
+        words = ["run", *GPU_FLAGS, lazy_image(), f"/app/{name}"]
+        yield from interleaved(
+            7,
+            **{
+                f"{name}_plain": lambda words=words: seconds(["docker", *words]),
+                f"{name}_first_run": lambda words=words: seconds(
+                    [*PROGRAM, *words], empty_store(folder)
+                ),
+            },
+        ).items()
+    for name, value in overhead.measure(GPU_FLAGS, 20).items():
+        yield f"true_{name}", value
+
+
+def frameworks(folder):
+    scripts = {
+        "jax": workloads.JAX_TRAINING_STEP,
+        "cupy": workloads.CUPY,
+        "torch_compile": workloads.TORCH_COMPILE,
+    }
+    for name, script in scripts.items():
+        store = empty_store(folder)
+        for start in ("first_run", "second_run"):
+            words = [*PROGRAM, "run", *GPU_FLAGS, *FRAMEWORKS, "python3", "-c", script]
+            yield f"{name}_{start}", seconds(words, store)
+
+
+def judge(s):
+    targets = Targets()
+    for what, taken_s, times in (
+        ("first run", s["first_run"], 5),
+        ("warm, then run", s["warm"] + s["run_after_warm"], 6.5),
+        ("import, then run", s["import"] + s["run_after_import"], 30),
+        *((key, s[key], 100) for key in s if key.startswith(("second_run", "baked"))),
+    ):
+        targets.check(f"plain / {what}", s["plain"] / taken_s, at_least=times)
+    for name in ("native", "lazy"):
+        plain_s = s[f"{name}_plain"]
+        added_s = s[f"{name}_first_run"] - plain_s
+        targets.check(
+            f"seconds added to a first {name} run", added_s, at_most=max(0.3, plain_s / 20)
+        )
+    targets.check("warm run / docker run", s["true_ours"] / s["true_by_hand"], at_most=1.25)
+    return targets
+
+
+def main(output):
+    machine = gpu.machine()
+    record = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
+    record["seconds"] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for group in (harmless, frameworks, cublas):
+            for name, value in group(folder):
+                print(f"{name}: {value:.3f} s", flush=True)
+                record["seconds"][name] = round(value, 3)
+    Path(output).write_text(json.dumps(record, indent=2) + "\n")
+    judge(record["seconds"]).exit()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

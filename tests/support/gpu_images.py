@@ -1,0 +1,101 @@
+"""Images for a real GPU. docs/benchmarks.md explains the variables that are read here."""
+
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.support import images
+
+GPU_FLAGS = ["--rm", *shlex.split(os.environ.get("GPU_FLAGS", "--gpus all --network none"))]
+FRAMEWORKS = [
+    *shlex.split(os.environ.get("HOST_FLAGS", "")),
+    os.environ.get("FRAMEWORK_IMAGE", "hostfs:1"),
+]
+CUBLAS_FILES = ("libcublas.so.10", "libcublasLt.so.10", "libcudart.so.10.1")
+PRODUCT_IS_RIGHT = "product is right\n"
+LAZY_MODULES = 24
+
+
+def _cublas_folder():
+    if os.environ.get("CUBLAS_DIR"):
+        return Path(os.environ["CUBLAS_DIR"])
+    prefix = images.BUILD / "cudatoolkit-10.1"
+    if not prefix.exists():
+        assert shutil.which("micromamba"), "set CUBLAS_DIR to CUDA 10.1's libraries"
+        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "--no-deps"]
+        subprocess.run([*create, "cudatoolkit=10.1.243"], check=True)
+    return prefix / "lib"
+
+
+def _import_programs(root, tag, *changes):
+    """No shell and no Python: only the programs, and what they and the driver load."""
+    Path(root).chmod(0o755)
+    images.add_shared_libraries(root, *Path(root).glob("app/*"))
+    libc = next(Path(root).rglob("libc.so.6")).parent.relative_to(root)
+    for name in ("libdl.so.2", "librt.so.1", "libpthread.so.0", "libm.so.6"):
+        images.write_files(root, {f"{libc}/{name}": Path("/", libc, name)})
+    return images.import_folder(root, tag, *changes)
+
+
+@functools.cache
+def cublas_image():
+    """cuBLAS 10.1, which has machine code up to sm_75, and a program that checks one product."""
+    with tempfile.TemporaryDirectory() as root:
+        images.write_files(root, {f"app/{name}": _cublas_folder() / name for name in CUBLAS_FILES})
+        app = Path(root, "app")
+        source = Path(__file__).with_name("sgemm.c")
+        link = [f"-L{app}", "-l:libcublas.so.10", "-l:libcudart.so.10.1", "-Wl,-rpath,$ORIGIN"]
+        subprocess.run(["gcc", "-O2", "-o", app / "sgemm", source, *link], check=True)
+        return _import_programs(root, "warmcontainer-test/cublas:10.1", 'CMD ["/app/sgemm"]')
+
+
+@functools.cache
+def lazy_image():
+    """Built with today's nvcc. `/app/native` needs no JIT.
+
+    `/app/lazy` holds one small module and many large ones, all as PTX alone. It runs the small
+    one, or with an argument every one.
+    """
+    small = """
+        #include <cstdio>
+        __global__ void answer(int *out) { *out = 42; }
+        int (*others[99])(); int count;
+        int main(int argc, char **) {
+          int *on_gpu, got = 0;
+          cudaMalloc(&on_gpu, 4);
+          answer<<<1, 1>>>(on_gpu);
+          cudaMemcpy(&got, on_gpu, 4, cudaMemcpyDeviceToHost);
+          for (int n = 0; argc > 1 && n < count; n++) if (others[n]()) return 2;
+          return got != 42;
+        }"""
+    large = """
+        extern int (*others[])(), count;
+        static __global__ void kernel(float *x) {
+          if (!x) return;
+          #pragma unroll
+          for (int i = 0; i < 400; i++) x[i] = sinf(x[i + 1] * (i + NUMBER));
+        }
+        static int run() { kernel<<<1, 1>>>(nullptr); return cudaGetLastError(); }
+        static int registered = (others[count++] = run, 0);"""
+    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as work:
+        images.write_files(work, {"small.cu": small, "large.cu": large})
+        Path(root, "app").mkdir()
+
+        def nvcc(*words):
+            subprocess.run(["nvcc", *words], cwd=work, check=True)
+
+        ptx = "-gencode=arch=compute_75,code=compute_75"
+        objects = [f"{n}.o" for n in range(LAZY_MODULES)]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            builds = [
+                (ptx, f"-DNUMBER={n}", "-c", "large.cu", "-o", o) for n, o in enumerate(objects)
+            ]
+            builds += [("-arch=native", "small.cu", "-o", f"{root}/app/native")]
+            list(pool.map(lambda words: nvcc(*words), builds))
+        nvcc(ptx, "small.cu", *objects, "-o", f"{root}/app/lazy")
+        return _import_programs(root, "warmcontainer-test/lazy:1")

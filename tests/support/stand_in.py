@@ -1,0 +1,96 @@
+"""A stand-in GPU: driver and NVML libraries for the host, and a workload for containers."""
+
+import functools
+import hashlib
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import cuda_files, images
+
+SOURCE = Path(__file__).with_name("stand_in_driver.c")
+
+
+@functools.cache
+def built():
+    folder = images.BUILD / f"stand-in-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:8]}"
+    with images.one_at_a_time("stand-in"):
+        if not (folder / "workload").exists():
+            for name, flags in {
+                "new/libcuda.so.1": ["-shared", "-fPIC"],
+                "new/libnvidia-ml.so.1": ["-shared", "-fPIC"],
+                "old/libcuda.so.1": ["-shared", "-fPIC", "-DOLD_DRIVER"],
+                "workload": ["-static", "-DWORKLOAD"],
+            }.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                subprocess.run(["gcc", *flags, "-o", folder / name, SOURCE], check=True)
+    return folder
+
+
+def library(*modules, version=(6, 4), **options):
+    """Each module is its PTX: a name, then words that steer the stand-in, then `x` for bulk."""
+    entries = (cuda_files.entry(1, 70, ptx.encode() + b"\0", version=version) for ptx in modules)
+    return cuda_files.library(*map(cuda_files.module, entries), **options)
+
+
+class Compile(NamedTuple):
+    module: str
+    by: str
+    arch: str
+    pid: str
+    niceness: str
+
+
+class StandIn:
+    def __init__(self, folder, monkeypatch):
+        self.folder, self._monkeypatch, self._changes = folder, monkeypatch, 0
+        folder.mkdir()
+        # `--device` is how `run` learns that the container has a GPU.
+        self.flags = ["--rm", "--network=none", "--device=/dev/null:/dev/nvidia0"]
+        self.flags += ["-v", f"{folder}:/stand-in", "-e", "STAND_IN_DIR=/stand-in"]
+        self.workload = {"bin/workload": built() / "workload"}
+        self.change(dir=folder)
+
+    def change(self, libraries="new", **settings):
+        """Set STAND_IN_* variables. A new library path makes warmcontainer ask NVML again."""
+        self._changes += 1
+        path = f"{built() / libraries}:{built() / 'new'}:/nowhere/{self._changes}"
+        self._monkeypatch.setenv("LD_LIBRARY_PATH", path)
+        for name, value in settings.items():
+            self._monkeypatch.setenv(f"STAND_IN_{name.upper()}", str(value))
+
+    def log(self, name="compiled"):
+        path = self.folder / name
+        return (
+            [Compile(*row.split()) for row in path.read_text().splitlines()]
+            if path.exists()
+            else []
+        )
+
+    def modules(self, name="compiled", by=None):
+        return [row.module for row in self.log(name) if by in (None, row.by)]
+
+
+def wait_for(condition, timeout_s=90):
+    """The limit only keeps a failing test from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.05)
+    return result
+
+
+def helpers_of(store_path):
+    """The pids of warmcontainer's background processes that work on this store."""
+    found = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            is_helper = b"warmcontainer.commands." in command or b"cuda_worker" in command
+            if is_helper and os.fsencode(store_path) in Path(f"/proc/{pid}/environ").read_bytes():
+                found.append(int(pid))
+        except OSError:
+            continue
+    return found

@@ -1,0 +1,36 @@
+"""Python workloads that compile something and check the result."""
+
+JAX = """
+import jax, jax.numpy as jnp
+assert jax.jit(lambda x: (x @ x).sum())(jnp.ones((4, 4))) == 64
+"""
+
+JAX_TRAINING_STEP = """
+import jax, jax.numpy as jnp, numpy as np
+
+def loss(layers, x):
+    for w in layers:
+        x = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        x = x + jax.nn.gelu(jax.nn.softmax((x @ w) @ x.T) @ x @ w)
+    return (x * x).mean()
+
+layers = [np.full((32, 32), 0.01 * n, "float32") for n in range(1, 49)]
+gradients = jax.jit(jax.grad(loss))(layers, np.eye(32, dtype="float32"))
+assert np.isfinite(gradients[0]).all()
+print("platform", jax.default_backend())
+"""
+
+CUPY = """
+import cupy
+x = cupy.arange(1000, dtype="float32")
+assert int((cupy.sort(x[::-1]) * 2 + 1).sum()) == 1000000
+assert int(cupy.cumsum(cupy.ones(10))[-1]) == 10
+"""
+
+TORCH_COMPILE = """
+import torch
+def step(x):
+    return torch.softmax(torch.relu(x @ x) + x.sin(), -1).square().sum(-1)
+x = torch.rand(256, 256, device="cuda")
+torch.testing.assert_close(torch.compile(step)(x), step(x), rtol=1e-3, atol=1e-4)
+"""
