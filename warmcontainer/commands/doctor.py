@@ -14,7 +14,7 @@ OnProgress = Callable[[int, int | None], None]
 def choose_targets(archs: Sequence[int], driver: str) -> list[Target]:
     """This host's GPUs, unless `archs` names some. Those may be anywhere, with any driver."""
     if archs:
-        return [Target(arch, cuda_for_driver(driver)) for arch in dict.fromkeys(archs)]
+        return [Target(arch, cuda_for_driver(driver), 0, driver) for arch in dict.fromkeys(archs)]
     from warmcontainer.host import gpu
     from warmcontainer.host.store import Store
 
@@ -24,8 +24,9 @@ def choose_targets(archs: Sequence[int], driver: str) -> list[Target]:
             f"there is no GPU to judge for: {machine.gpu_problem or 'this host has none'}",
             fix="name one, such as --arch sm_86 or --arch H100",
         )
-    cuda = cuda_for_driver(driver or machine.driver)
-    return [Target(arch, cuda, len(machine.gpus)) for arch in machine.archs]
+    driver = driver or machine.driver
+    cuda = cuda_for_driver(driver)
+    return [Target(arch, cuda, len(machine.gpus), driver) for arch in machine.archs]
 
 
 def examine_path(path: str, on_progress: OnProgress) -> Subject:

@@ -38,6 +38,8 @@ class Target:
     """The newest CUDA version that the driver supports; () if unknown."""
     gpu_count: int = 0
     """In the whole host; 0 if unknown."""
+    driver: str = ""
+    """Its version; empty if unknown."""
 
 
 class Estimate(NamedTuple):

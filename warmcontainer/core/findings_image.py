@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.core import findings
+from warmcontainer.core import baked, findings
 from warmcontainer.core.architectures import format_architecture
 from warmcontainer.core.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
 from warmcontainer.core.diagnosis import Diagnosis, all_ptx_bytes
@@ -102,6 +102,11 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
             f"Give a command that uses it: `warmcontainer warm {image} COMMAND`.",
             cache_helps=True,
         )
+
+
+def _baked(diagnosis: Diagnosis) -> Iterator[Finding]:
+    target = diagnosis.target
+    return baked.findings(diagnosis.subject.labels, target.arch, target.driver)
 
 
 def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
@@ -262,6 +267,7 @@ def _dotted(version: Iterable[int]) -> str:
 _CHECKS = (
     _missing_code,
     _ptx_too_new,
+    _baked,
     _jit,
     _cache_settings,
     _cache_limit,
