@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warmcontainer import __version__
-from warmcontainer.cli import bake, cache, config, doctor, proof, run, transfer, warm
+from warmcontainer.cli import bake, cache, config, doctor, generate, proof, run, transfer, warm
 from warmcontainer.cli.docker_style import DockerStyleCommand, ImageLastCommand
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
 transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
+app.add_typer(generate.app, name="generate")
 app.add_typer(config.app, name="config")
 
 

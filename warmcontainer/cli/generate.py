@@ -1,0 +1,158 @@
+"""`generate compose`, `dockerfile` and `k8s`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmcontainer.cli.messages import say
+from warmcontainer.core.profiles import NAMES
+from warmcontainer.errors import UsageError
+
+if TYPE_CHECKING:
+    from warmcontainer.commands.generate import Options
+
+app = typer.Typer(help="Write deployment files that keep the caches.", no_args_is_help=True)
+
+Image = Annotated[str, typer.Argument(metavar="[IMAGE]", show_default=False)]
+Framework = Annotated[
+    str, typer.Option(metavar="NAME", help=f"{', '.join(NAMES)}. By default, the image's.")
+]
+CacheImage = Annotated[
+    str, typer.Option(metavar="IMAGE", help="Start from this image made by `cache push`.")
+]
+ToolsImage = Annotated[
+    str, typer.Option(metavar="IMAGE", help="A static BusyBox, for images that have no shell.")
+]
+Command = Annotated[str, typer.Option("--command", metavar="COMMAND", help="What IMAGE runs.")]
+TemplateFolder = Annotated[
+    str | None, typer.Option(metavar="DIR", help="Files that replace the built-in templates.")
+]
+Output = Annotated[
+    str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")]
+
+
+@app.command()
+def compose(
+    image: Image = "",
+    source: Annotated[
+        str, typer.Option("--from", metavar="FILE", help="Write an override for this compose file.")
+    ] = "",
+    service: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Cover this service, or give IMAGE's service this name."),
+    ] = None,
+    warm_up: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Run this first. `auto` is the built-in workload."),
+    ] = None,
+    command: Command = "",
+    user: Annotated[str, typer.Option("--user", metavar="USER", help="Who IMAGE runs as.")] = "",
+    framework: Framework = "",
+    cache_image: CacheImage = "",
+    tools_image: ToolsImage = "",
+    templates: TemplateFolder = None,
+    output: Output = None,
+    force: Force = False,
+) -> None:
+    """A compose file for IMAGE, or an override for the GPU services of an existing one."""
+    from warmcontainer.commands import generate_compose
+    from warmcontainer.commands.generate import write_output
+    from warmcontainer.host.compose_project import Project
+
+    _check_source(image, source, {"--command": command, "--user": user})
+    options = _options(framework, cache_image, tools_image, templates)
+    if source == "-":
+        raise UsageError("an override refers to its compose file", fix="give --from a path")
+    if source:
+        project = Project(source)
+        text = generate_compose.override(project, service or (), warm_up, options)
+        write_output(text, output, force, project.paths_read)
+        return
+    name, *others = service or ["app"]
+    if others:
+        raise UsageError("IMAGE makes one service", fix="give --service once")
+    text = generate_compose.whole_file(image, name, user, command, warm_up, options)
+    write_output(text, output, force)
+
+
+@app.command()
+def dockerfile(
+    image: Annotated[str, typer.Argument(metavar="IMAGE")],
+    snippet: Annotated[
+        bool, typer.Option("--snippet", help="Only the lines to add to your own Dockerfile.")
+    ] = False,
+    framework: Framework = "",
+    cache_image: CacheImage = "",
+    tools_image: ToolsImage = "",
+    templates: TemplateFolder = None,
+    output: Output = None,
+    force: Force = False,
+) -> None:
+    """A Dockerfile that adds the cache settings to IMAGE, and copies in a cache."""
+    from warmcontainer.commands import generate_dockerfile
+    from warmcontainer.commands.generate import write_output
+
+    options = _options(framework, cache_image, tools_image, templates)
+    write_output(generate_dockerfile.dockerfile(image, snippet, options), output, force)
+
+
+@app.command()
+def k8s(
+    image: Image = "",
+    source: Annotated[
+        str, typer.Option("--from", metavar="FILE", help="Add to this manifest; - for stdin.")
+    ] = "",
+    container: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Cover this container, not those that ask for a GPU."),
+    ] = None,
+    restricted: Annotated[
+        bool, typer.Option("--restricted", help="No hostPath and no root: the cache is the pod's.")
+    ] = False,
+    daemonset: Annotated[
+        bool, typer.Option("--daemonset", help="A DaemonSet that seeds GPU nodes for IMAGE.")
+    ] = False,
+    command: Command = "",
+    user: Annotated[str, typer.Option(metavar="UID", help="Who IMAGE runs as.")] = "",
+    framework: Framework = "",
+    cache_image: CacheImage = "",
+    tools_image: ToolsImage = "",
+    templates: TemplateFolder = None,
+    output: Output = None,
+    force: Force = False,
+) -> None:
+    """A Deployment for IMAGE, or an existing manifest with caches for its GPU containers."""
+    from warmcontainer.commands import generate_k8s
+    from warmcontainer.commands.generate import write_output
+
+    _check_source(image, source, {"--command": command, "--user": user, "--daemonset": daemonset})
+    if container and image:
+        raise UsageError("--container chooses from a manifest", fix="use it with --from")
+    if daemonset and (restricted or command):
+        raise UsageError(
+            "--daemonset only fills a folder on the node",
+            fix="leave out --restricted and --command",
+        )
+    options = _options(framework, cache_image, tools_image, templates)
+    if source:
+        text = generate_k8s.changed_manifest(source, container or (), restricted, options)
+    else:
+        text = generate_k8s.manifest(image, user, command, daemonset, restricted, options)
+    write_output(text, output, force, [source] if source else [])
+
+
+def _check_source(image: str, source: str, only_for_image: dict[str, object]) -> None:
+    if bool(image) == bool(source):
+        raise UsageError("exactly one of IMAGE and --from FILE is needed", fix="give one of them")
+    for flag, value in only_for_image.items():
+        if source and value:
+            raise UsageError(f"{flag} does not go with --from", fix="use it with IMAGE")
+
+
+def _options(framework: str, cache_image: str, tools_image: str, folder: str | None) -> "Options":
+    from warmcontainer.commands.generate import Options
+    from warmcontainer.host.templates import Templates
+
+    return Options(framework, cache_image, tools_image, Templates(folder), say).checked()
