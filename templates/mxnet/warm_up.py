@@ -1,12 +1,8 @@
 import mxnet as mx
 
-try:
-    context = mx.gpu()
-    mx.nd.zeros((1,), context).asnumpy()
-except mx.MXNetError as error:
-    print("MXNet cannot use a GPU: %s" % str(error).splitlines()[0])
-    context = mx.cpu()
-
+# Before 1.3 there is no way to ask, and trying a GPU that is not there aborts the process.
+count_gpus = getattr(mx.context, "num_gpus", lambda: 1)
+context = mx.gpu() if count_gpus() else mx.cpu()
 x, k, w = inputs = [mx.nd.ones(s, context) for s in ((8, 3, 32, 32), (16, 3, 3, 3), (16, 10))]
 for array in inputs:
     array.attach_grad()

@@ -1,5 +1,6 @@
 """`generate compose`, `dockerfile` and `k8s`."""
 
+import functools
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -155,4 +156,5 @@ def _options(framework: str, cache_image: str, tools_image: str, folder: str | N
     from warmcontainer.commands.generate import Options
     from warmcontainer.host.templates import Templates
 
-    return Options(framework, cache_image, tools_image, Templates(folder), say).checked()
+    say_once = functools.cache(say)
+    return Options(framework, cache_image, tools_image, Templates(folder), say_once).checked()

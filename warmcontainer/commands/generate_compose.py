@@ -71,7 +71,7 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
         shared = _shared_with_steps(service, spelled)
         found = _service(service.name, target, shared, spellings, warm_up, options)
         if not (found["steps"] or found["environment"] or found["warm_up"]):
-            options.say(f"note: {service.name} keeps its caches already")
+            options.say(f"note: {service.name} sets all its caches itself, and is left as it is")
             continue
         _check_names(found, project)
         found["profiles"] = list(dict.fromkeys(_spelled_items(service, "profiles")))

@@ -17,7 +17,7 @@ from warmcontainer.core import deployment, k8s_pods, kinds, yaml_nodes
 from warmcontainer.core.container import Container, clean_path, covering
 from warmcontainer.core.deployment import TOOLS, TOOLS_IMAGE, WORKPLACE
 from warmcontainer.core.k8s_pods import Part, label_for
-from warmcontainer.core.keys import folder_name, split_reference
+from warmcontainer.core.keys import digest, folder_name, split_reference
 from warmcontainer.core.quoting import for_kubernetes, yaml_text, yaml_words
 from warmcontainer.core.settings import nearest
 from warmcontainer.core.yaml_nodes import Addition, data_of, expanded
@@ -124,7 +124,7 @@ def _target_for(
     target = target_for(asked, options, asked.image, deployment.is_pinned(asked.image))
     plan, types = target.deployment.plan, k8s_pods.volume_types(pod)
     env = target.deployment.facts.env | dict(plan.environment)
-    ours = {slot.kind for slot in plan.slots}
+    ours = [slot.kind for slot in plan.slots]
     for kind in kinds.KINDS:
         if kind not in ours and kind.scope != kinds.DOWNLOADS and env.get(kind.variable):
             mount = covering(clean_path(env[kind.variable]), asked.mounts)
@@ -138,8 +138,9 @@ def _target_for(
 
 def _prefix(container: Part) -> str:
     """Starts the name of everything that is added for this container."""
-    position = container.path[-1]
-    return f"warmcontainer-{position}" if position else "warmcontainer"
+    name = container.text("name")
+    label = label_for(name)
+    return f"warmcontainer-{label}" if label == name else f"warmcontainer-{digest(name)}"
 
 
 def _additions(

@@ -55,7 +55,7 @@ def choose(frameworks: Iterable[str], name: str = "") -> tuple[Profile, ...]:
     """The profile that the user named, or else those of an image's frameworks. The first leads."""
     if name:
         return (named(name),)
-    found = set(frameworks)
+    found = set(frameworks) & set(TITLES)
     return tuple(profile for profile in PROFILES if profile.name in found) or (PLAIN,)
 
 
