@@ -150,7 +150,7 @@ def test_logs_that_are_refused():
 def test_the_hosts_gpus_are_the_default(monkeypatch):
     gpus = (Gpu("T4", 75), Gpu("H100", 90), Gpu("T4", 75))
     monkeypatch.setattr(gpu, "machine", lambda store: Machine("535.104.05", gpus))
-    assert choose_targets([], "") == [Target(75, (12, 2), 3), Target(90, (12, 2), 3)]
+    assert choose_targets([], "") == [Target(a, (12, 2), 3, "535.104.05") for a in (75, 90)]
     assert choose_targets([86], "") == [Target(86)]
     monkeypatch.setattr(gpu, "machine", lambda store: Machine())
     with pytest.raises(UsageError, match="--arch"):

@@ -9,18 +9,12 @@ from warmcontainer.core.manifest import Manifest, Refused, misfits
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.host import archive, gpu
 from warmcontainer.host.cache_folder import CacheFolder
-from warmcontainer.host.incoming import Incoming
-from warmcontainer.host.scratch import scratch
 
 
 def import_archive(setup: Setup, path: str, say: Say) -> None:
     """`path` is `-` for standard input."""
-    store = setup.store
-    with (
-        _input(path) as file,
-        scratch(setup.open().store) as space,
-        Incoming(space.path) as incoming,
-    ):
+    store = setup.open().store
+    with _input(path) as file, moving.unpacking(store) as incoming:
         try:
             manifest = archive.read(file.fileno(), incoming)
             if not incoming.parts:
@@ -31,8 +25,6 @@ def import_archive(setup: Setup, path: str, say: Say) -> None:
                 f"nothing was imported: {'the input' if path == '-' else path} {error}",
                 fix="copy it again, or make it afresh with `warmcontainer cache export`",
             ) from error
-        except OSError as error:
-            raise store.failure(error) from error
     say(f"imported {manifest.name} ({', '.join(manifest.kinds)}): {incoming.tally}")
     _say_what_does_not_fit(setup, manifest, say)
 

@@ -1,19 +1,23 @@
 """What export, import, push, pull and bake have in common."""
 
 import contextlib
+import errno
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from warmcontainer.commands.planning import Say, Setup
 from warmcontainer.core.cache_image import wanted_key
+from warmcontainer.core.container import is_within
 from warmcontainer.core.facts import Image, Machine
 from warmcontainer.core.keys import Part, split_reference
-from warmcontainer.core.manifest import Refused
+from warmcontainer.core.manifest import Refused, can_travel
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.host import incoming
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.outgoing import Outgoing, check_readable
 from warmcontainer.host.reclaim import reclaiming
+from warmcontainer.host.scratch import scratch
+from warmcontainer.host.store import Store
 
 
 class Wanted(NamedTuple):
@@ -56,7 +60,7 @@ def reading(
 
     def make_ready() -> None:
         incoming.finish(cache)
-        check_readable(cache, filter(None, cache.parts().values()))
+        check_readable(cache, filter(can_travel, filter(None, cache.parts().values())))
 
     with cache.held():
         reclaiming(engine, store, cache.path, make_ready)
@@ -75,6 +79,18 @@ def reading(
 
 def filled(outgoing: Outgoing, parts: Iterable[Part]) -> dict[Part, tuple[str, ...]]:
     return {part: held for part in parts if (held := outgoing.kinds_in(part))}
+
+
+@contextlib.contextmanager
+def unpacking(store: Store) -> Iterator[incoming.Incoming]:
+    """A place for files on their way in, which is cleared unless they reach `merge`."""
+    try:
+        with scratch(store) as space, incoming.Incoming(space.path) as unpacked:
+            if not is_within(space.path, store.root):
+                raise OSError(errno.EACCES, "it is full or read-only")
+            yield unpacked
+    except OSError as error:
+        raise store.failure(error) from error
 
 
 def merge(setup: Setup, unpacked: incoming.Incoming, cache: CacheFolder) -> None:

@@ -14,7 +14,7 @@ from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.incoming import Incoming, check_member
 from warmcontainer.host.layers_below import folder_stream
 from warmcontainer.host.registry import Missing, Patience
-from warmcontainer.host.scratch import idle_container, scratch
+from warmcontainer.host.scratch import idle_container
 from warmcontainer.host.tar_stream import FOLDER
 
 Adopt = Callable[[Part], Part | None]
@@ -32,7 +32,7 @@ def pull(
     store, engine, _ = setup
     repository, version = cache_image.parse_reference(source)
     passing_images.sweep(engine, store)
-    with scratch(store) as space, Incoming(space.path) as incoming:
+    with moving.unpacking(store) as incoming:
         puller = _Puller(setup, wanted, repository, patience, adopt, incoming)
         if version:
             if not puller.fetch(version):

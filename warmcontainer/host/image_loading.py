@@ -116,7 +116,9 @@ def _load(engine: Engine, archive: Iterator[bytes]) -> None:
     with sdk.explained(), contextlib.closing(sdk.connect(engine.endpoint)) as client:
         # A large image keeps the engine silent for as long as it takes to unpack.
         client.api.timeout = None  # type: ignore[assignment]
-        for event in client.api.load_image(archive, quiet=True):  # type: ignore[no-untyped-call]
+        # An empty chunk would end the upload.
+        chunks = filter(None, archive)
+        for event in client.api.load_image(chunks, quiet=True):  # type: ignore[no-untyped-call]
             if problem := event.get("error") or event.get("errorDetail", {}).get("message"):
                 raise EngineError(
                     f"the container engine could not load the image: {problem}",

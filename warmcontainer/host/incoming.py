@@ -18,7 +18,7 @@ from warmcontainer.host.cache_folder import FILLS, CacheFolder
 from warmcontainer.host.store import read_json, write_json
 from warmcontainer.host.tar_stream import FILE, FOLDER, Member
 
-_WAITING = "incoming"
+WAITING = "incoming"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _MAX_NAME_BYTES = 255
 _MAX_TIME_NS = 2**63 - 1
@@ -49,7 +49,7 @@ class Incoming:
     def __init__(self, workspace: str) -> None:
         self.tally = Tally()
         self.parts: list[Part] = []
-        self._path = os.path.join(workspace, _WAITING)
+        self._path = os.path.join(workspace, WAITING)
         self._open_folder = contextlib.ExitStack()
         self._folder: tuple[Part, str] | None = None
         self._folder_fd = -1
@@ -100,23 +100,23 @@ class Incoming:
         if self.parts:
             with locks.holding(_lock_path(cache)):
                 _merge_waiting(cache)
-                os.rename(self._path, os.path.join(cache.path, _WAITING))
+                os.rename(self._path, os.path.join(cache.path, WAITING))
 
 
 def finish(cache: CacheFolder) -> None:
     """Merge what was handed over, if anything. Call it with the cache held."""
-    if os.path.isdir(os.path.join(cache.path, _WAITING)):
+    if os.path.isdir(os.path.join(cache.path, WAITING)):
         with locks.holding(_lock_path(cache)):
             _merge_waiting(cache)
 
 
 def _lock_path(cache: CacheFolder) -> str:
-    return os.path.join(cache.path, f"{_WAITING}.lock")
+    return os.path.join(cache.path, f"{WAITING}.lock")
 
 
 def _merge_waiting(cache: CacheFolder) -> None:
     """Safe to repeat from any point."""
-    waiting = os.path.join(cache.path, _WAITING)
+    waiting = os.path.join(cache.path, WAITING)
     if not os.path.isdir(waiting):
         return
     cache.log(FILLS)

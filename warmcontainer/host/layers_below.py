@@ -1,6 +1,8 @@
 """What an image has on the way to, and at, the place where a cache is to be added."""
 
+import base64
 import contextlib
+import json
 import posixpath
 from collections.abc import Iterator
 
@@ -9,7 +11,7 @@ from warmcontainer.core.manifest import Refused
 from warmcontainer.errors import EngineError, InputError
 from warmcontainer.host.engine import Engine
 from warmcontainer.host.layers import Place
-from warmcontainer.host.tar_stream import FILE, FOLDER, SYMLINK, Member, Reader, chunks_of
+from warmcontainer.host.tar_stream import FILE, FOLDER, Member, Reader, chunks_of
 
 _MAX_LINKS = 40
 _TIMEOUT_S = 120
@@ -37,28 +39,36 @@ def survey(engine: Engine, container: str, path: str) -> Place:
 
 
 def _resolve(engine: Engine, container: str, path: str) -> tuple[str, dict[str, Member]]:
-    real, steps, links = "/", path.strip("/").split("/"), 0
+    real, steps, links = "/", path.split("/"), 0
     folders: dict[str, Member] = {}
     while steps:
         step = clean_path(steps.pop(0), real)
         if step == "/" or step in folders:
             real = step
             continue
+        if links < _MAX_LINKS and (target := _link_target(engine, container, step)):
+            real, steps, links = "/", [*target.split("/"), *steps], links + 1
+            continue
         with folder_stream(engine, container, step) as reader:
             member = next(iter(reader), None) if reader else None
         if member is None:
             return clean_path(posixpath.join(step, *steps)), folders
-        if member.kind == FOLDER:
-            real, folders[step] = step, member._replace(mode=member.mode & 0o7777)
-        elif member.kind == SYMLINK and links < _MAX_LINKS:
-            real = "/" if member.link.startswith("/") else real
-            steps, links = [*filter(None, member.link.split("/")), *steps], links + 1
-        else:
+        if member.kind != FOLDER:
             raise InputError(
                 f"the cache belongs at {path}, but {step} is not a folder in the image",
                 fix="remove it from the image, or point the cache's variable elsewhere",
             )
+        real, folders[step] = step, member._replace(mode=member.mode & 0o7777)
     return real, folders
+
+
+def _link_target(engine: Engine, container: str, path: str) -> str:
+    """Empty if `path` is no link. An archive need not show one: an engine may follow it."""
+    with engine.request("HEAD", f"/containers/{container}/archive", {"path": path}) as reply:
+        described = reply.headers.get("x-docker-container-path-stat")
+    status = json.loads(base64.urlsafe_b64decode(described)) if described else {}
+    target = clean_path(status.get("linkTarget") or path, posixpath.dirname(path))
+    return "" if target == path else target
 
 
 def _unreadable(path: str) -> EngineError:

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 from warmcontainer.core.manifest import Refused
 
-FILE, SYMLINK, FOLDER = b"0", b"2", b"5"
+FILE, FOLDER = b"0", b"5"
 END = bytes(1024)
 CHUNK_BYTES = 1 << 20
 NS = 10**9
