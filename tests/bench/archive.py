@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from tests.bench.timing import PROGRAM, Targets, interleaved
-from tests.support.caches import TAG_PART
+from tests.support.stored import TAG_PART
 from warmcontainer.host import archive
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.store import Store

@@ -6,7 +6,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import caches
+from tests.support import stored
+from tests.support.caches import RUN
 from tests.support.children import in_a_child
 from tests.support.images import docker
 from warmcontainer.commands.export import export
@@ -14,8 +15,6 @@ from warmcontainer.commands.importing import import_archive
 from warmcontainer.commands.planning import Setup
 from warmcontainer.core.facts import Machine
 from warmcontainer.host import gpu
-
-RUN = ("run", "--rm", "--network=none")
 
 
 def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
@@ -37,7 +36,7 @@ def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
     seen = docker("exec", container, "sh", "-c", "cat $TRITON_CACHE_DIR/*")
     assert seen.split() == ["mine", "theirs"]
     wc("cache", "import", "mine.zst", env=elsewhere)
-    assert caches.contents(tmp_path / "elsewhere")["tag/triton/mine"][0] == b"mine\n"
+    assert stored.contents(tmp_path / "elsewhere")["tag/triton/mine"][0] == b"mine\n"
 
 
 def test_a_user_without_sudo_moves_what_a_root_container_shut_away(image, monkeypatch, request):
@@ -61,10 +60,10 @@ def test_a_user_without_sudo_moves_what_a_root_container_shut_away(image, monkey
         assert in_a_child(act) == 0
 
     for store in ("a", "b"):
-        as_the_user(store, lambda setup: caches.fill(setup.store.root, "app", caches.TAG_PART, {}))
+        as_the_user(store, lambda setup: stored.fill(setup.store.root, "app", stored.TAG_PART, {}))
         (data,) = home.glob(f"{store}/caches/*/*/data")
         script = f"cd /d; mkdir cupy; echo {store} >cupy/{store}; chmod -R go= cupy"
         docker(*RUN, "-v", f"{data}:/d", image, "sh", "-c", script)
     as_the_user("a", lambda setup: export(setup, "app", "a.zst", print))
     as_the_user("b", lambda setup: import_archive(setup, "a.zst", print))
-    assert sorted(caches.contents(home / "b")) == ["tag/cupy/a", "tag/cupy/b"]
+    assert sorted(stored.contents(home / "b")) == ["tag/cupy/a", "tag/cupy/b"]

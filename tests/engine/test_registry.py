@@ -4,19 +4,20 @@ import base64
 import hashlib
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import caches, workloads
+from tests.support import stored, workloads
+from tests.support.caches import RUN
 from tests.support.images import docker, import_folder, write_files
 from tests.support.registry import PASSWORD, USER, Registry, silent_repository
 from tests.support.stand_in import library, wait_for
 
 LIB = "/lib/libkernels.so"
 ROOT = "/var/cache/warmcontainer"
-RUN = ("run", "--rm", "--network=none")
 
 
 @pytest.fixture
@@ -65,15 +66,15 @@ def test_a_real_compile_cache_is_warm_on_a_second_hosts_first_run(
             assert "docker login" in done.stderr
             login = {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
             (tmp_path / "config.json").write_text(json.dumps({"auths": {registry.address: login}}))
-            wc("cache", "push", jax_image, registry.repository)
         else:
-            wc("warm", "--push", registry.repository, "--network=none", jax_image, *compile_)
+            wc(*RUN, jax_image, *compile_)
+        wc("cache", "push", jax_image, registry.repository)
 
         second = move_to("second")
         logged = ("-e", "JAX_LOG_COMPILES=1", "-u", "1234")
         done = wc(*RUN, *from_registry, *logged, jax_image, *compile_)
         assert ": warm: " in done.stderr and "compilation cache hit" in done.stderr
-        pushed, pulled = caches.contents(store_path), caches.contents(second)
+        pushed, pulled = stored.contents(store_path), stored.contents(second)
         assert pulled == {p: (data, ns // 10**9 * 10**9) for p, (data, ns) in pushed.items()}
 
         asked = registry.requests()
@@ -89,8 +90,8 @@ def test_one_repository_serves_several_hosts_and_a_new_tag_finds_the_driver_cach
     pushed = {}
     for arch in ("75", "90"):
         gpu.change(archs=arch)
-        wc("warm", image)
-        pushed[arch] = wc("cache", "push", image, registry.repository).stdout.split()[-1]
+        said = wc("warm", "--push", registry.repository, image).stderr
+        pushed[arch] = re.findall(r"pushed (\S+)", said)[-1]
     assert len(registry.tags()) == 4
 
     later = new_tag("2", image.partition(":")[0])
@@ -98,14 +99,14 @@ def test_one_repository_serves_several_hosts_and_a_new_tag_finds_the_driver_cach
     second = move_to("second")
     strict = ("--warm-from", registry.repository, "--warm-strict")
     assert wc("run", *gpu.flags, *strict, later).stdout == "loaded\n"
-    assert len(caches.contents(second)) == 2
+    assert len(stored.contents(second)) == 2
 
     third = move_to("third")
     pinned = {arch: f"{registry.repository}@{pushed[arch].partition('@')[2]}" for arch in pushed}
     done = wc("cache", "pull", image, pinned["75"], status=1)
-    assert "sm_75 (this host has sm_90)" in done.stderr and caches.contents(third) == {}
+    assert "sm_75 (this host has sm_90)" in done.stderr and stored.contents(third) == {}
     wc("cache", "pull", image, pinned["90"])
-    assert caches.contents(third) == caches.contents(second)
+    assert stored.contents(third) == stored.contents(second)
 
     # What the generated Dockerfiles do.
     built = new_tag()
@@ -131,7 +132,7 @@ def test_an_unchanged_cache_uploads_nothing_and_each_scope_reaches_only_hosts_th
     second = move_to("second")
     wc("cache", "pull", image, registry.repository)
     expected = ["cpu/inductor/entry", "image/numba/entry", "tag/triton/entry"]
-    assert sorted(caches.contents(second)) == expected
+    assert sorted(stored.contents(second)) == expected
     before = len(registry.requests())
     assert wc("cache", "push", image, registry.repository).stdout == first
     assert any("uploads" in request for request in registry.requests()[:before])
@@ -148,7 +149,7 @@ def test_an_unchanged_cache_uploads_nothing_and_each_scope_reaches_only_hosts_th
     record["answer"]["cpu"] = "another CPU"
     memo.write_text(json.dumps(record))
     wc("cache", "pull", image, registry.repository)
-    assert sorted(caches.contents(third)) == ["tag/triton/entry"]
+    assert sorted(stored.contents(third)) == ["tag/triton/entry"]
 
 
 def test_version_1_of_the_cache_image_opens(wc, gpu, registry, store_path, tmp_path):
@@ -172,10 +173,10 @@ def test_version_1_of_the_cache_image_opens(wc, gpu, registry, store_path, tmp_p
     labelled = f"LABEL io.warmcontainer.manifest='{label}'"
     assert "is not a cache image" in pull_after_pushing(status=1)
     assert "symbolic link" in pull_after_pushing(labelled, status=1)
-    assert caches.contents(store_path) == {}
+    assert stored.contents(store_path) == {}
     link.unlink()
     pull_after_pushing(labelled, status=0)
-    assert caches.contents(store_path)["tag/jax/entry"][0] == b"code"
+    assert stored.contents(store_path)["tag/jax/entry"][0] == b"code"
 
 
 def test_a_missing_cache_is_one_warning_and_is_soon_not_asked_for_again(wc, image, registry):
@@ -196,7 +197,7 @@ def test_a_stopped_registry_is_one_warning_for_run_and_an_error_for_pull(wc, ima
 
 
 def test_containers_share_one_wait_for_a_registry_that_never_answers(wc, image, store_path):
-    with silent_repository() as repository, ThreadPoolExecutor() as pool:
+    with silent_repository() as repository, ThreadPoolExecutor(3) as pool:
         words = (*RUN, "--warm-from", repository, image, "echo", "ran")
         for done in pool.map(lambda _: wc(*words), range(3)):
             assert done.stdout == "ran\n" and ["cannot pull" in w for w in warnings(done)] == [True]

@@ -21,7 +21,11 @@ def in_a_child(action):
             traceback.print_exc()
             os._exit(1 if isinstance(error, WarmcontainerError) else 2)
         os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except BaseException:
+        os.kill(pid, signal.SIGKILL)
+        raise
 
 
 def killed_at(step, action):

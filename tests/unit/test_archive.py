@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tests.support.caches import DRIVER_PART, MTIME_NS, TAG_PART, contents, fill, part
 from tests.support.children import in_a_child, killed_at
+from tests.support.stored import DRIVER_PART, MTIME_NS, TAG_PART, contents, fill, part
 from warmcontainer.commands.export import export
 from warmcontainer.commands.importing import import_archive
 from warmcontainer.commands.planning import Setup
