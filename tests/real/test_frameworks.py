@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import deploying
 from tests.support.framework_images import BUILDERS
+from tests.support.images import REPO
 
 pytestmark = pytest.mark.timeout(1800)
 WARMED = {
@@ -30,9 +31,12 @@ def test_run_detects_the_framework_and_warms_it_once(wc, name):
     assert first.stdout == second.stdout == "started\n"
 
 
-def test_one_of_them_is_on_python_2(wc):
-    words = ["--rm", "--network=none", BUILDERS["mxnet"](), "python", "--version"]
-    assert "Python 2.7" in wc("run", *words).stderr
+def test_every_python_workload_is_valid_python_2(wc):
+    sources = [path.read_text() for path in REPO.glob("templates/*/warm_up.py")]
+    script = "import sys; print len([compile(text, 'x', 'exec') for text in sys.argv[1:]])"
+    words = ["--rm", "--network=none", BUILDERS["mxnet"](), "python", "-c", script, *sources]
+    done = wc("run", "--warm-up=auto:cuda", *words)
+    assert done.stdout == "5\n" and "this container has no GPU" in done.stderr
 
 
 @pytest.mark.parametrize("name", BUILDERS)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Write deployment files that keep the caches.", no_args_is_help=True)
 
-Image = Annotated[str, typer.Argument(metavar="[IMAGE]", show_default=False)]
+Image = Annotated[str, typer.Argument(metavar="IMAGE", show_default=False)]
 Framework = Annotated[
     str, typer.Option(metavar="NAME", help=f"{', '.join(NAMES)}. By default, the image's.")
 ]

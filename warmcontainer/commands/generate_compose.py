@@ -74,6 +74,11 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
             options.say(f"note: {service.name} sets all its caches itself, and is left as it is")
             continue
         _check_names(found, project)
+        if "build" in service.values:
+            options.say(
+                f"note: `docker compose run {service.name}` now needs its image to exist; "
+                "`docker compose up` or `docker compose build` makes it"
+            )
         found["profiles"] = list(dict.fromkeys(_spelled_items(service, "profiles")))
         if found["warm_up"]:
             found["warm_up"] |= _apart_from(service, shared, project)
