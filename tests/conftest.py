@@ -23,7 +23,13 @@ def store_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def program():
+def program(own_program):
+    """What `wc` starts. A test may override this."""
+    return own_program
+
+
+@pytest.fixture(scope="session")
+def own_program():
     """The words that start warmcontainer."""
     script = Path(sys.executable).with_name("warmcontainer")
     return [str(script)] if script.exists() else [sys.executable, "-m", "warmcontainer"]

@@ -3,10 +3,9 @@
 The names in `__all__` are the whole public API; the submodules are not part of it.
 """
 
-from typing import TYPE_CHECKING
-
 from warmcontainer.errors import WarmcontainerError
 
+TYPE_CHECKING = False  # Importing `typing` would slow every warm start.
 if TYPE_CHECKING:
     from warmcontainer.commands.api import Plan, plan, run
 

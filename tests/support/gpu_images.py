@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import images
+from tests.support import images, tools
 
 GPU_FLAGS = ["--rm", *shlex.split(os.environ.get("GPU_FLAGS", "--gpus all --network none"))]
 FRAMEWORKS = [
@@ -21,15 +21,14 @@ PRODUCT_IS_RIGHT = "product is right\n"
 LAZY_MODULES = 24
 
 
+def can_get_cublas():
+    return bool(os.environ.get("CUBLAS_DIR") or shutil.which("micromamba"))
+
+
 def _cublas_folder():
-    if os.environ.get("CUBLAS_DIR"):
-        return Path(os.environ["CUBLAS_DIR"])
-    prefix = images.BUILD / "cudatoolkit-10.1"
-    if not prefix.exists():
-        assert shutil.which("micromamba"), "set CUBLAS_DIR to CUDA 10.1's libraries"
-        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "--no-deps"]
-        subprocess.run([*create, "cudatoolkit=10.1.243"], check=True)
-    return prefix / "lib"
+    return Path(
+        os.environ.get("CUBLAS_DIR") or tools.conda_environment("cudatoolkit=10.1.243") / "lib"
+    )
 
 
 def _import_programs(root, tag, *changes):
@@ -49,7 +48,8 @@ def cublas_image():
         images.write_files(root, {f"app/{name}": _cublas_folder() / name for name in CUBLAS_FILES})
         app = Path(root, "app")
         source = Path(__file__).with_name("sgemm.c")
-        link = [f"-L{app}", "-l:libcublas.so.10", "-l:libcudart.so.10.1", "-Wl,-rpath,$ORIGIN"]
+        link = [f"-L{app}", "-l:libcublas.so.10", "-l:libcudart.so.10.1"]
+        link += ["-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
         subprocess.run(["gcc", "-O2", "-o", app / "sgemm", source, *link], check=True)
         return _import_programs(root, "warmcontainer-test/cublas:10.1", 'CMD ["/app/sgemm"]')
 

@@ -66,6 +66,8 @@ def add_busybox(root):
     for applet in subprocess.check_output([busybox, "--list"], text=True).split():
         if applet != "busybox":
             Path(root, "bin", applet).symlink_to("busybox")
+    if not Path(root, "bin/printenv").exists():  # Debian's build lacks it.
+        write_files(root, {"bin/printenv": '#!/bin/sh\nfor n; do eval echo \\"\\$$n\\"; done\n'})
     for folder in ("tmp", "root", "home/app"):
         Path(root, folder).mkdir(parents=True, exist_ok=True)
     Path(root, "tmp").chmod(0o1777)

@@ -49,7 +49,7 @@ static int load(const unsigned char *module) {
            name << 8 >> 8);
   snprintf(index, sizeof index, "%s/index", cache);
   close(open(index, O_RDWR));
-  if (access(path, R_OK) == 0) return 0;
+  if (!atoi(setting("CUDA_CACHE_DISABLE", "0")) && access(path, R_OK) == 0) return 0;
   if (atoi(setting("CUDA_DISABLE_PTX_JIT", "0"))) return 223;
 
   note("started", ptx);

@@ -6,7 +6,11 @@ import os
 from warmcontainer.core.printable import printable
 
 
+def line(text: str) -> bytes:
+    return f"warmcontainer: {printable(text)}\n".encode()
+
+
 def say(text: str) -> None:
-    # One write, so that lines of parallel runs do not mix. A closed stderr must not stop a run.
+    # One write, so that the lines of parallel commands do not mix.
     with contextlib.suppress(OSError):
-        os.write(2, f"warmcontainer: {printable(text)}\n".encode())
+        os.write(2, line(text))

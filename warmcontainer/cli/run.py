@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
-from warmcontainer.cli.messages import say
+from warmcontainer.cli.messages import line
 
 
 def _switch(name: str, text: str) -> object:
@@ -40,4 +40,4 @@ def run(
     """Run a container exactly as `docker run` does, with its compile caches kept warm."""
     from warmcontainer.commands import run as command
 
-    command.run(run_args(ctx), (), say)
+    command.run(run_args(ctx), (), line)

@@ -146,7 +146,8 @@ def _ready(
         setup, sdk_arguments.container_from(_reference(image), command, kwargs), found
     )
     # The container may well outlive this call, so the engine is asked whether it still runs.
-    return _public(held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True)))
+    ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
+    return _public(ready.planned)
 
 
 def _public(planned: Planned) -> Plan:

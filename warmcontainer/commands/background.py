@@ -1,15 +1,11 @@
-"""Start the process that scans an image and precompiles beside a container."""
+"""Decide whether a process should scan the image or precompile beside a container."""
 
-import contextlib
 import json
 import os
-import time
-from collections.abc import Iterator
 
 from warmcontainer.commands.planning import Planned
 from warmcontainer.core.keys import Part, digest
 from warmcontainer.core.plan import driver_cache_defeat
-from warmcontainer.host import processes
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.store import read_json
 
@@ -34,12 +30,8 @@ def obstacle(planned: Planned) -> str:
     return "" if planned.plan.driver_slot else "the driver's cache is not one that we keep"
 
 
-@contextlib.contextmanager
-def beside(planned: Planned, detached: bool) -> Iterator[int | None]:
-    """Yields a descriptor to keep open while the container is starting or attached.
-
-    The process watches that descriptor, and after it the engine, to know when to end.
-    """
+def companion_request(planned: Planned, detached: bool) -> bytes:
+    """What to tell `processes.start_companion`. Empty if there is no work for one."""
     store, engine, settings = planned.setup
     facts, slot = planned.facts, planned.plan.driver_slot
     wanted = settings.get("precompile") and planned.info.local
@@ -48,30 +40,18 @@ def beside(planned: Planned, detached: bool) -> Iterator[int | None]:
         state = read_json(marker_path(planned.cache, slot.part, facts.image.id))
         compiles = state != NATIVE and not (state == DONE and planned.cache.is_filled(slot.part))
     if not compiles and not (wanted and store.recall(f"frameworks-{facts.image.id}") is None):
-        yield None
-        return
+        return b""
     request = {
         "store": store.root,
         "endpoint": engine.endpoint,
         "cache": planned.plan.name,
         "part": slot.part.to_json() if slot and compiles else None,
         "image_id": facts.image.id,
-        # Cut, so that the request fits a pipe's buffer. They only serve a guess.
-        "argv": [word[:200] for word in facts.argv[:20]],
-        "env": {k: v[:1000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
+        # The user's own words follow separately: a request is stored, and they may be secret.
+        "argv": [word[:200] for word in facts.argv[: -len(facts.container.command) or None][:20]],
+        "env": {k: v[:2000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
         "workdir": facts.workdir[:200],
         "jobs": settings.get("jobs"),
         "detached": detached,
-        "started": time.time(),
     }
-    theirs, ours = os.pipe()
-    try:
-        os.set_blocking(ours, False)
-        with contextlib.suppress(OSError):
-            os.write(ours, json.dumps(request).encode() + b"\n")
-            command = processes.python_command("warmcontainer.commands.companion", "main")
-            processes.start_detached(command, theirs)
-        os.close(theirs)
-        yield ours
-    finally:
-        os.close(ours)
+    return json.dumps(request).encode()

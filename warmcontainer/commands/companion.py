@@ -3,29 +3,30 @@
 So it first waits, with next to nothing imported, to see whether the container lasts.
 """
 
-import contextlib
 import json
 import os
 import select
+import time
 
 WATCH_FD = 3
 _NICENESS = 10
+_START_UP_S = 0.2
 _BEFORE_COMPILING_S, _BEFORE_SCANNING_S = 0.3, 1.0
 
 
 def main() -> None:
+    started = time.time() - _START_UP_S
     os.nice(_NICENESS)
-    # With automatic grouping, a session competes with others by this value alone.
-    with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
-        file.write("19")
     os.chdir("/")
-    request = json.loads(os.read(WATCH_FD, 1 << 17))
+    message, *command = os.read(WATCH_FD, 1 << 17).split(b"\0")
+    request = json.loads(message)
+    request["argv"] += map(os.fsdecode, command)
     wait_s = _BEFORE_COMPILING_S if request["part"] else _BEFORE_SCANNING_S
     if is_released(wait_s) and not request["detached"]:
         return
     from warmcontainer.commands.following import accompany
 
-    accompany(request)
+    accompany(request, started)
 
 
 def is_released(timeout_s: float = 0) -> bool:

@@ -27,11 +27,12 @@ from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.endpoint import Endpoint
 from warmcontainer.host.engine import Engine
 from warmcontainer.host.index_lease import IndexLease
+from warmcontainer.host.new_entries import NewEntries
 from warmcontainer.host.store import Store, write_json
 
 _TICK_S = 0.03
 _ENGINE_POLL_S = 0.25
-_GUESS_AFTER_S = 2
+_GUESS_AFTER_S = 2.5
 _GIVE_UP_AFTER_S = 300
 _WORKER_NICENESS = 19
 # A lazily loaded library is worth compiling whole only once the workload keeps coming back to it.
@@ -40,8 +41,11 @@ _EMPTY_MODULE_BYTES = 200
 _SEEN, _GUESSED = 0, 1
 
 
-def accompany(request: Mapping[str, Any]) -> None:
-    """`request` comes from `background.beside`. Nobody is listening, and the run goes on anyway."""
+def accompany(request: Mapping[str, Any], started: float) -> None:
+    """`request` is a `background.companion_request`. Nobody hears of a failure here."""
+    # With automatic grouping, a session competes with others by this value alone.
+    with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
+        file.write("19")
     url, cli = request["endpoint"]
     setup = Setup(Store(request["store"]), Engine(Endpoint(url, tuple(cli))), Settings())
     cache = CacheFolder(setup.store, request["cache"])
@@ -64,7 +68,7 @@ def accompany(request: Mapping[str, Any]) -> None:
         part = Part.from_json(request["part"])
         target = Target(setup, gpu.machine(setup.store), request["image_id"], cache, part)
         with tree.folder(cache.data_path(part)) as fd:
-            _precompile(target, request, _NewEntries(fd, request["started"]), presence)
+            _precompile(target, request, NewEntries(fd, started), presence)
 
 
 class _Presence:
@@ -81,50 +85,16 @@ class _Presence:
         return cache_users.of_engine(self._engine).are_running_on(self._cache)
 
 
-class _NewEntries:
-    """The entries that the driver has added since the container was started."""
-
-    def __init__(self, fd: int, since: float) -> None:
-        self.fd, self._since = fd, since
-        self._seen: set[str] = set()
-        self._index_mtime = since
-
-    def any(self) -> bool:
-        status = driver_cache.index_status(self.fd)
-        return bool(
-            status and status.st_mtime > self._index_mtime and driver_cache.lists_entries(self.fd)
-        )
-
-    def take(self, ours: Collection[str]) -> list[tuple[int, bytes] | None]:
-        """Each one's architecture and PTX, or None if it is laid out in an unknown way."""
-        status = driver_cache.index_status(self.fd)
-        if not status or status.st_mtime <= self._index_mtime:
-            return []
-        # The driver may list an entry before it has written it, so look again for a while.
-        if time.time() - status.st_mtime > 1:
-            self._index_mtime = status.st_mtime
-        found = []
-        for entry in driver_cache.entries(self.fd):
-            if (
-                entry.status.st_mtime > self._since
-                and entry.path not in self._seen
-                and entry.path not in ours
-            ):
-                source = driver_cache.read_source(entry)
-                if source or time.time() - entry.status.st_mtime > 0.5:
-                    self._seen.add(entry.path)
-                    found.append(source)
-        return found
-
-
 def _precompile(
-    target: Target, request: Mapping[str, Any], entries: _NewEntries, presence: _Presence
+    target: Target, request: Mapping[str, Any], entries: NewEntries, presence: _Presence
 ) -> None:
-    # Scanning would slow a short workload that compiles nothing.
-    while not entries.any() and time.time() - request["started"] < _GUESS_AFTER_S:
+    # Scanning would slow a short workload that compiles little or nothing.
+    seen: list[tuple[int, bytes] | None] = []
+    while not _shows_much_to_come(seen) and time.time() - entries.since < _GUESS_AFTER_S:
         if not presence.check():
             return
         time.sleep(_TICK_S)
+        seen += entries.take(())
     if not presence.check():
         return
     inventory = inventory_of(target.setup, target.image_id)
@@ -140,9 +110,17 @@ def _precompile(
         precompiler(target, workers, _WORKER_NICENESS) as compiler,
     ):
         follower = _Follower(compiler, inventory, target.machine.archs, request)
+        for source in seen:
+            follower.observe(source)
         follower.follow(entries, presence)
         if not compiler.unfinished and (compiler.compiled or compiler.cached):
             write_json(marker, background.DONE)
+
+
+def _shows_much_to_come(seen: list[tuple[int, bytes] | None]) -> bool:
+    return len(seen) >= _LAZY_MODULES_BEFORE_ALL or any(
+        source is None or schedule.predates_lazy_loading(source[1]) for source in seen
+    )
 
 
 class _Follower:
@@ -166,13 +144,13 @@ class _Follower:
         self._awaited: set[str] = set()
         self._pace = (time.monotonic(), 0.0, True)
 
-    def follow(self, entries: _NewEntries, presence: _Presence) -> None:
+    def follow(self, entries: NewEntries, presence: _Presence) -> None:
         compiler, lease = self._compiler, IndexLease(entries.fd)
         guessed, active_at = False, time.monotonic()
         try:
             while presence.check() and time.monotonic() - active_at < _GIVE_UP_AFTER_S:
                 for source in entries.take(compiler.written):
-                    self._observe(source)
+                    self.observe(source)
                     active_at = time.monotonic()
                 waited_for = any(job.id in self._awaited for job in compiler.unfinished)
                 lease.set(waited_for and self._workers_keep_pace())
@@ -188,7 +166,7 @@ class _Follower:
         finally:
             lease.set(False)
 
-    def _observe(self, source: tuple[int, bytes] | None) -> None:
+    def observe(self, source: tuple[int, bytes] | None) -> None:
         compiler = self._compiler
         if source is None:
             compiler.add(self._likely, _GUESSED)

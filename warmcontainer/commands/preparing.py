@@ -16,9 +16,7 @@ from warmcontainer.host.cache_folder import RUNS
 from warmcontainer.host.reclaim import reclaiming
 from warmcontainer.host.scratch import idle_container, scratch
 from warmcontainer.host.store import read_json, write_json
-
-# Below this a compile may fail to write its entry, which some frameworks treat as fatal.
-_MIN_FREE_BYTES = 1 << 20
+from warmcontainer.host.store_paths import has_room
 
 
 class Prepared:
@@ -26,7 +24,7 @@ class Prepared:
 
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
-        self._volumes_existed = False
+        self._volumes_existed = self.awaits_repair = False
         store, engine, _ = planned.setup
         try:
             self.lock_fd = reclaiming(engine, store, planned.cache.path, self._prepare)
@@ -42,8 +40,9 @@ class Prepared:
     def _prepare(self) -> int:
         planned, cache, plan = self.planned, self.planned.cache, self.planned.plan
         if planned.info.local:
-            _check_space(cache.store.root)
-            _repair(planned)
+            if not has_room(cache.store.root):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self.awaits_repair = not _repair(planned)
         lock_fd = cache.hold()
         try:
             if planned.info.local:
@@ -99,15 +98,9 @@ def warnings_for(planned: Planned) -> list[str]:
     return found
 
 
-def _check_space(path: str) -> None:
-    space = os.statvfs(path)
-    if space.f_blocks and space.f_bavail * space.f_frsize < _MIN_FREE_BYTES:
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _repair(planned: Planned) -> None:
-    """Remove what killed containers left, but only while nothing is using the cache."""
-    cache = planned.cache
+def _repair(planned: Planned) -> bool:
+    """Remove what killed containers left. False if that must wait until the cache is idle."""
+    cache, is_clean = planned.cache, True
     for slot in planned.plan.slots:
         find = leftovers.FINDERS.get(slot.kind.name)
         if find is None:
@@ -124,12 +117,14 @@ def _repair(planned: Planned) -> None:
             if find(fd, since):
                 with cache_users.exclusively(planned.setup.engine, cache) as idle:
                     if not idle:
+                        is_clean = False
                         continue
                     for path in find(fd, since):
                         parent, _, name = path.rpartition("/")
                         with tree.folder(fd, parent) as parent_fd:
                             os.unlink(name, dir_fd=parent_fd)
             write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
+    return is_clean
 
 
 def _seed(planned: Planned) -> None:

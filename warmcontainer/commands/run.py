@@ -3,9 +3,12 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Callable, Sequence
 
-from warmcontainer.commands.planning import Planned, Say, Setup, plan_for_args
+from warmcontainer.commands import recording
+from warmcontainer.commands.planning import Planned, Setup, plan_for_args
 from warmcontainer.commands.preparing import warnings_for
 from warmcontainer.commands.starting import NO_JIT, ready_to_start
 from warmcontainer.commands.warm_up import cli_runner
@@ -17,23 +20,31 @@ from warmcontainer.host import endpoint, env_files, processes
 from warmcontainer.host.endpoint import Endpoint
 
 
-def run(args: RunArgs, cli_options: Sequence[str], say: Say) -> None:
-    """Returns only from a dry run. `cli_options` are Docker's own, from before `run`."""
-    _Run(args, cli_options, say).start()
+def run(args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]) -> None:
+    """Returns only from a dry run.
+
+    `cli_options` are Docker's own, from before `run`. `render` gives a message's line on stderr.
+    """
+    _Run(args, cli_options, render).start()
 
 
 class _Run:
-    def __init__(self, args: RunArgs, cli_options: Sequence[str], say: Say) -> None:
-        self.args = args
+    def __init__(
+        self, args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]
+    ) -> None:
+        self.args = self.typed = args
         self.cli_options = cli_options
-        self._say = say
+        self._render, self._said = render, b""
+        self.began = time.time()
         self.dry = _switch(args, "--warm-dry-run")
         self.throwaway = _switch(args, "--warm-cold")
         self.settings = Settings(settings_table.flag_layers(args.own))
 
     def say(self, text: str) -> None:
         if text.startswith("warning:") or not self.settings.get("quiet"):
-            self._say(text)
+            self._said += self._render(text)
+            with contextlib.suppress(OSError):  # A closed stderr must not stop a run.
+                os.write(2, self._render(text))
 
     def start(self) -> None:
         self._refuse_what_the_sdk_cannot_do()
@@ -64,10 +75,7 @@ class _Run:
         if self.args.last("--pull") == "always" and not self.dry:
             self.args = self.args.with_flags([*self.args.flags, Flag("--pull", "missing")])
         if not self.dry and not self.throwaway:
-            ready = ready_to_start(
-                planned, cli_runner(self.args), self.say, detached=self.args.is_on("--detach")
-            )
-            return held.enter_context(ready).docker_flags()
+            return self._cache_flags(planned, held)
         for warning in warnings_for(planned):
             self.say(f"warning: {warning}")
         strict = [f"--env={k}={v}" for k, v in NO_JIT.items() if self.settings.get("strict")]
@@ -75,6 +83,18 @@ class _Run:
             *(self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()),
             *strict,
         ]
+
+    def _cache_flags(self, planned: Planned, held: contextlib.ExitStack) -> list[str]:
+        args, detached = self.args, self.args.is_on("--detach")
+        ready = held.enter_context(
+            ready_to_start(planned, cli_runner(args), self.say, detached=detached)
+        )
+        flags = ready.planned.docker_flags()
+        # A recipe cannot repeat a pull, a pipe or a look at other containers.
+        if args == self.typed and sys.argv[1:2] == ["run"] and not args.values("--volumes-from"):
+            command = self._cli().command("run", *args.words(flags))
+            recording.record(ready, args, sys.argv[1:], command, self._said, self.began)
+        return flags
 
     def _throwaway_flags(self, planned: Planned) -> list[str]:
         """Memory that ends with the container, so nothing is left however that happens."""

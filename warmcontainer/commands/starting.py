@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from warmcontainer.commands import background, warm_up
 from warmcontainer.commands.planning import Planned, Say
@@ -17,10 +18,17 @@ from warmcontainer.host.store import write_json
 NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
+class Ready(NamedTuple):
+    planned: Planned
+    companion: bytes
+    is_settled: bool
+    """Whether the same start again would do and say just the same."""
+
+
 @contextlib.contextmanager
 def ready_to_start(
     planned: Planned, runner: warm_up.Runner, say: Say, *, detached: bool
-) -> Iterator[Planned]:
+) -> Iterator[Ready]:
     """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
 
     The holds survive an `exec` inside the block, and so last as long as the new program.
@@ -28,11 +36,12 @@ def ready_to_start(
     settings = planned.setup.settings
     if settings.get("warm_up"):
         planned = warm_up.with_frameworks(planned)
-    with Prepared(planned) as prepared:
+    with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
         for warning in warnings_for(planned):
             say(f"warning: {warning}")
         warmth = prepared.warmth()
-        if not warmth.warm and settings.get("from") and planned.info.local:
+        pulls = not warmth.warm and settings.get("from") and planned.info.local
+        if pulls:
             from warmcontainer.commands.pull import pull_if_cold
 
             pull_if_cold(planned, say)
@@ -40,19 +49,21 @@ def ready_to_start(
         workload = _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         record_image(planned)
-        with background.beside(planned, detached) as companion_fd:
-            if workload:
-                warm_up.run_once(planned, workload, runner, say)
-            if settings.get("strict"):
-                _refuse_a_known_miss(prepared)
-                environment = {**planned.plan.environment, **NO_JIT}
-                planned = planned._replace(plan=planned.plan._replace(environment=environment))
-            planned.cache.log(RUNS)
-            _tidy_if_due(planned)
-            for fd in (prepared.lock_fd, companion_fd):
-                if fd is not None:
-                    os.set_inheritable(fd, True)
-            yield planned
+        held_fds = [prepared.lock_fd]
+        if companion := background.companion_request(planned, detached):
+            held_fds.append(processes.start_companion(companion, planned.facts.container.command))
+            descriptors.callback(os.close, held_fds[-1])
+        if workload:
+            warm_up.run_once(planned, workload, runner, say)
+        if settings.get("strict"):
+            _refuse_a_known_miss(prepared)
+            environment = {**planned.plan.environment, **NO_JIT}
+            planned = planned._replace(plan=planned.plan._replace(environment=environment))
+        planned.cache.log(RUNS)
+        _tidy_if_due(planned)
+        for fd in held_fds:
+            os.set_inheritable(fd, True)
+        yield Ready(planned, companion, not (pulls or workload or prepared.awaits_repair))
 
 
 def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
@@ -64,10 +75,13 @@ def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
     return None if workload is None or warm_up.is_done(planned, workload) else workload
 
 
+def image_record_path(planned: Planned) -> str:
+    return os.path.join(planned.cache.path, f"used-{digest(planned.facts.container.image)}.json")
+
+
 def record_image(planned: Planned) -> None:
     """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
-    container = planned.facts.container
-    path = os.path.join(planned.cache.path, f"used-{digest(container.image)}.json")
+    container, path = planned.facts.container, image_record_path(planned)
     record = {
         "image": container.image,
         "user": container.user,

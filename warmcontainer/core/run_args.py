@@ -15,6 +15,7 @@ _IDENTITY = (
     *("--publish", "--publish-all", "--ip", "--ip6", "--link-local-ip", "--mac-address"),
     *("--network-alias", "--detach", "--detach-keys", "--attach", "--interactive", "--tty"),
     "--sig-proxy",
+    *("--replace", "--rmi", "--pidfile", "--conmon-pidfile", "--sdnotify"),  # Podman's
 )
 
 

@@ -49,6 +49,11 @@ def loads_eagerly(library: Library, archs: Sequence[int], env: Mapping[str, str]
     return all(entry.version < _FIRST_LAZY_PTX for entry in jit_entries(library, archs))
 
 
+def predates_lazy_loading(ptx: bytes) -> bool:
+    version = re.search(rb"\.version (\d{1,3})\.(\d{1,2})", ptx[:4096])
+    return not version or int(version[1]) * 100 + int(version[2]) < _FIRST_LAZY_PTX
+
+
 def named(libraries: Iterable[Library], pattern: str) -> list[Library]:
     """By path, file name, glob or any part of the name."""
     from fnmatch import fnmatchcase

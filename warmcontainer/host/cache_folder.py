@@ -10,9 +10,9 @@ from warmcontainer.core.keys import Part, folder_name
 from warmcontainer.core.plan import Slot
 from warmcontainer.host import driver_cache, locks, tree
 from warmcontainer.host.store import Store, read_json, write_json
+from warmcontainer.host.store_paths import STAMP_BYTES, append_stamp
 
 RUNS, FILLS = "runs", "fills"
-_STAMP_BYTES = 18
 
 
 class CacheFolder:
@@ -35,6 +35,10 @@ class CacheFolder:
 
     def part_path(self, part: Part) -> str:
         return os.path.join(self.path, part.folder_name)
+
+    def description_path(self, part: Part) -> str:
+        """Its mtime is the part's last use."""
+        return os.path.join(self.part_path(part), "part.json")
 
     def data_path(self, part: Part) -> str:
         return os.path.join(self.part_path(part), "data")
@@ -74,7 +78,7 @@ class CacheFolder:
 
     def describe(self, part: Part) -> None:
         os.makedirs(self.part_path(part), 0o700, exist_ok=True)
-        write_json(os.path.join(self.part_path(part), "part.json"), part.to_json())
+        write_json(self.description_path(part), part.to_json())
 
     def forget(self, part: Part) -> None:
         """Drop our notes on a part whose data is gone."""
@@ -111,23 +115,22 @@ class CacheFolder:
     def mark_used(self, parts: Iterable[Part]) -> None:
         now = time.time()
         for part in parts:
-            os.utime(os.path.join(self.part_path(part), "part.json"), (now, now))
+            os.utime(self.description_path(part), (now, now))
 
     def log(self, event: str) -> None:
         """Note the start of a run (RUNS), or of anything else that adds entries (FILLS)."""
-        with open(os.path.join(self.path, event), "ab") as file:
-            file.write(b"%017.6f\n" % time.time())
+        append_stamp(os.path.join(self.path, event))
 
     def count(self, event: str) -> int:
         try:
-            return os.stat(os.path.join(self.path, event)).st_size // _STAMP_BYTES
+            return os.stat(os.path.join(self.path, event)).st_size // STAMP_BYTES
         except OSError:
             return 0
 
     def latest(self, event: str, count: int) -> list[float]:
         times = []
         with contextlib.suppress(OSError), open(os.path.join(self.path, event), "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - count * _STAMP_BYTES))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - count * STAMP_BYTES))
             for line in file:
                 with contextlib.suppress(ValueError):
                     times.append(float(line))

@@ -1,8 +1,9 @@
 """Find the config files, and decide how far to believe a project's."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from warmcontainer import __version__
@@ -12,7 +13,8 @@ from warmcontainer.core.run_args import Flag
 from warmcontainer.core.settings import SETTINGS, Layer, Settings
 from warmcontainer.errors import InputError
 from warmcontainer.host import text_files
-from warmcontainer.host.store import Store, read_json, user_folder, write_json
+from warmcontainer.host.store import Store, read_json, write_json
+from warmcontainer.host.store_paths import user_folder
 
 MAX_BYTES = 1 << 20
 _NAMES = ("warmcontainer.yaml", "warmcontainer.yml")
@@ -54,17 +56,28 @@ def _files() -> dict[str, bool]:
 
 def project_file() -> str | None:
     """The nearest one, in the working folder or above it."""
-    try:
-        folder = os.getcwd()
-    except OSError:
-        return None
-    while not (found := _file_in(folder)) and folder != "/":
-        folder = os.path.dirname(folder)
-    return found
+    return next(filter(os.path.isfile, _project_places()), None)
 
 
 def user_file() -> str | None:
-    return _file_in(_config_folder()) if _config_folder() else None
+    return next(filter(os.path.isfile, _user_places()), None)
+
+
+def possible_files() -> list[str]:
+    """Every path whose presence or content `load` depends on."""
+    found = list(_files())
+    return [*found, *map(_trust_path, found), *_project_places(), *_user_places()]
+
+
+def _project_places() -> Iterator[str]:
+    with contextlib.suppress(OSError):  # The working folder may be gone.
+        names = os.getcwd().rstrip("/").split("/")
+        for depth in range(len(names), 0, -1):
+            yield from ("/".join([*names[:depth], name]) for name in _NAMES)
+
+
+def _user_places() -> list[str]:
+    return [os.path.join(_config_folder(), name) for name in _NAMES if _config_folder()]
 
 
 def trust(store: Store, path: str) -> None:
@@ -83,10 +96,6 @@ def trust(store: Store, path: str) -> None:
 def _config_folder() -> str:
     base = user_folder("XDG_CONFIG_HOME", ".config")
     return base and os.path.join(base, "warmcontainer")
-
-
-def _file_in(folder: str) -> str | None:
-    return next(filter(os.path.isfile, (os.path.join(folder, name) for name in _NAMES)), None)
 
 
 def _trust_path(path: str) -> str:

@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from warmcontainer.errors import EngineError
-from warmcontainer.host import processes
+from warmcontainer.host import podman, processes
 from warmcontainer.host.store import read_json
 
 _DEFAULT = "unix:///var/run/docker.sock"
@@ -35,20 +35,35 @@ def find_cli(engine: str = "auto") -> tuple[str, ...]:
 
 def locate(engine: str = "auto") -> Endpoint:
     """`engine` is the setting of that name."""
-    return Endpoint(os.environ.get("DOCKER_HOST") or _context_url(), find_cli(engine))
+    cli = find_cli(engine)
+    if engine == "podman" and not cli:
+        raise EngineError("Podman is not installed", fix="install it, or set `engine` to auto")
+    if cli and podman.is_podman(cli[0]):
+        return Endpoint(podman.api_url(), cli)
+    return Endpoint(os.environ.get("DOCKER_HOST") or _context_url(), cli)
+
+
+def context_files() -> tuple[str, str]:
+    """The CLI's config file, and the description of the context in use."""
+    hashed = hashlib.sha256(os.fsencode(_context_name())).hexdigest()
+    return _in_config("config.json"), _in_config("contexts", "meta", hashed, "meta.json")
+
+
+def _in_config(*names: str) -> str:
+    return os.path.join(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), *names)
+
+
+def _context_name() -> str:
+    config = read_json(_in_config("config.json"))
+    current = config.get("currentContext") if isinstance(config, dict) else None
+    return str(os.environ.get("DOCKER_CONTEXT") or current or "default")
 
 
 def _context_url() -> str:
-    folder = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
-    config = read_json(os.path.join(folder, "config.json"))
-    current = config.get("currentContext") if isinstance(config, dict) else None
-    name = os.environ.get("DOCKER_CONTEXT") or current or "default"
-    if name == "default":
+    if (name := _context_name()) == "default":
         return _DEFAULT
-    hashed = hashlib.sha256(os.fsencode(str(name))).hexdigest()
     try:
-        meta = read_json(os.path.join(folder, "contexts", "meta", hashed, "meta.json"))
-        return str(meta["Endpoints"]["docker"]["Host"])
+        return str(read_json(context_files()[1])["Endpoints"]["docker"]["Host"])
     except (TypeError, KeyError) as error:
         raise EngineError(
             f"the Docker context {name!r} does not exist",

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from warmcontainer.core.facts import Image
 from warmcontainer.errors import EngineError
+from warmcontainer.host import podman
 from warmcontainer.host.endpoint import Endpoint
 from warmcontainer.host.store import Store
 
@@ -118,6 +119,8 @@ class Engine:
 
     def _connect(self, stack: contextlib.ExitStack) -> socket.socket:
         if path := self.endpoint.socket_path:
+            if podman.is_on_demand(path):
+                podman.ensure_service(self.endpoint.cli, path)
             connection = stack.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(TIMEOUT_S)
             connection.connect(path)
@@ -187,7 +190,8 @@ class Engine:
     def info(self, store: Store) -> EngineInfo:
         """Remembered for an hour, or until the engine makes a new socket."""
         identity: list[object] = [self.endpoint.url, os.uname().nodename]
-        if path := self.endpoint.socket_path:
+        path = self.endpoint.socket_path
+        if path and not podman.is_on_demand(path):
             with contextlib.suppress(OSError):
                 identity.append(os.stat(path).st_ctime_ns)
         with contextlib.suppress(TypeError, KeyError):

@@ -14,7 +14,10 @@ from warmcontainer.host.store import Store
 
 NVML_TIMEOUT_S = 10
 _NVML_RETRY_S = 60
+_NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED and NVML_ERROR_LIBRARY_NOT_FOUND
 _PROC = "/proc/driver/nvidia"
+IDENTITY_FILES = (f"{_PROC}/version", "/proc/sys/kernel/random/boot_id")
+"""While these read the same, so does NVML."""
 
 
 def machine(store: Store | None = None) -> Machine:
@@ -22,9 +25,9 @@ def machine(store: Store | None = None) -> Machine:
     if store is None:
         return _from_json(_ask_nvml())
     identity = [
-        _read(f"{_PROC}/version"),
+        _read(IDENTITY_FILES[0]),
         sorted(os.listdir(f"{_PROC}/gpus")) if os.path.isdir(f"{_PROC}/gpus") else [],
-        _read("/proc/sys/kernel/random/boot_id"),
+        _read(IDENTITY_FILES[1]),
         # These decide which NVML is loaded.
         [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH")],
     ]
@@ -32,7 +35,8 @@ def machine(store: Store | None = None) -> Machine:
         memo = store.recall("machine")
         if memo["identity"] == identity:
             known = _from_json(memo["answer"])
-            if not known.gpu_problem or abs(time.time() - memo["time"]) < _NVML_RETRY_S:
+            failed_lately = known.gpu_problem and abs(time.time() - memo["time"]) < _NVML_RETRY_S
+            if is_remembered(known) or failed_lately:
                 return known
     answer = _ask_nvml()
     if answer["problem"]:
@@ -42,6 +46,11 @@ def machine(store: Store | None = None) -> Machine:
                 answer["gpus"] = memo["answer"]["gpus"]
     store.remember("machine", {"identity": identity, "answer": answer, "time": time.time()})
     return _from_json(answer)
+
+
+def is_remembered(found: Machine) -> bool:
+    """False also under WSL, where nothing but NVML shows that the driver has changed."""
+    return not found.gpu_problem and (not found.driver or os.path.exists(IDENTITY_FILES[0]))
 
 
 def _from_json(answer: Any) -> Machine:
@@ -71,13 +80,6 @@ def _ask_nvml() -> dict[str, Any]:
 
 
 def _report() -> None:
-    import ctypes
-
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        print(json.dumps({"problem": "NVML is not installed"} if os.path.isdir(_PROC) else {}))
-        return
     import pynvml
 
     try:
@@ -88,16 +90,17 @@ def _report() -> None:
             major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
             gpu = Gpu(pynvml.nvmlDeviceGetName(device), major * 10 + minor)
             # Each of these is unsupported on some GPU.
-            with contextlib.suppress(pynvml.NVMLError):
+            with contextlib.suppress(pynvml.NVMLError, AttributeError):
                 gpu = gpu._replace(uuid=pynvml.nvmlDeviceGetUUID(device))
-            with contextlib.suppress(pynvml.NVMLError):
+            with contextlib.suppress(pynvml.NVMLError, AttributeError):
                 gpu = gpu._replace(memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(device).total)
-            with contextlib.suppress(pynvml.NVMLError):
+            with contextlib.suppress(pynvml.NVMLError, AttributeError):
                 gpu = gpu._replace(persistence=bool(pynvml.nvmlDeviceGetPersistenceMode(device)))
             gpus.append(gpu)
         json.dump({"driver": pynvml.nvmlSystemGetDriverVersion(), "gpus": gpus}, sys.stdout)
     except pynvml.NVMLError as error:
-        print(json.dumps({"problem": f"NVML failed: {error}"}))
+        has_no_driver = getattr(error, "value", None) in _NO_DRIVER and not os.path.isdir(_PROC)
+        print(json.dumps({} if has_no_driver else {"problem": f"NVML failed: {error}"}))
 
 
 def _cpu_model() -> str:

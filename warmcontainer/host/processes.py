@@ -1,10 +1,15 @@
 """Start this program's own helpers, and other programs."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+
+TYPE_CHECKING = False  # `replay` imports this file.
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import NoReturn
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -12,10 +17,12 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 def python_command(module: str, function: str) -> list[str]:
     """Call one of our functions in a new interpreter.
 
-    `python -m` would import from the working folder, which may be an untrusted checkout.
+    It gets our search path, which spares it `site`, less the working folder, which may be an
+    untrusted checkout.
     """
-    path = f"sys.path[:] = [*filter(None, sys.path), {_PACKAGE_PARENT!r}]"
-    return [sys.executable, "-c", f"import sys; {path}; from {module} import {function} as f; f()"]
+    path = [entry for entry in sys.path if os.path.isabs(entry)]
+    start = f"import sys; sys.path[:] = {[*path, _PACKAGE_PARENT]!a}"
+    return [sys.executable, "-S", "-c", f"{start}; from {module} import {function} as f; f()"]
 
 
 def find_program(name: str) -> str | None:
@@ -35,6 +42,21 @@ def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:
     actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
     shell = ["sh", "-c", '"$@" &', "sh", *command]
     os.waitpid(os.posix_spawn("/bin/sh", shell, os.environ, file_actions=actions, setsid=True), 0)
+
+
+def start_companion(request: bytes, command: Sequence[str]) -> int:
+    """Start `commands.companion`. Returns the descriptor whose closing it watches for."""
+    # Cut to fit a pipe's buffer. The words only serve a guess.
+    message = b"\0".join([request, *(os.fsencode(word)[:200] for word in command[:20])])
+    theirs, ours = os.pipe()
+    try:
+        os.set_blocking(ours, False)
+        os.write(ours, message)
+        start_detached(python_command("warmcontainer.commands.companion", "main"), theirs)
+    except OSError:
+        pass  # The container runs just as well without it.
+    os.close(theirs)
+    return ours
 
 
 def become(command: Sequence[str]) -> NoReturn:

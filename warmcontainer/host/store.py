@@ -8,20 +8,12 @@ from typing import Any
 
 from warmcontainer.core.keys import folder_name
 from warmcontainer.errors import StoreError
+from warmcontainer.host.store_paths import store_root
 
 FORMAT_VERSION = 1
 _FILL_BYTES_PER_S = 20 << 20
 _FOLDERS = ("caches", "memos", "scratch")
 _FIX = "free some space, or set WARMCONTAINER_HOME to a folder you can write to"
-
-
-def user_folder(variable: str, default: str) -> str:
-    """An XDG base folder. With HOME unset, the passwd entry gives the home."""
-    chosen = os.environ.get(variable, "")
-    if os.path.isabs(chosen):
-        return chosen
-    home = os.path.expanduser("~")
-    return os.path.join(home, default) if os.path.isabs(home) and home != "/" else ""
 
 
 def write_atomically(path: str, data: bytes) -> None:
@@ -54,6 +46,8 @@ class Store:
     def __init__(self, root: str, *, read_only: bool = False) -> None:
         self.root = os.path.realpath(root)
         self.read_only = read_only
+        self.format_path = os.path.join(self.root, "format")
+        self._tidied_path = os.path.join(self.root, "tidied.json")
         self.caches_path, self.memos_path, self.scratch_path = (
             os.path.join(self.root, name) for name in _FOLDERS
         )
@@ -61,10 +55,8 @@ class Store:
     @classmethod
     def locate(cls, *, read_only: bool = False) -> "Store":
         """The user's store. Nothing is created until `open`, or the first memo."""
-        if chosen := os.environ.get("WARMCONTAINER_HOME"):
-            return cls(os.path.expanduser(chosen), read_only=read_only)
-        if base := user_folder("XDG_CACHE_HOME", ".cache"):
-            return cls(os.path.join(base, "warmcontainer"), read_only=read_only)
+        if root := store_root():
+            return cls(root, read_only=read_only)
         raise StoreError(
             "this user has no home folder to keep caches in",
             fix="set WARMCONTAINER_HOME to a folder you can write to",
@@ -72,7 +64,7 @@ class Store:
 
     def check(self) -> bool:
         """Whether the store is complete. Raises if this program must not touch it."""
-        version = read_json(os.path.join(self.root, "format"))
+        version = read_json(self.format_path)
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise StoreError(
                 f"the store at {self.root} has format {version}, and this warmcontainer "
@@ -102,7 +94,7 @@ class Store:
                 os.makedirs(path, 0o700, exist_ok=True)
                 os.chmod(path, 0o700)
             self.mark_tidied()
-            write_atomically(os.path.join(self.root, "format"), b"%d\n" % FORMAT_VERSION)
+            write_atomically(self.format_path, b"%d\n" % FORMAT_VERSION)
         except OSError as error:
             raise self.failure(error) from error
         return self
@@ -117,32 +109,32 @@ class Store:
             return made_by_root and os.listdir(self.root) == ["caches"]
         return False
 
+    def memo_path(self, key: str) -> str:
+        return os.path.join(self.memos_path, folder_name(key))
+
     def recall(self, key: str) -> Any:
         """What was remembered under `key`, or None. Callers must check its shape."""
-        return read_json(os.path.join(self.memos_path, folder_name(key)))
+        return read_json(self.memo_path(key))
 
     def remember(self, key: str, value: Any) -> None:
         """Keep a result that can be worked out again, if the store lets us."""
         if not self.read_only:
             with contextlib.suppress(OSError, StoreError):
-                write_json(os.path.join(self.open().memos_path, folder_name(key)), value)
+                write_json(self.open().memo_path(key), value)
 
     def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
-        record = {"time": time.time(), "size_bytes": size_bytes, "took_s": took_s}
-        write_json(os.path.join(self.root, "tidied.json"), record)
+        write_json(self._tidied_path, [time.time(), size_bytes, float(took_s)])
+
+    def tidy_due_at(self, max_bytes: int) -> float:
+        """When the room left could be full. Measuring gets at most a hundredth of the time."""
+        match read_json(self._tidied_path):
+            case [float(measured_at), int(size_bytes), float(took_s)] if measured_at <= time.time():
+                return measured_at + max(100 * took_s, (max_bytes - size_bytes) / _FILL_BYTES_PER_S)
+        return 0
 
     def claim_tidying(self, max_bytes: int) -> bool:
-        """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it.
-
-        Measuring is due when the room left could have been filled, and takes at most a
-        hundredth of the time.
-        """
-        size_bytes, took_s = 0, 0.0
-        with contextlib.suppress(TypeError, KeyError, ValueError):
-            last = read_json(os.path.join(self.root, "tidied.json"))
-            size_bytes, took_s = int(last["size_bytes"]), float(last["took_s"])
-            wait_s = max(100 * took_s, (max_bytes - size_bytes) / _FILL_BYTES_PER_S)
-            if abs(time.time() - last["time"]) < wait_s:
-                return False
-        self.mark_tidied(size_bytes, took_s)
+        """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it."""
+        if time.time() < self.tidy_due_at(max_bytes):
+            return False
+        self.mark_tidied()  # The result replaces this; until then, others leave it to us.
         return True

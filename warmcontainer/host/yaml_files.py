@@ -24,6 +24,8 @@ def parse(text: str, path: str) -> list[yaml.Node]:
 def syntax_error(error: yaml.YAMLError, path: str) -> InputError:
     mark = getattr(error, "problem_mark", None)
     problem = getattr(error, "problem", None) or getattr(error, "reason", None) or error
+    if "nesting depth" in str(problem):  # Newer parsers stop before our own check does.
+        return _too_deep(path)
     return InputError(
         f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}",
         fix="indent with spaces, quote values that hold `: ` or `#`, and remove colour codes",
@@ -60,12 +62,16 @@ def _check_limits(text: str, path: str) -> None:
             if event.anchor:
                 anchors[event.anchor] = (size, 0)
         if deepest[-1] > MAX_DEPTH:
-            raise InputError(
-                f"{path} is nested deeper than the limit of {MAX_DEPTH} levels",
-                fix="flatten it, and check for an alias inside its own anchor",
-            )
+            raise _too_deep(path)
         if nodes > MAX_NODES:
             raise InputError(
                 f"{path} expands to more than the limit of {MAX_NODES:,} values",
                 fix="split the file, or use fewer nested aliases",
             )
+
+
+def _too_deep(path: str) -> InputError:
+    return InputError(
+        f"{path} is nested deeper than the limit of {MAX_DEPTH} levels",
+        fix="flatten it, and check for an alias inside its own anchor",
+    )

@@ -1,0 +1,53 @@
+"""`make demo`: a real compile cache going from cold to warm across two real containers."""
+
+import os
+import subprocess
+import tempfile
+import time
+
+from tests.bench.timing import PROGRAM
+from tests.support import gpu_images, images, workloads
+from warmcontainer.host import gpu
+
+
+def compare(title, words, store):
+    print(f"\n{title}")
+    taken_s = []
+    for start in ("first container ", "second container"):
+        started = time.perf_counter()
+        environment = {**os.environ, "WARMCONTAINER_HOME": store}
+        subprocess.run([*PROGRAM, "run", *words], env=environment, check=True)
+        taken_s.append(time.perf_counter() - started)
+        print(f"  {start}: {taken_s[-1]:.1f} s", flush=True)
+    print(f"  The warm start is {taken_s[0] / taken_s[1]:.1f} times faster.", flush=True)
+
+
+def main():
+    print("Building an image with JAX from this machine's Python...", flush=True)
+    jax = ["--rm", "--network=none", images.jax_image(), "python3", "-c"]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as store:
+        try:
+            compare(
+                "JAX compiles a training step for the CPU.",
+                [*jax, workloads.JAX_TRAINING_STEP],
+                store,
+            )
+            if not gpu.machine().gpus:
+                print("\nThis host has no NVIDIA GPU, so the CUDA driver's cache is not shown.")
+            elif not gpu_images.can_get_cublas():
+                print("\nInstall micromamba or set CUBLAS_DIR to see the CUDA driver's cache too.")
+            else:
+                cublas = [*gpu_images.GPU_FLAGS, gpu_images.cublas_image()]
+                compare(
+                    "The CUDA driver compiles cuBLAS 10.1, if this GPU is newer.", cublas, store
+                )
+            print(flush=True)
+        finally:
+            environment = {**os.environ, "WARMCONTAINER_HOME": store}
+            subprocess.run([*PROGRAM, "cache", "ls"], env=environment)
+            prune = [*PROGRAM, "cache", "prune", "--max-size=0"]
+            subprocess.run(prune, env=environment, stdout=subprocess.DEVNULL)
+
+
+if __name__ == "__main__":
+    main()

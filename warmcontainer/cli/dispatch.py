@@ -1,0 +1,98 @@
+"""Send the command line on, `run` before Typer is imported. This is the one error boundary."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from warmcontainer.cli.messages import line, say
+from warmcontainer.core.settings import RUN_OPTIONS
+from warmcontainer.errors import UsageError, WarmcontainerError
+
+# Docker's options from before `run`. Those that choose the engine become its variables.
+_ENGINE_OPTIONS = {
+    "-H": "DOCKER_HOST",
+    "--host": "DOCKER_HOST",
+    "-c": "DOCKER_CONTEXT",
+    "--context": "DOCKER_CONTEXT",
+    "--config": "DOCKER_CONFIG",
+}
+_CLI_VALUED = ("-l", "--log-level", "--tlscacert", "--tlscert", "--tlskey")
+_CLI_SWITCHES = ("-D", "--debug", "--tls", "--tlsverify")
+_DOCKERS_OWN_ERROR = 125
+
+
+def dispatch() -> NoReturn:
+    words, cli_options = _take_docker_options(sys.argv[1:])
+    if words[:2] == ["container", "run"]:
+        del words[0]
+    is_run = words[:1] == ["run"]
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            # Unwind, so that helper containers and temporary files are removed.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        if is_run and _run(words[1:], cli_options):
+            sys.exit(0)
+        from warmcontainer.cli.app import app
+
+        app(["run", "--help"] if is_run else words, prog_name="warmcontainer")
+        sys.exit(0)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        explained = _explain(error)
+        say(f"error: {explained}")
+        sys.exit(_DOCKERS_OWN_ERROR if is_run else 2 if isinstance(explained, UsageError) else 1)
+
+
+def _run(words: list[str], cli_options: list[str]) -> bool:
+    """False if the user asked for help instead."""
+    from warmcontainer.commands.run import run
+    from warmcontainer.host import docker_cli
+
+    args = docker_cli.parse(words, RUN_OPTIONS)
+    if args.is_on("--help"):
+        return False
+    run(args, cli_options, line)
+    return True
+
+
+def _take_docker_options(words: list[str]) -> tuple[list[str], list[str]]:
+    cli_options = []
+    while words:
+        name, equals, value = words[0].partition("=")
+        if name[:2] in ("-H", "-c", "-l") and len(name) > 2:
+            name, equals, value = name[:2], "=", words[0][2:]
+        count = 1 if equals or name in _CLI_SWITCHES else 2
+        if name not in (*_ENGINE_OPTIONS, *_CLI_VALUED, *_CLI_SWITCHES) or len(words) < count:
+            break
+        if name in _ENGINE_OPTIONS:
+            if _ENGINE_OPTIONS[name] == "DOCKER_CONTEXT":
+                os.environ.pop("DOCKER_HOST", None)
+            os.environ[_ENGINE_OPTIONS[name]] = value if equals else words[1]
+        else:
+            cli_options += words[:count]
+        words = words[count:]
+    return words, cli_options
+
+
+def _explain(error: Exception) -> WarmcontainerError:
+    """Anything else is a fault of ours, and keeps its traceback."""
+    if isinstance(error, WarmcontainerError):
+        return error
+    if "docker" in sys.modules:
+        from warmcontainer.host import sdk
+
+        if isinstance(error, sdk.FAILURES):
+            return sdk.explain(error)
+    if isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        return WarmcontainerError(
+            f"{where}{error.strerror or error}",
+            fix="check the path, its permissions and the free space, then try again",
+        )
+    raise error

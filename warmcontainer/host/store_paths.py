@@ -1,0 +1,34 @@
+"""Where the store is, and the one write that every run makes to it. Kept light for `replay`."""
+
+import os
+import time
+
+STAMP_BYTES = 18
+
+
+def user_folder(variable: str, default: str) -> str:
+    """An XDG base folder. With HOME unset, the passwd entry gives the home."""
+    chosen = os.environ.get(variable, "")
+    if os.path.isabs(chosen):
+        return chosen
+    home = os.path.expanduser("~")
+    return os.path.join(home, default) if os.path.isabs(home) and home != "/" else ""
+
+
+def store_root() -> str:
+    """Empty for a user with no home who has not chosen a folder."""
+    if chosen := os.environ.get("WARMCONTAINER_HOME"):
+        return os.path.expanduser(chosen)
+    base = user_folder("XDG_CACHE_HOME", ".cache")
+    return base and os.path.join(base, "warmcontainer")
+
+
+def has_room(path: str) -> bool:
+    """Without it a compile fails to write its entry, which some frameworks treat as fatal."""
+    space = os.statvfs(path)
+    return not space.f_blocks or space.f_bavail * space.f_frsize >= 1 << 20
+
+
+def append_stamp(path: str) -> None:
+    with open(path, "ab") as file:
+        file.write(b"%017.6f\n" % time.time())
