@@ -1,20 +1,13 @@
 """Export and import beside real containers."""
 
-import os
-import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+
+import pytest
 
 from tests.support import stored
 from tests.support.caches import RUN
-from tests.support.children import in_a_child
 from tests.support.images import docker
-from warmcontainer.commands.export import export
-from warmcontainer.commands.importing import import_archive
-from warmcontainer.commands.planning import Setup
-from warmcontainer.core.facts import Machine
-from warmcontainer.host import gpu
+from tests.support.unprivileged import unprivileged_user
 
 
 def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
@@ -39,31 +32,23 @@ def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
     assert stored.contents(tmp_path / "elsewhere")["tag/triton/mine"][0] == b"mine\n"
 
 
-def test_a_user_without_sudo_moves_what_a_root_container_shut_away(image, monkeypatch, request):
-    home = Path(tempfile.mkdtemp())
-    request.addfinalizer(lambda: shutil.rmtree(home, ignore_errors=True))
-    monkeypatch.chdir(home)
-    monkeypatch.setattr(gpu, "machine", lambda store: Machine())
-    user = os.geteuid() or 4321
-    os.chown(home, user, -1)
+class TestAsAnUnprivilegedUser:
+    @pytest.fixture
+    def user(self, own_program):
+        with unprivileged_user(own_program) as found:
+            yield found
 
-    def as_the_user(store, action):
-        def act():
-            setup = Setup.load()
-            if not os.geteuid():
-                os.setgroups([os.stat(setup.engine.endpoint.socket_path).st_gid])
-                os.setgid(user)
-                os.setuid(user)
-            action(setup)
+    @pytest.fixture
+    def program(self, user):
+        return user[0]
 
-        monkeypatch.setenv("WARMCONTAINER_HOME", str(home / store))
-        assert in_a_child(act) == 0
+    def test_what_a_root_container_shut_away_is_exported_and_merged_into(self, wc, user, image):
+        def shut_away(name):
+            script = f"cd $CUPY_CACHE_DIR; mkdir -p k; rm -f k/*; date >k/{name}; chmod -R go= k"
+            wc(*RUN, image, "sh", "-c", script)
 
-    for store in ("a", "b"):
-        as_the_user(store, lambda setup: stored.fill(setup.store.root, "app", stored.TAG_PART, {}))
-        (data,) = home.glob(f"{store}/caches/*/*/data")
-        script = f"cd /d; mkdir cupy; echo {store} >cupy/{store}; chmod -R go= cupy"
-        docker(*RUN, "-v", f"{data}:/d", image, "sh", "-c", script)
-    as_the_user("a", lambda setup: export(setup, "app", "a.zst", print))
-    as_the_user("b", lambda setup: import_archive(setup, "a.zst", print))
-    assert sorted(stored.contents(home / "b")) == ["tag/cupy/a", "tag/cupy/b"]
+        shut_away("exported")
+        data = wc("cache", "export", image, "-o", "-", text=False).stdout
+        shut_away("kept")
+        wc("cache", "import", "-", input=data, text=False)
+        assert sorted(stored.contents(user[1])) == ["tag/cupy/k/exported", "tag/cupy/k/kept"]
