@@ -2,12 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support import stored
 from tests.support.caches import RUN
 from tests.support.images import docker
-from tests.support.unprivileged import unprivileged_user
+from tests.support.unprivileged import AsAnUnprivilegedUser
 
 
 def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
@@ -32,16 +30,7 @@ def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
     assert stored.contents(tmp_path / "elsewhere")["tag/triton/mine"][0] == b"mine\n"
 
 
-class TestAsAnUnprivilegedUser:
-    @pytest.fixture
-    def user(self, own_program):
-        with unprivileged_user(own_program) as found:
-            yield found
-
-    @pytest.fixture
-    def program(self, user):
-        return user[0]
-
+class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
     def test_what_a_root_container_shut_away_is_exported_and_merged_into(self, wc, user, image):
         def shut_away(name):
             script = f"cd $CUPY_CACHE_DIR; mkdir -p k; rm -f k/*; date >k/{name}; chmod -R go= k"

@@ -50,7 +50,7 @@ def test_an_image_with_no_shell_starts_warm_for_any_uid_and_is_otherwise_unchang
     assert new["Config"] == old["Config"] | {"Env": old["Config"]["Env"] + added}
     assert new["RootFS"]["Layers"][:-1] == old["RootFS"]["Layers"]
     assert [(b["base"], b["base_id"], b["driver"], b["arch"]) for b in bakes(baked)] == [
-        (base, old["Id"], "580.1.1", "sm_90")
+        (base, "sha256:" + old["Id"].removeprefix("sha256:"), "580.1.1", "sm_90")
     ]
 
     done = wc("run", *gpu.flags, *NO_JIT, "-u", "1234", baked)

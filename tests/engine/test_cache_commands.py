@@ -8,7 +8,7 @@ import pytest
 from tests.support.caches import RUN, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
-from tests.support.unprivileged import unprivileged_user
+from tests.support.unprivileged import AsAnUnprivilegedUser
 
 TRITON = "TRITON_CACHE_DIR"
 SHUT_OUT = "cd $CUPY_CACHE_DIR; mkdir -m 700 d; echo secret > d/f; chmod 600 d/f; chmod 755 . .."
@@ -18,16 +18,7 @@ def fill(wc, image, kilobytes):
     wc(*RUN, image, "sh", "-c", f"head -c {kilobytes * 1024} /dev/urandom > ${TRITON}/entry")
 
 
-class TestAsAnUnprivilegedUser:
-    @pytest.fixture
-    def user(self, own_program):
-        with unprivileged_user(own_program) as found:
-            yield found
-
-    @pytest.fixture
-    def program(self, user):
-        return user[0]
-
+class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
     @pytest.mark.parametrize("remove", [["rm", "IMAGE"], ["prune", "--max-size=0"]])
     def test_files_of_a_root_container_are_listed_and_removed(self, wc, user, image, remove):
         wc(*RUN, image, "sh", "-c", SHUT_OUT)

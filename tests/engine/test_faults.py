@@ -9,6 +9,7 @@ import zlib
 
 import pytest
 
+import warmcontainer
 from tests.support.caches import RUN, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.proxy import engine_proxy
@@ -217,3 +218,18 @@ def test_an_untrusted_checkout_has_no_say_until_it_is_trusted(wc, image, tmp_pat
 def test_a_broken_config_does_not_stop_the_container(wc, image, tmp_path):
     (tmp_path / "warmcontainer.yaml").write_text("quiet: true\nwarmup: x\n")
     assert_it_runs_uncached(wc, image, "line 2: unknown key 'warmup'. Fix: did you mean 'warm_up'?")
+
+
+def test_prune_clears_a_half_written_record(wc, image, store_path):
+    wc(*RUN, image, "true")
+    left = next(store_path.glob("caches/*")) / "cache.json.0123abcd.tmp"
+    left.touch()
+    os.utime(left, (0, 0))
+    wc("cache", "prune")
+    assert not left.exists()
+
+
+def test_a_store_on_a_network_filesystem_gets_a_warning(image, monkeypatch, caplog):
+    monkeypatch.setattr("warmcontainer.host.mounts.filesystem_of", lambda path: "lustre")
+    warmcontainer.plan(image)
+    assert "network filesystem (lustre)" in caplog.text

@@ -1,12 +1,16 @@
 """Remote engines, contexts, a missing CLI, a newer CLI, and images that must be pulled."""
 
 import json
+import os
+import subprocess
 
 import pytest
 
 from tests.support.caches import RUN, listed, read, repository, write
 from tests.support.images import docker
+from tests.support.installing import install
 from tests.support.proxy import engine_proxy, engine_url
+from tests.support.registry import Registry
 
 CUDA, TRITON = "CUDA_CACHE_PATH", "TRITON_CACHE_DIR"
 pytestmark = pytest.mark.docker_cli
@@ -69,6 +73,32 @@ def test_flags_of_a_newer_cli_are_looked_up_and_never_corrupt_the_command(wc, im
         image,
         "true",
     ]
+
+
+@pytest.mark.parametrize("flags", [[], ["--pull=always"]])
+def test_a_missing_image_is_pulled_and_cached_on_its_first_run(
+    wc, make_image, new_tag, tmp_path, flags
+):
+    with Registry(tmp_path / "registry") as registry:
+        image = make_image(tag=new_tag(repository=registry.repository))
+        docker("push", image)
+        docker("rmi", image)
+        assert wc(*RUN, *flags, image, *write(TRITON)).stdout == ""
+    assert wc(*RUN, image, *read(TRITON)).stdout == "compiled\n"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs(image, source, tmp_path):
+    site = install(source, tmp_path)
+    words = [site / "bin/warmcontainer", *RUN, image, "printenv", CUDA]
+    done = subprocess.run(
+        words,
+        env={**os.environ, "PYTHONPATH": site, "PYTHONVERBOSE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "/var/cache/warmcontainer/cuda\n"
+    assert f"{site}/warmcontainer/commands/run.py" in done.stderr
 
 
 class TestWithNoCli:

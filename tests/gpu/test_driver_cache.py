@@ -8,7 +8,13 @@ import subprocess
 
 import pytest
 
-from tests.support.gpu_images import GPU_FLAGS, PRODUCT_IS_RIGHT, cublas_image, lazy_image
+from tests.support.gpu_images import (
+    GPU_FLAGS,
+    LAZY_MODULES,
+    PRODUCT_IS_RIGHT,
+    cublas_image,
+    lazy_image,
+)
 from tests.support.images import docker
 from tests.support.stand_in import helpers_of, wait_for
 
@@ -92,9 +98,11 @@ def test_merged_caches_keep_every_entry_when_the_driver_writes_another(
     wc("verify", *GPU_FLAGS, cublas)
 
 
-def test_a_current_program_finds_precompiled_entries_and_warm_finds_its(wc):
+def test_a_current_program_finds_precompiled_entries_and_warm_finds_its(wc, store_path):
     words = [*GPU_FLAGS, lazy_image(), "/app/lazy"]
     wc("run", "--warm-no-precompile", *words)
+    used = len(entries(store_path))
     result = warm(wc, "--all-libraries", lazy_image())
-    assert (result["cached"], result["failed"]) == (1, [])
+    assert (result["cached"], result["failed"]) == (used, [])
+    assert result["compiled"] >= LAZY_MODULES
     wc("verify", *words, "all")

@@ -75,7 +75,7 @@ def add_busybox(root):
 
 
 def busybox_image(tag, *changes, files=None):
-    """A 2 MB image with a shell, the users root and app, and `files` (path: text, bytes or Path)."""
+    """A 2 MB image with a shell, users root and app, and `files` (path: text, bytes or Path)."""
     with tempfile.TemporaryDirectory() as root:
         add_busybox(root)
         write_files(root, files or {})

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from tests.support.images import REPO
 from tests.support.proxy import engine_proxy
 
@@ -53,3 +55,16 @@ def _lend_the_code(home):
             steps.append(f"mkdir -p {target}; mount --bind {kept} {target}")
             covered.add(shut)
     return "; ".join(steps)
+
+
+class AsAnUnprivilegedUser:
+    """In a test class derived from this, `wc` runs as that user. `user[1]` is their store."""
+
+    @pytest.fixture
+    def user(self, own_program):
+        with unprivileged_user(own_program) as found:
+            yield found
+
+    @pytest.fixture
+    def program(self, user):
+        return user[0]

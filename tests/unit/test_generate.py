@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import examples, generating, images
+from tests.support.installing import install
 from warmcontainer.core import profiles, quoting
 from warmcontainer.errors import UsageError
 
@@ -151,14 +152,7 @@ def test_a_dockerfile_value_with_a_line_break_is_refused():
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_finds_its_templates(source, tmp_path):
-    pip = [sys.executable, "-m", "pip", "-qq"]
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", *offline, images.REPO], check=True)
-    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{images.REPO}"
-    subprocess.run(
-        [*pip, "install", *offline, "--no-compile", "--target=site", package], check=True
-    )
+    install(source, tmp_path)
 
     def files(folder):
         return {p.relative_to(folder) for p in folder.rglob("*.*") if p.suffix != ".pyc"}

@@ -105,13 +105,10 @@ def prune(
     """Drop caches of replaced drivers, and old ones. Never one that is in use."""
     from warmcontainer.commands import prune as command
     from warmcontainer.commands.planning import Setup
-    from warmcontainer.host.scratch import sweep
 
     older_than_s = _read("--older-than", older_than, parse_duration)
     max_bytes = _read("--max-size", max_size, parse_size)
     setup = Setup.load(dry=dry_run)
-    if setup.store.check():
-        sweep(setup.store, setup.engine)
     limit = setup.settings.get("max_size") if max_bytes is None else max_bytes
     evictions = command.prune(setup, older_than_s, limit, dry_run=dry_run)
     for eviction in evictions:

@@ -12,7 +12,7 @@ from warmcontainer.core.keys import Part, digest
 from warmcontainer.core.plan import Slot
 from warmcontainer.core.warmth import Warmth
 from warmcontainer.host import cache_users, driver_cache, leftovers, locks, mounts, tree, volumes
-from warmcontainer.host.cache_folder import RUNS
+from warmcontainer.host.cache_folder import RUNS, WAITING, CacheFolder
 from warmcontainer.host.reclaim import reclaiming
 from warmcontainer.host.scratch import idle_container, scratch
 from warmcontainer.host.store import read_json, write_json
@@ -48,6 +48,7 @@ class Prepared:
             if planned.info.local:
                 for part in plan.mounts.values():
                     cache.prepare(part, [s.subfolder for s in plan.slots if s.part == part])
+                _finish_a_killed_import(cache)
                 _seed(planned)
             else:
                 with locks.holding(os.path.join(cache.path, "volumes.lock")):
@@ -125,6 +126,13 @@ def _repair(planned: Planned) -> bool:
                             os.unlink(name, dir_fd=parent_fd)
             write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
     return is_clean
+
+
+def _finish_a_killed_import(cache: CacheFolder) -> None:
+    if os.path.isdir(os.path.join(cache.path, WAITING)):
+        from warmcontainer.host import incoming
+
+        incoming.finish(cache)
 
 
 def _seed(planned: Planned) -> None:

@@ -1,6 +1,7 @@
 """Remove caches: one by name, those that are stale, or enough to fit the size limit."""
 
 import contextlib
+import glob
 import os
 import time
 from collections.abc import Collection
@@ -10,12 +11,15 @@ from warmcontainer.commands.planning import Setup
 from warmcontainer.core.keys import volume_name
 from warmcontainer.core.usage import Eviction, choose_evictions
 from warmcontainer.errors import StoreError, WarmcontainerError
-from warmcontainer.host import cache_users, gpu, locks, tree, volumes
+from warmcontainer.host import cache_users, gpu, locks, passing_images, tree, volumes
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.reclaim import reclaiming
-from warmcontainer.host.scratch import scratch
+from warmcontainer.host.scratch import scratch, sweep
 
-_MEMO_LIFETIME_S = 90 * 86400
+_HALF_WRITTEN = f"*.{'[0-9a-f]' * 8}.tmp"
+_LIFETIMES_S = {"memos/*": 90 * 86400} | {
+    folder + _HALF_WRITTEN: 60 for folder in ("", "memos/", "caches/*/", "caches/*/*/")
+}
 
 
 class InUse(StoreError):
@@ -93,6 +97,8 @@ def prune(
     setup: Setup, older_than_s: float | None, max_bytes: int | None, *, dry_run: bool = False
 ) -> list[Eviction]:
     """Returns what was removed, or with `dry_run` what would be."""
+    if not dry_run and setup.store.check():
+        _clear_leftovers(setup)
     evictions = choose_evictions(
         measure_store(setup),
         driver=gpu.machine(setup.store).driver,
@@ -128,7 +134,17 @@ def tidy() -> None:
             for eviction in choose_evictions(caches, max_bytes=setup.settings.get("max_size")):
                 size_bytes -= eviction.size_bytes if _evict(setup, eviction) else 0
             setup.store.mark_tidied(size_bytes, took_s)
-            for memo in os.scandir(setup.store.memos_path):
-                status = memo.stat()
-                if time.time() - max(status.st_atime, status.st_mtime) > _MEMO_LIFETIME_S:
-                    os.unlink(memo.path)
+            _clear_leftovers(setup)
+
+
+def _clear_leftovers(setup: Setup) -> None:
+    """What killed commands left, and memos that nobody has read for long."""
+    store, engine, _ = setup
+    sweep(store, engine)
+    passing_images.sweep(engine, store)
+    for pattern, lifetime_s in _LIFETIMES_S.items():
+        for path in glob.iglob(os.path.join(glob.escape(store.root), pattern)):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                if time.time() - max(status.st_atime, status.st_mtime) > lifetime_s:
+                    os.unlink(path)

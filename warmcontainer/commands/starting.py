@@ -34,7 +34,7 @@ def ready_to_start(
     The holds survive an `exec` inside the block, and so last as long as the new program.
     """
     settings = planned.setup.settings
-    if settings.get("warm_up"):
+    if warm_up.should_scan_first(planned):
         planned = warm_up.with_frameworks(planned)
     with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
         for warning in warnings_for(planned):

@@ -36,6 +36,16 @@ def with_frameworks(planned: Planned) -> Planned:
     return replan(planned)
 
 
+def should_scan_first(planned: Planned) -> bool:
+    """Whether `run` must wait for the scan, which on a large image takes a minute.
+
+    Otherwise it happens in the background, and only TensorFlow's XLA caches come a run later.
+    """
+    text = planned.setup.settings.get("warm_up")
+    named = f"{planned.facts.container.image} {text}".lower()
+    return bool(text) and (_is_auto(planned) or "tensorflow" in named)
+
+
 def chosen(planned: Planned, say: Say) -> WarmUp | None:
     text = planned.setup.settings.get("warm_up")
     if not _is_auto(planned):

@@ -10,7 +10,7 @@ import yaml
 from warmcontainer.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
-_KINDS = {str: "a single value", list: "a list", dict: "a mapping"}
+_KINDS: dict[type, str] = {str: "a single value", list: "a list", dict: "a mapping"}
 
 
 class Tagged(dict[str, Any]):
@@ -104,6 +104,7 @@ def add_to_text(text: str, document: yaml.Node, additions: Sequence[Addition]) -
             return None
         lines = serialize(yaml.SequenceNode(f"{_TAG}seq", items, flow_style=False))
         existing = _follow(mapping, [key])
+        parent: yaml.Node
         if existing is None:
             parent, column = mapping, mapping.value[0][0].start_mark.column
             lines = f"{key}:\n{textwrap.indent(lines, '  ')}"

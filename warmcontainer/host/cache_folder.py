@@ -13,6 +13,8 @@ from warmcontainer.host.store import Store, read_json, write_json
 from warmcontainer.host.store_paths import STAMP_BYTES, append_stamp
 
 RUNS, FILLS = "runs", "fills"
+WAITING = "incoming"
+"""Holds an import that is checked but not yet merged."""
 
 
 class CacheFolder:

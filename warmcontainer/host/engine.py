@@ -158,7 +158,7 @@ class Engine:
         if reply.status == 404:
             return None
         try:
-            answer = json.loads(text or "{}")
+            answer = json.loads(text.strip() or "{}")
         except ValueError:
             answer = {"message": text.strip()[:200] or "no reason given"}
             if reply.status < 400:

@@ -14,11 +14,10 @@ from warmcontainer.core import kinds
 from warmcontainer.core.keys import Part
 from warmcontainer.core.manifest import Refused, Tally
 from warmcontainer.host import driver_cache, locks, tree
-from warmcontainer.host.cache_folder import FILLS, CacheFolder
+from warmcontainer.host.cache_folder import FILLS, WAITING, CacheFolder
 from warmcontainer.host.store import read_json, write_json
 from warmcontainer.host.tar_stream import FILE, FOLDER, Member
 
-WAITING = "incoming"
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 _MAX_NAME_BYTES = 255
 _MAX_TIME_NS = 2**63 - 1

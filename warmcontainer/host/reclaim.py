@@ -68,9 +68,7 @@ def _run_as_root(engine: Engine, path: str, program: str, *options: str) -> None
         try:
             engine.call("POST", f"/containers/{container}/start")
             # Its status tells nothing: files come and go under it while a cache is in use.
-            engine.call(
-                "POST", f"/containers/{container}/wait", {"condition": "removed"}, None, None
-            )
+            engine.call("POST", f"/containers/{container}/wait", timeout_s=3600)
         finally:
             engine.remove_container(container)
     except (EngineError, KeyError) as error:

@@ -80,13 +80,15 @@ def sweep(store: Store, engine: Engine | None) -> None:
 
 
 def _clear(store: Store, engine: Engine | None, token: str) -> None:
-    """The lock file goes last: while it is there, later commands try again."""
+    """The lock file goes last, and only if all went well: while it is there, others try again."""
     path = os.path.join(store.scratch_path, token)
     with contextlib.suppress(OSError, WarmcontainerError):
-        if engine:
-            for container in engine.containers(f"{LABEL}={token}", stopped_too=True):
-                engine.remove_container(container["Id"])
-            reclaiming(engine, store, path, lambda: tree.remove(path))
-        else:
+        if engine is None:
             tree.remove(path)
+        else:
+            try:
+                for container in engine.containers(f"{LABEL}={token}", stopped_too=True):
+                    engine.remove_container(container["Id"])
+            finally:
+                reclaiming(engine, store, path, lambda: tree.remove(path))
         os.unlink(f"{path}.lock")

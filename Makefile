@@ -1,0 +1,70 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+ENGINE = .ci/with-engine
+PYTEST = $(BIN)/python -m pytest
+# The engine tests mostly wait, so one worker more than there are cores pays.
+WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
+
+.PHONY: test demo lint setup tools test-faults test-libraries test-frameworks test-kubernetes \
+	test-podman test-versions test-gpu bench bench-gpu examples
+
+test: lint tools
+	$(ENGINE) $(PYTEST) -q -n $(WORKERS)
+
+demo: setup
+	.ci/need busybox:busybox-static
+	$(ENGINE) $(BIN)/python -m tests.demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# An editable install has no bytecode, and where Python may not write any, each start would compile.
+setup: $(VENV)/installed
+	$(BIN)/python -m compileall -q warmcontainer
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV) || { .ci/need python3-venv:python3-venv && $(PYTHON) -m venv $(VENV); }
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+tools:
+	.ci/need busybox:busybox-static gcc:gcc g++:g++ objcopy:binutils git:git luajit:luajit \
+		docker-registry:docker-registry htpasswd:apache2-utils zstd:zstd
+
+test-faults: setup tools
+	$(ENGINE) $(PYTEST) -q -s tests/real/test_stress.py tests/real/test_killed_transfers.py
+
+test-libraries: setup tools
+	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py
+
+test-frameworks: setup tools
+	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py
+
+test-kubernetes: setup tools
+	.ci/need containerd:containerd openssl:openssl
+	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py
+
+test-podman: setup tools
+	.ci/need runc:runc
+	$(BIN)/python -m tests.real.podman -n $(WORKERS)
+
+test-versions: setup tools
+	$(ENGINE) $(BIN)/python -m tests.real.versions -n $(WORKERS)
+
+test-gpu: setup tools
+	$(ENGINE) $(PYTEST) -q tests/gpu
+
+bench: setup tools
+	for name in overhead scale archive doctor; do \
+		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
+
+bench-gpu: setup tools
+	$(ENGINE) $(BIN)/python -m tests.bench.gpu docs/gpu-benchmark.json
+	$(BIN)/python -m tests.bench.chart
+
+examples: setup
+	$(BIN)/python -m tests.support.examples

@@ -1,0 +1,83 @@
+"""`make test-podman`: the engine tests on a private Podman 5, by its CLI and then by its socket."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support import images, tools
+from tests.support.stand_in import wait_for
+
+SUITES = "run_parity run_caches cache_commands precompile bake archive_in_use registry python_api"
+
+
+def configure(folder, prefix):
+    conmon = next(prefix.rglob("conmon"))
+    files = {
+        "containers.conf": f"""
+            [containers]
+            default_ulimits = []
+            netns = "host"
+            [engine]
+            cgroup_manager = "cgroupfs"
+            events_logger = "file"
+            lock_type = "file"
+            runtime = "runc"
+            conmon_path = ["{conmon}"]
+            tmp_dir = "{folder}/tmp"
+        """,
+        "storage.conf": f"""
+            [storage]
+            driver = "overlay"
+            graphroot = "{folder}/data"
+            runroot = "{folder}/run"
+        """,
+        ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
+        "registries.conf": """
+            [[registry]]
+            location = "127.0.0.1"
+            insecure = true
+        """,
+    }
+    images.write_files(folder, files)
+    (folder / "bin").mkdir()
+    (folder / "bin/docker").symlink_to(prefix / "bin/podman")
+    return {
+        **{name: value for name, value in os.environ.items() if not name.startswith("DOCKER_")},
+        "CONTAINERS_CONF": f"{folder}/containers.conf",
+        "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
+        "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
+        "HOME": str(folder),
+        "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
+        "XDG_RUNTIME_DIR": str(folder),
+    }
+
+
+def main(pytest_options):
+    prefix = tools.conda_environment("podman=5")
+    podman = prefix / "bin/podman"
+    pytest = [sys.executable, "-m", "pytest", "-q", *pytest_options]
+    pytest += [f"tests/engine/test_{name}.py" for name in SUITES.split()]
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        env = configure(folder, prefix)
+        subprocess.run([podman, "--version"], check=True)
+        try:
+            as_cli = {**env, "PATH": f"{folder}/bin:{env['PATH']}"}
+            failed = subprocess.call([*pytest, "-m", "not docker_cli"], env=as_cli)
+            url = f"unix://{folder}/api.sock"
+            with subprocess.Popen([podman, "system", "service", "--time=0", url], env=env) as api:
+                try:
+                    wait_for((folder / "api.sock").exists)
+                    failed |= subprocess.call(pytest, env={**env, "DOCKER_HOST": url})
+                finally:
+                    api.terminate()
+        finally:
+            subprocess.run([podman, "rm", "-af", "-t0"], env=env, capture_output=True)
+            subprocess.run(["umount", f"{folder}/data/overlay"], capture_output=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
