@@ -81,9 +81,19 @@ def make_image(new_tag):
     )
 
 
+@pytest.fixture(scope="session")
+def base_image():
+    tag = images.busybox_image(f"wc-test-base-{uuid.uuid4().hex[:10]}:1")
+    yield tag
+    images.docker("rmi", "-f", tag, check=False)
+
+
 @pytest.fixture
-def image(make_image):
-    return make_image()
+def image(base_image, new_tag):
+    """A plain busybox image in a repository of this test's own."""
+    tag = new_tag()
+    images.docker("tag", base_image, tag)
+    return tag
 
 
 @pytest.fixture(scope="session")

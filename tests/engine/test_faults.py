@@ -59,6 +59,17 @@ def test_an_unwritable_store(wc, image, small_disk):
     assert listed(wc)[repository(image)]["kinds"] == {"triton": 9}
 
 
+@pytest.mark.docker_cli
+@pytest.mark.skipif(os.geteuid() != 0, reason="a private mount needs root")
+def test_a_store_that_the_engine_cannot_reach(program, image, store_path):
+    store_path.mkdir()
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', store_path]
+    words = [*hidden, *program, *RUN, image, "echo", "ran"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert (done.stdout, list(store_path.iterdir())) == ("ran\n", [])
+    assert "cannot reach the store" in done.stderr
+
+
 def test_a_store_deleted_under_a_running_container(wc, image, store_path):
     container = wc("run", "-d", "--network=none", image, "sleep", "100").stdout.strip()
     shutil.rmtree(store_path, ignore_errors=True)
@@ -197,7 +208,7 @@ def test_with_home_unset_the_passwd_entry_gives_the_store(wc, monkeypatch):
     assert os.path.realpath(f"{home}/.cache/warmcontainer") in wc("config").stdout
 
 
-def test_an_untrusted_checkout_has_no_say_until_it_is_trusted(wc, image, tmp_path):
+def test_an_untrusted_checkout_has_no_say_until_it_is_trusted(wc, image, tmp_path, companion):
     for module in ("json", "ctypes", "select", "warmcontainer"):
         (tmp_path / f"{module}.py").write_text("open('ran-on-host', 'w')")
     config = tmp_path / "warmcontainer.yaml"

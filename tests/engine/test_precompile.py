@@ -163,7 +163,7 @@ def test_a_cold_run_precompiles_at_low_priority_and_leaves_nothing_behind(
 ):
     image = with_modules("empty", "slow gate open", "b " + "x" * 300, "c " + "x" * 200)
     with subprocess.Popen([*program, "run", *gpu.flags, image]) as process:
-        wait_for(lambda: {"b", "c"} <= set(gpu.modules(by="worker")))
+        wait_for(lambda: len(entries(store_path)) == 3)
         (gpu.folder / "open").touch()
     assert process.returncode == 0
     assert {row.niceness for row in gpu.log() if row.by == "worker"} == {"19"}

@@ -130,7 +130,7 @@ def test_a_dry_run_changes_nothing_and_prints_what_would_run(wc, image, store_pa
     assert docker(*shlex.split(printed)[1:]) == "compiled"
 
 
-def test_xla_flags_are_added_once_the_version_is_known(wc, make_image):
+def test_xla_flags_are_added_once_the_version_is_known(wc, make_image, companion):
     packages = "usr/lib/python3/site-packages"
     files = {
         f"{packages}/tensorflow-2.17.1.dist-info/METADATA": "",

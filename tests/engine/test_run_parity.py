@@ -13,6 +13,7 @@ from tests.support import images
 from tests.support.caches import RUN
 from warmcontainer.core.docker_flags import ALIASES, TAKES_VALUE, flags_in_help
 
+pytestmark = pytest.mark.usefixtures("companion")
 # `!` marks a line that Docker fails on.
 LINES = r"""
 IMAGE echo hello
@@ -85,6 +86,7 @@ def shared_image():
 @pytest.mark.parametrize("line", LINES.strip().splitlines())
 def test_stdout_and_status_are_dockers(wc, shared_image, tmp_path, monkeypatch, line):
     (tmp_path / "vars.env").write_text("# note\nA=file\nFROM_HOST\nCUDA_CACHE_MAXSIZE=5000000000\n")
+    monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path.parent / "parity-store"))
     monkeypatch.setenv("FROM_HOST", "host value")
     fails, line = line.startswith("!"), line.lstrip("!").replace("FOLDER", str(tmp_path))
     words = [

@@ -67,7 +67,8 @@ def main(pytest_options):
             as_cli = {**env, "PATH": f"{folder}/bin:{env['PATH']}"}
             failed = subprocess.call([*pytest, "-m", "not docker_cli"], env=as_cli)
             url = f"unix://{folder}/api.sock"
-            with subprocess.Popen([podman, "system", "service", "--time=0", url], env=env) as api:
+            service = [podman, "system", "service", "--time=0", url]
+            with subprocess.Popen(service, env=env, stderr=subprocess.DEVNULL) as api:
                 try:
                     wait_for((folder / "api.sock").exists)
                     failed |= subprocess.call(pytest, env={**env, "DOCKER_HOST": url})

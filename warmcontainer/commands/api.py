@@ -110,7 +110,8 @@ def _setup(
     options = {"--warm-name": name, "--warm-up": warm_up}
     flags = [Flag(flag, value) for flag, value in options.items() if value is not None]
     store = Store.locate()
-    return Setup(store, sdk.SdkEngine(client), config.load(store, _reference(image), flags))
+    engine = sdk.SdkEngine(client, endpoint.find_cli())
+    return Setup(store, engine, config.load(store, _reference(image), flags))
 
 
 def _ready(

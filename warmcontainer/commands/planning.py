@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from warmcontainer.core import container as containers
@@ -14,7 +14,7 @@ from warmcontainer.core.kinds import Kind
 from warmcontainer.core.plan import CachePlan, make_plan, paths_to_probe
 from warmcontainer.core.run_args import RunArgs
 from warmcontainer.core.settings import Settings
-from warmcontainer.errors import EngineError, UsageError
+from warmcontainer.errors import EngineError, StoreError, UsageError
 from warmcontainer.host import config, docker_cli, endpoint, gpu
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.engine import Engine, EngineInfo
@@ -186,7 +186,7 @@ def _look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
             return _with_shipped(facts, wanted, surveyed)
     from warmcontainer.host.image_files import ImageFiles
 
-    with idle_container(engine, store, facts.image.id) as container:
+    with _probe(setup, facts.image.id) as container:
         files = ImageFiles(engine, container)
         passwd = "" if facts.user in ("0", "root") else files.passwd()
         facts = facts._replace(account=find_account(facts.user, passwd))
@@ -195,6 +195,30 @@ def _look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
     surveyed |= {f"{path}:{whole}": found.get(path, "") for path, whole in paths.items()}
     store.remember(key, {"account": list(facts.account), "paths": surveyed})
     return _with_shipped(facts, wanted, surveyed)
+
+
+@contextlib.contextmanager
+def _probe(setup: Setup, image_id: str) -> Iterator[str]:
+    """A container to look into. Creating it also shows that the engine can reach the store.
+
+    A snap's confinement or NFS root squashing may hide it, and the real start would then fail.
+    """
+    store, engine, _ = setup
+    mount = {"Type": "bind", "Source": store.memos_path, "Target": "/.warmcontainer"}
+    mounts = [mount] if engine.info(store).local and not store.read_only else []
+    with contextlib.ExitStack() as stack:
+        try:
+            container = stack.enter_context(
+                idle_container(engine, store, image_id, {"Mounts": mounts})
+            )
+        except EngineError as error:
+            if store.memos_path not in error.problem:
+                raise
+            raise StoreError(
+                f"the container engine cannot reach the store at {store.root}",
+                fix="set WARMCONTAINER_HOME to a local folder that it can mount",
+            ) from error
+        yield container
 
 
 def _with_shipped(facts: Facts, wanted: Sequence[Kind], surveyed: dict[str, str]) -> Facts:
