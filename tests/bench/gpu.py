@@ -3,8 +3,10 @@
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from tests.bench import overhead
@@ -29,21 +31,34 @@ def median_of(count, measure):
     return statistics.median(measure() for _ in range(count))
 
 
+def plain(image, *options):
+    return seconds(["docker", "run", *GPU_FLAGS, *options, image], prints=PRODUCT_IS_RIGHT)
+
+
+def timed_warm(image, store):
+    """The whole of `warm`, and the part spent scanning the image and copying libraries out."""
+    env, started = {**os.environ, "WARMCONTAINER_HOME": str(store)}, time.perf_counter()
+    command = [*PROGRAM, "warm", image]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
+        said = [(line, time.perf_counter() - started) for line in process.stderr]
+    elapsed_s = time.perf_counter() - started
+    assert process.returncode == 0, said
+    yield "warm", elapsed_s
+    yield "warm_before_compiling", next(at_s for line, at_s in said if ": compiling " in line)
+
+
 def cublas(folder):
     image, baked, archive = cublas_image(), "warmcontainer-test/cublas:baked", f"{folder}/archive"
 
     def run(store, *options):
         return seconds([*PROGRAM, "run", *GPU_FLAGS, *options, image], store, PRODUCT_IS_RIGHT)
 
-    def plain(name, *options):
-        return seconds(["docker", "run", *GPU_FLAGS, *options, name], prints=PRODUCT_IS_RIGHT)
-
     first, ahead, fresh = (empty_store(folder) for _ in range(3))
     yield "first_run", run(first)
     wait_for(lambda: not helpers_of(first))
     yield "second_run", median_of(5, lambda: run(first))
     yield "second_run_uid_1234", median_of(5, lambda: run(first, "--user=1234"))
-    yield "warm", seconds([*PROGRAM, "warm", image], ahead)
+    yield from timed_warm(image, ahead)
     yield "run_after_warm", run(ahead)
     seconds([*PROGRAM, "cache", "export", image, "-o", archive], ahead)
     yield "import", seconds([*PROGRAM, "cache", "import", archive], fresh)
@@ -53,7 +68,10 @@ def cublas(folder):
     yield "baked", median_of(5, lambda: plain(baked))
     yield "baked_uid_1234", median_of(5, lambda: plain(baked, "--user=1234"))
     images.docker("rmi", baked)
-    yield "plain", plain(image)
+
+
+def baseline(folder):
+    yield "plain", plain(cublas_image())
 
 
 def harmless(folder):
@@ -110,7 +128,7 @@ def main(output):
     record = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
     record["seconds"] = {}
     with tempfile.TemporaryDirectory() as folder:
-        for group in (harmless, frameworks, cublas):
+        for group in (cublas, baseline, harmless, frameworks):
             for name, value in group(folder):
                 print(f"{name}: {value:.3f} s", flush=True)
                 record["seconds"][name] = round(value, 3)

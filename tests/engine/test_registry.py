@@ -121,8 +121,9 @@ def test_one_repository_serves_several_hosts_and_a_new_tag_finds_the_driver_cach
 
 
 def test_an_unchanged_cache_uploads_nothing_and_each_scope_reaches_only_hosts_that_it_fits(
-    wc, image, make_image, registry, move_to, store_path, monkeypatch
+    wc, make_image, registry, move_to, store_path, monkeypatch
 ):
+    image = make_image()
     monkeypatch.setenv("WARMCONTAINER_ENABLE", "huggingface")
     write_entry(wc, image, "CUPY_CACHE_DIR", flags=("-u", "7"))
     variables = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HUB_CACHE")

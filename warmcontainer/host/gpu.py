@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import sys
 import time
 from typing import Any
 
@@ -14,7 +13,6 @@ from warmcontainer.host.store import Store
 
 NVML_TIMEOUT_S = 10
 _NVML_RETRY_S = 60
-_NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED and NVML_ERROR_LIBRARY_NOT_FOUND
 _PROC = "/proc/driver/nvidia"
 IDENTITY_FILES = (f"{_PROC}/version", "/proc/sys/kernel/random/boot_id")
 """While these read the same, so does NVML."""
@@ -54,7 +52,7 @@ def is_remembered(found: Machine) -> bool:
 
 
 def _from_json(answer: Any) -> Machine:
-    gpus = tuple(Gpu(*fields) for fields in answer["gpus"])
+    gpus = tuple(Gpu(**fields) for fields in answer["gpus"])
     return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"])
 
 
@@ -65,7 +63,7 @@ def _ask_nvml() -> dict[str, Any]:
     answer: dict[str, Any] = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": ""}
     answer["cpu"] = _cpu_model()
     child = subprocess.Popen(
-        processes.python_command(__name__, "_report"),
+        processes.python_command("warmcontainer.host.nvml_report", "main"),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -77,30 +75,6 @@ def _ask_nvml() -> dict[str, Any]:
         return answer | {"problem": f"NVML did not answer within {NVML_TIMEOUT_S} s"}
     except ValueError:
         return answer | {"problem": "NVML crashed"}
-
-
-def _report() -> None:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        gpus = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            device = pynvml.nvmlDeviceGetHandleByIndex(index)
-            major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
-            gpu = Gpu(pynvml.nvmlDeviceGetName(device), major * 10 + minor)
-            # Each of these is unsupported on some GPU.
-            with contextlib.suppress(pynvml.NVMLError, AttributeError):
-                gpu = gpu._replace(uuid=pynvml.nvmlDeviceGetUUID(device))
-            with contextlib.suppress(pynvml.NVMLError, AttributeError):
-                gpu = gpu._replace(memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(device).total)
-            with contextlib.suppress(pynvml.NVMLError, AttributeError):
-                gpu = gpu._replace(persistence=bool(pynvml.nvmlDeviceGetPersistenceMode(device)))
-            gpus.append(gpu)
-        json.dump({"driver": pynvml.nvmlSystemGetDriverVersion(), "gpus": gpus}, sys.stdout)
-    except pynvml.NVMLError as error:
-        has_no_driver = getattr(error, "value", None) in _NO_DRIVER and not os.path.isdir(_PROC)
-        print(json.dumps({} if has_no_driver else {"problem": f"NVML failed: {error}"}))
 
 
 def _cpu_model() -> str:
