@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import stored, workloads
 from tests.support.caches import RUN
-from tests.support.images import docker, import_folder, write_files
+from tests.support.images import docker, write_files
 from tests.support.registry import PASSWORD, USER, Registry, silent_repository
 from tests.support.stand_in import library, wait_for
 
@@ -162,16 +162,17 @@ def test_version_1_of_the_cache_image_opens(wc, gpu, registry, store_path, tmp_p
     manifest = {"format": 1, "name": "team/app", "image": "team/app:1"}
     label = json.dumps(manifest | {"parts": [part | {"kinds": ["jax"]}]})
 
-    def pull_after_pushing(*changes, status):
-        import_folder(tmp_path / "root", reference, *changes)
+    def pull_after_pushing(*options, status):
+        docker("build", "-q", "-t", reference, *options, tmp_path / "root")
         docker("push", reference)
         docker("rmi", reference)
         return wc("cache", "pull", "team/app:1", registry.repository, status=status).stderr
 
     write_files(tmp_path / "root", {f"{ROOT}/tag/jax/entry": "code"})
+    write_files(tmp_path / "root", {"Dockerfile": "FROM scratch\nCOPY var /var\n"})
     link = tmp_path / f"root{ROOT}/tag/jax/link"
     link.symlink_to("entry")
-    labelled = f"LABEL io.warmcontainer.manifest='{label}'"
+    labelled = f"--label=io.warmcontainer.manifest={label}"
     assert "is not a cache image" in pull_after_pushing(status=1)
     assert "symbolic link" in pull_after_pushing(labelled, status=1)
     assert stored.contents(store_path) == {}
@@ -195,6 +196,9 @@ def test_a_stopped_registry_is_one_warning_for_run_and_an_error_for_pull(wc, ima
     assert done.stdout == "ran\n" and ["cannot pull" in w for w in warnings(done)] == [True]
     assert "cannot pull" in wc("cache", "pull", image, registry.repository, status=1).stderr
     assert "nothing to push" in wc("cache", "push", image, registry.repository, status=2).stderr
+    write_entry(wc, image, "TRITON_CACHE_DIR")
+    refused = wc("cache", "push", image, registry.repository, status=1).stderr
+    assert "cannot push" in refused and "connection refused" in refused
 
 
 def test_containers_share_one_wait_for_a_registry_that_never_answers(wc, image, store_path):

@@ -34,12 +34,11 @@ def configure(folder, prefix):
             runroot = "{folder}/run"
         """,
         ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
-        "registries.conf": """
-            [[registry]]
-            location = "127.0.0.1"
-            insecure = true
-        """,
     }
+    # conda-forge's build reads this one file from its own folder, whatever the environment says.
+    loopback_only = '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n'
+    (prefix / "etc/containers/registries.conf").unlink()  # It may be a hard link.
+    (prefix / "etc/containers/registries.conf").write_text(loopback_only)
     images.write_files(folder, files)
     (folder / "bin").mkdir()
     (folder / "bin/docker").symlink_to(prefix / "bin/podman")
@@ -47,7 +46,6 @@ def configure(folder, prefix):
         **{name: value for name, value in os.environ.items() if not name.startswith("DOCKER_")},
         "CONTAINERS_CONF": f"{folder}/containers.conf",
         "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
-        "CONTAINERS_REGISTRIES_CONF": f"{folder}/registries.conf",
         "HOME": str(folder),
         "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
         "XDG_RUNTIME_DIR": str(folder),

@@ -87,7 +87,7 @@ def _explain(error: Exception) -> WarmcontainerError:
     if "docker" in sys.modules:
         from warmcontainer.host import sdk
 
-        if isinstance(error, sdk.FAILURES):
+        if sdk.is_failure(error):
             return sdk.explain(error)
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""

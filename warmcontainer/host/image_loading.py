@@ -119,7 +119,7 @@ def _load(engine: Engine, archive: Iterator[bytes]) -> None:
         # An empty chunk would end the upload.
         chunks = filter(None, archive)
         for event in client.api.load_image(chunks, quiet=True):  # type: ignore[no-untyped-call]
-            if problem := event.get("error") or event.get("errorDetail", {}).get("message"):
+            if problem := sdk.problem_in(event):
                 raise EngineError(
                     f"the container engine could not load the image: {problem}",
                     fix="correct what it names, or see the engine's log",

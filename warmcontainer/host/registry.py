@@ -89,7 +89,7 @@ def _follow(
         while (event := events.get(timeout=wait_s)) is not None:
             if isinstance(event, Exception):
                 raise _explain(failure, event) from event
-            if problem := event.get("error") or event.get("errorDetail", {}).get("message"):
+            if problem := sdk.problem_in(event):
                 raise _judge(failure, problem)
             if time.monotonic() - started > patience.total_s:
                 raise _judge(failure, f"it took more than {patience.total_s:.0f} s")
@@ -102,13 +102,13 @@ def _follow(
 
 
 def _explain(failure: str, error: Exception) -> Exception:
-    if isinstance(error, docker.errors.APIError):
-        return _judge(failure, str(error.explanation or error))
+    if refusal := sdk.refusal_in(error):
+        return _judge(failure, refusal)
     if isinstance(error, docker.errors.DockerException):
         return RegistryError(
             f"{failure}: {error}", fix="check the logins and helpers in Docker's config.json"
         )
-    return sdk.explain(error) if isinstance(error, sdk.FAILURES) else error
+    return sdk.explain(error) if sdk.is_failure(error) else error
 
 
 def _judge(failure: str, problem: str) -> RegistryError:

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import IO, cast
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, cast
 
 import docker
 import docker.errors
@@ -37,11 +37,31 @@ def connect(endpoint: Endpoint) -> docker.DockerClient:
         raise unreachable(endpoint, error) from error
 
 
-def explain(error: BaseException) -> EngineError:
-    """One of FAILURES, in the user's terms."""
+def refusal_in(error: BaseException) -> str:
+    """The engine's words, if `error` is its refusal of a request."""
     if isinstance(error, docker.errors.APIError):
+        return str(error.explanation or error)
+    # Podman may answer with a progress event, on which the SDK fails as it looks for "message".
+    response = getattr(error.__context__, "response", None)
+    if isinstance(error, KeyError) and isinstance(response, requests.Response):
+        return problem_in(response.json()) or response.text
+    return ""
+
+
+def problem_in(event: Mapping[str, Any]) -> str:
+    """What went wrong, by one event of a pull, push or load."""
+    return str(event.get("error") or event.get("errorDetail", {}).get("message") or "")
+
+
+def is_failure(error: BaseException) -> bool:
+    return isinstance(error, FAILURES) or bool(refusal_in(error))
+
+
+def explain(error: BaseException) -> EngineError:
+    """An error that `is_failure`, in the user's terms."""
+    if refusal := refusal_in(error):
         return EngineError(
-            f"the container engine refused: {error.explanation or error}",
+            f"the container engine refused: {refusal}",
             fix="correct what it names, or see the engine's log",
         )
     return EngineError(
@@ -86,5 +106,7 @@ def explained() -> Iterator[None]:
     """Raise the SDK's failures as EngineError."""
     try:
         yield
-    except FAILURES as error:
+    except Exception as error:
+        if not is_failure(error):
+            raise
         raise explain(error) from error
