@@ -36,7 +36,7 @@ tools:
 		docker-registry:docker-registry htpasswd:apache2-utils zstd:zstd
 
 test-faults: setup tools
-	$(ENGINE) $(PYTEST) -q -s tests/real/test_stress.py tests/real/test_killed_transfers.py
+	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py
 
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py

@@ -10,14 +10,14 @@ import sys
 import tempfile
 import time
 import uuid
-from pathlib import Path
 
+from tests.bench.timing import PROGRAM, Targets
 from tests.support import real_libraries
 from tests.support.cuda_fixtures import toolkit
 from tests.support.images import docker
 
 ROUNDS = 5
-DOCTOR = [Path(sys.executable).with_name("warmcontainer"), "doctor", "--arch=sm_90", "--json"]
+DOCTOR = [*PROGRAM, "doctor", "--arch=sm_90", "--json"]
 
 
 def measure(command, store=""):
@@ -41,25 +41,19 @@ def rounds(commands):
     return [(statistics.median(s for s, _ in c), max(mb for _, mb in c)) for c in columns]
 
 
-def report(name, value, limit, detail):
-    outcome = "ok" if value < limit else "MISSED"
-    print(f"  {name:<28} {value:7.3f}  limit {limit:<4} {outcome:<7}{detail}", flush=True)
-    return value < limit
+def compare(targets, name, ours_s, theirs_s, limit):
+    targets.check(f"{name} ({ours_s:.2f} s / {theirs_s:.2f} s)", ours_s / theirs_s, at_most=limit)
 
 
-def compare(name, ours_s, theirs_s, limit):
-    return report(name, ours_s / theirs_s, limit, f"{ours_s:.2f} s against {theirs_s:.2f} s")
-
-
-def bench_path():
+def bench_path(targets):
     library = real_libraries.cuda_13_library()
     print(f"{library.name}, {library.stat().st_size / 1e6:.0f} MB")
     cuobjdump = [toolkit() / "bin/cuobjdump", "-lelf", "-lptx", library]
     (ours, _), (theirs, _) = rounds([[*DOCTOR, "--path", library], cuobjdump])
-    return [compare("--path / cuobjdump", ours, theirs, 1)]
+    compare(targets, "--path / cuobjdump", ours, theirs, 1)
 
 
-def bench_image(image):
+def bench_image(targets, image):
     print(f"{image}, {int(docker('inspect', '-f', '{{.Size}}', image)) / 1e9:.1f} GB")
     container = docker("create", "--pull=never", image, "never-runs")
     try:
@@ -67,25 +61,24 @@ def bench_image(image):
         (export, _), (first, memory_mb), (again, _) = rounds(commands)
     finally:
         docker("rm", "-v", container)
-    return [
-        compare("first scan / docker export", first, export, 1.5),
-        report("peak memory, MB", memory_mb, 300, ""),
-        compare("repeated / first scan", again, first, 0.1),
-    ]
+    compare(targets, "first scan / docker export", first, export, 1.5)
+    targets.check("peak memory in MB", memory_mb, at_most=300)
+    compare(targets, "repeated / first scan", again, first, 0.1)
 
 
 def main(images):
-    met = bench_path()
+    targets = Targets()
+    bench_path(targets)
     for image in images:
-        met += bench_image(image)
+        bench_image(targets, image)
     if not images:
         image = real_libraries.image_of_all(f"warmcontainer-bench/cuda-10:{uuid.uuid4().hex[:8]}")
         try:
-            met += bench_image(image)
+            bench_image(targets, image)
         finally:
             docker("rmi", image)
-    return 0 if all(met) else 1
+    targets.exit()
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

@@ -4,6 +4,8 @@ import os
 import random
 import subprocess
 import time
+from itertools import takewhile
+from subprocess import DEVNULL
 
 import pytest
 
@@ -12,7 +14,7 @@ from tests.support.caches import RUN
 from tests.support.images import docker
 from tests.support.registry import Registry
 
-MOMENTS = 25
+KILLS = 34
 FILL = "for n in $(seq 300); do head -c 20000 /dev/urandom >$TRITON_CACHE_DIR/$n; done"
 
 
@@ -36,10 +38,11 @@ def test_nothing_is_lost_or_left_and_the_next_command_works(
             "bake": ["bake", "--from-store", image, "--tag", baked],
         }[command]
         took_s, killed = 1.0, 0
-        for moment in range(MOMENTS):
+        # A moment that comes after the command's end does not count.
+        for moment in takewhile(lambda _: killed < KILLS, range(KILLS * 4)):
             store = tmp_path / f"store-{moment}" if command in ("import", "pull") else store_path
             monkeypatch.setenv("WARMCONTAINER_HOME", str(store))
-            with subprocess.Popen([*program, *words], stdout=subprocess.DEVNULL) as process:
+            with subprocess.Popen([*program, *words], stdout=DEVNULL, stderr=DEVNULL) as process:
                 time.sleep(chooser.uniform(0.2, 1) * took_s)
                 process.kill()
             killed += process.returncode < 0
@@ -52,6 +55,6 @@ def test_nothing_is_lost_or_left_and_the_next_command_works(
             assert os.listdir(store / "scratch") == []
             assert registry.address not in docker("images", "--digests")
             assert docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
-    assert killed > MOMENTS // 4
+    assert killed == KILLS
     if command == "bake":
         assert docker(*RUN, baked, "sh", "-c", "ls $TRITON_CACHE_DIR | wc -l") == "300"

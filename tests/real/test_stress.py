@@ -5,6 +5,8 @@ import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from subprocess import DEVNULL
 
 import pytest
 
@@ -13,7 +15,7 @@ from tests.support.images import docker
 from tests.support.stand_in import helpers_of, library, wait_for
 
 TRITON, LIB = "TRITON_CACHE_DIR", "/lib/libkernels.so"
-MOMENTS = 34
+KILLS = 34
 pytestmark = pytest.mark.timeout(1200)
 
 
@@ -54,7 +56,7 @@ def test_a_killed_command_loses_nothing_and_is_cleared_up(
     keeper = wc("run", "-d", "--network=none", "--warm-name=kept", image, "sleep", "2000")
     docker("exec", keeper.stdout.strip(), *write(TRITON))
     chooser, took_s, killed = random.Random(command), None, 0
-    for moment in range(MOMENTS + 1):
+    for moment in takewhile(lambda _: killed < KILLS, range(KILLS * 4)):
         workload = [f"--warm-name=c{moment}", *gpu.flags, image, "workload", LIB]
         if command == "prune":
             wc(*RUN, workload[0], image, "sh", "-c", f"cd ${TRITON}; seq 999 | xargs touch; echo>x")
@@ -64,7 +66,7 @@ def test_a_killed_command_loses_nothing_and_is_cleared_up(
             "prune": ["cache", "prune", "--max-size=0"],
         }[command]
         started = time.monotonic()
-        with subprocess.Popen([*program, *words], stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen([*program, *words], stdout=DEVNULL, stderr=DEVNULL) as process:
             try:
                 # The first goes undisturbed, and shows the span to draw moments from.
                 process.wait(took_s and chooser.uniform(0, took_s))
@@ -73,8 +75,7 @@ def test_a_killed_command_loses_nothing_and_is_cleared_up(
                 process.kill()
                 killed += 1
         assert wc("run", *workload).stdout == "loaded\n"
-    print(f"{command}: killed at {killed} of {MOMENTS} moments")
-    assert killed > MOMENTS // 2
+    assert killed == KILLS
     wait_for(lambda: not helpers_of(store_path))
     assert wc(*RUN, "--warm-name=kept", image, *read(TRITON)).stdout == "compiled\n"
     assert os.listdir(store_path / "scratch") == []

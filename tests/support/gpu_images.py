@@ -9,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import images, tools
+from tests.support import images, real_libraries
 
 GPU_FLAGS = ["--rm", *shlex.split(os.environ.get("GPU_FLAGS", "--gpus all --network none"))]
 FRAMEWORKS = [
@@ -26,9 +26,7 @@ def can_get_cublas():
 
 
 def _cublas_folder():
-    return Path(
-        os.environ.get("CUBLAS_DIR") or tools.conda_environment("cudatoolkit=10.1.243") / "lib"
-    )
+    return Path(os.environ.get("CUBLAS_DIR") or real_libraries.cuda_10_1() / "lib")
 
 
 def _import_programs(root, tag, *changes):

@@ -1,10 +1,10 @@
 """Real CUDA libraries, downloaded once into .build/. Together they take about 3 GB."""
 
-import shutil
 import subprocess
 
 from tests.support.cuda_fixtures import built_once, pip_install
 from tests.support.images import docker
+from tests.support.tools import conda_environment
 
 _OLD_PYTHON = (
     *("--only-binary=:all:", "--python-version=3.6"),
@@ -30,19 +30,14 @@ def cuda_13_library():
 
 
 def cuda_10_1():
-    def build(path):
-        conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        assert conda, "cuBLAS 10.1 comes from conda-forge: install micromamba, mamba or conda"
-        words = ["create", "-qy", "-p", path, "-c", "conda-forge", "--no-deps"]
-        subprocess.run([conda, *words, "cudatoolkit=10.1.243"], check=True, stdout=subprocess.PIPE)
-
-    return built_once("cudatoolkit", "10.1.243", build)
+    return conda_environment("cudatoolkit=10.1.243")
 
 
 def image_of_all(tag):
     """An image of 2.7 GB with no shell: TensorFlow 2.1, MXNet 1.2 and CUDA 10.1."""
-    names = [folder.name for folder in (tensorflow(), mxnet(), cuda_10_1())]
-    command = ["tar", "-C", mxnet().parent, "-c", *names]
+    command = ["tar", "-c"]
+    for folder in (tensorflow(), mxnet(), cuda_10_1()):
+        command += ["-C", folder.parent, folder.name]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
         docker("import", "-", tag, stdin=tar.stdout)
     return tag

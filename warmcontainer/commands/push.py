@@ -67,7 +67,7 @@ def _choose(outgoing: Outgoing, key: Mapping[str, str]) -> dict[Part, tuple[str,
     )
     by_last_use = sorted(
         (part for part in parts if part.field("user")),
-        key=lambda part: os.path.getmtime(os.path.join(cache.part_path(part), "part.json")),
+        key=lambda part: os.path.getmtime(cache.description_path(part)),
     )
     users = [None, *(part.field("user") for part in by_last_use[-1:])]
     return {part: held for part, held in parts.items() if part.field("user") in users}
