@@ -4,7 +4,6 @@ import os
 import random
 import subprocess
 import time
-from itertools import takewhile
 from subprocess import DEVNULL
 
 import pytest
@@ -39,7 +38,7 @@ def test_nothing_is_lost_or_left_and_the_next_command_works(
         }[command]
         took_s, killed = 1.0, 0
         # A moment that comes after the command's end does not count.
-        for moment in takewhile(lambda _: killed < KILLS, range(KILLS * 4)):
+        for moment in range(KILLS * 4):
             store = tmp_path / f"store-{moment}" if command in ("import", "pull") else store_path
             monkeypatch.setenv("WARMCONTAINER_HOME", str(store))
             with subprocess.Popen([*program, *words], stdout=DEVNULL, stderr=DEVNULL) as process:
@@ -55,6 +54,8 @@ def test_nothing_is_lost_or_left_and_the_next_command_works(
             assert os.listdir(store / "scratch") == []
             assert registry.address not in docker("images", "--digests")
             assert docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
+            if killed == KILLS:
+                break
     assert killed == KILLS
     if command == "bake":
         assert docker(*RUN, baked, "sh", "-c", "ls $TRITON_CACHE_DIR | wc -l") == "300"

@@ -5,7 +5,6 @@ import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import takewhile
 from subprocess import DEVNULL
 
 import pytest
@@ -56,7 +55,7 @@ def test_a_killed_command_loses_nothing_and_is_cleared_up(
     keeper = wc("run", "-d", "--network=none", "--warm-name=kept", image, "sleep", "2000")
     docker("exec", keeper.stdout.strip(), *write(TRITON))
     chooser, took_s, killed = random.Random(command), None, 0
-    for moment in takewhile(lambda _: killed < KILLS, range(KILLS * 4)):
+    for moment in range(KILLS * 4):
         workload = [f"--warm-name=c{moment}", *gpu.flags, image, "workload", LIB]
         if command == "prune":
             wc(*RUN, workload[0], image, "sh", "-c", f"cd ${TRITON}; seq 999 | xargs touch; echo>x")
@@ -75,6 +74,8 @@ def test_a_killed_command_loses_nothing_and_is_cleared_up(
                 process.kill()
                 killed += 1
         assert wc("run", *workload).stdout == "loaded\n"
+        if killed == KILLS:
+            break
     assert killed == KILLS
     wait_for(lambda: not helpers_of(store_path))
     assert wc(*RUN, "--warm-name=kept", image, *read(TRITON)).stdout == "compiled\n"
