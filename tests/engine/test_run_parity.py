@@ -11,10 +11,11 @@ import pytest
 
 from tests.support import images
 from tests.support.caches import RUN
+from tests.support.stand_in import wait_for
 from warmcontainer.core.docker_flags import ALIASES, TAKES_VALUE, flags_in_help
 
 pytestmark = pytest.mark.usefixtures("companion")
-# `!` marks a line that Docker fails on.
+# `!` marks a line that Docker fails on, and `?` one that only some engines or CLIs take.
 LINES = r"""
 IMAGE echo hello
 ! IMAGE sh -c 'exit 42'
@@ -43,7 +44,7 @@ IMAGE cat
 --interactive=false IMAGE cat
 -it=false IMAGE cat
 -t IMAGE sh -c 'test -t 1 && echo terminal'
--a stderr IMAGE echo hidden
+? -a stderr IMAGE echo hidden
 -a stdout -a stderr IMAGE echo shown
 --rm=true IMAGE true
 -u 1234:99 IMAGE id
@@ -60,12 +61,13 @@ IMAGE cat
 -v FOLDER:/data:ro IMAGE cat /data/vars.env
 -v FOLDER:/var:ro IMAGE cat /var/vars.env
 --mount type=bind,src=FOLDER,dst=/data,ro IMAGE cat /data/vars.env
-! --mount type=bind,src=/no/such/folder,dst=/data IMAGE true
+? --mount type=bind,src=FOLDER/missing,dst=/data IMAGE true
 ! -v FOLDER:/data --mount type=tmpfs,dst=/data IMAGE true
---dns-opt ndots:3 --dns 192.0.2.1 IMAGE true
+? --dns-opt ndots:3 --dns 192.0.2.1 IMAGE true
 --ulimit nofile=77:77 IMAGE sh -c 'ulimit -n'
 --cap-drop ALL --security-opt no-new-privileges IMAGE grep CapEff /proc/self/status
--m 64m --pids-limit 50 --no-healthcheck -q IMAGE true
+-m 64m --pids-limit 50 --no-healthcheck IMAGE true
+? -q IMAGE true
 ! --pull never no-such-image:1 true
 ! NOT_A_REFERENCE true
 ! --no-such-flag IMAGE true
@@ -74,10 +76,6 @@ IMAGE cat
 ! --name
 ! -u 0
 """
-
-
-def is_podman():
-    return "Podman" in images.docker("version")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +90,7 @@ def test_stdout_and_status_are_dockers(wc, shared_image, tmp_path, monkeypatch, 
     (tmp_path / "vars.env").write_text("# note\nA=file\nFROM_HOST\nCUDA_CACHE_MAXSIZE=5000000000\n")
     monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path.parent / "parity-store"))
     monkeypatch.setenv("FROM_HOST", "host value")
-    fails, line = line.startswith("!"), line.lstrip("!").replace("FOLDER", str(tmp_path))
+    mark, line = line[0], line.lstrip("!?").replace("FOLDER", str(tmp_path))
     words = [
         *RUN,
         "--pull=never",
@@ -101,9 +99,8 @@ def test_stdout_and_status_are_dockers(wc, shared_image, tmp_path, monkeypatch, 
     theirs = subprocess.run(["docker", *words], input=b"typed\n", capture_output=True)
     ours = wc(*words, input=b"typed\n", text=False, status=None)
     assert (ours.stdout, ours.returncode) == (theirs.stdout, theirs.returncode), ours.stderr
-    # Podman refuses a few lines that Docker takes, and the reverse.
-    assert fails == (theirs.returncode != 0) or is_podman(), theirs.stderr
-    assert fails or b"without a cache" not in ours.stderr
+    assert mark == "?" or (mark == "!") == (theirs.returncode != 0), theirs.stderr
+    assert theirs.returncode or b"without a cache" not in ours.stderr
 
 
 def test_the_flag_table_agrees_with_the_installed_cli():
@@ -176,4 +173,4 @@ class TestUnderATerminal:
         terminal.expect(b"ready")
         os.write(terminal.fd, b"\x03")
         assert terminal.status() == 130
-        assert images.docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
+        assert wait_for(lambda: not images.docker("ps", "-aq", "--filter", f"ancestor={image}"))

@@ -11,7 +11,7 @@ MAX_BYTES = 16 << 20
 
 
 def rereadable(args: RunArgs) -> RunArgs:
-    """Replace pipes, as in `--env-file <(...)`, by copies in memory that children inherit."""
+    """Replace pipes, as in `--env-file <(...)`, by nameless copies that children inherit."""
     flags = [
         Flag(flag.name, _copy(flag.value)) if flag.name == "--env-file" and flag.value else flag
         for flag in args.flags
@@ -26,9 +26,14 @@ def _copy(path: str) -> str:
         return path
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return path
-    fd = os.memfd_create("env-file", 0)
-    with open(path, "rb") as pipe, open(fd, "wb", closefd=False) as copy:
+    import tempfile
+
+    # Conda's Python has no `os.memfd_create`.
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with open(path, "rb") as pipe, tempfile.TemporaryFile(dir=folder) as copy:
         copy.write(pipe.read())
+        fd = os.dup(copy.fileno())
+    os.set_inheritable(fd, True)
     # By pid, so that our child processes can open it too. `exec` keeps the pid and the descriptor.
     return f"/proc/{os.getpid()}/fd/{fd}"
 

@@ -36,12 +36,17 @@ def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:
 
     `watch_fd` becomes its descriptor 3.
     """
-    actions: list[tuple[int, int, int] | tuple[int, int, str, int, int]] = []
-    if watch_fd is not None:
-        actions.append((os.POSIX_SPAWN_DUP2, watch_fd, 3))
-    actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
-    shell = ["sh", "-c", '"$@" &', "sh", *command]
-    os.waitpid(os.posix_spawn("/bin/sh", shell, os.environ, file_actions=actions, setsid=True), 0)
+    keep = "" if watch_fd is None else "3<&0"
+    shell = ["/bin/sh", "-c", f'exec {keep} </dev/null >/dev/null 2>&1; "$@" &', "sh", *command]
+    actions = [] if watch_fd is None else [(os.POSIX_SPAWN_DUP2, watch_fd, 0)]
+    try:
+        pid = os.posix_spawn(shell[0], shell, os.environ, file_actions=actions, setsid=True)
+    except NotImplementedError:  # A Python built for old C libraries, as conda's is.
+        import subprocess
+
+        subprocess.run(shell, stdin=watch_fd, start_new_session=True)
+    else:
+        os.waitpid(pid, 0)
 
 
 def start_companion(request: bytes, command: Sequence[str]) -> int:
