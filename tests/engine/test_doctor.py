@@ -16,7 +16,9 @@ from warmcontainer.host.image_scan import copy_out, scan_image
 from warmcontainer.host.store import Store
 
 
-@pytest.fixture(params=[Engine, sdk.connect], ids=["light", "sdk"])
+@pytest.fixture(
+    params=[Engine, lambda found: sdk.SdkEngine(sdk.connect(found))], ids=["light", "sdk"]
+)
 def engine(request):
     return request.param(endpoint.locate())
 

@@ -3,7 +3,7 @@
 import pytest
 
 from warmcontainer.core import baked
-from warmcontainer.core.cache_image import parse_reference, reference_for, tag_for
+from warmcontainer.core.cache_image import parse_reference, tag_for
 from warmcontainer.errors import UsageError
 
 KEY = {"tag": "1", "driver": "580.1.1", "arch": "sm_90", "image": "ab", "gpu": "H100", "cpu": "x"}
@@ -33,13 +33,6 @@ def test_a_tag_depends_on_the_name_and_on_its_scopes_fields_alone(scope, fields)
 def test_any_key_gives_a_valid_tag(word):
     tag = tag_for(word, dict.fromkeys(KEY, word))
     assert parse_reference(f"caches:{tag}") == ("caches", tag)
-
-
-def test_a_reference_names_the_main_image_unless_it_is_pinned():
-    found = reference_for("host:5000/c", "docker.io/team/app:1", "580.1.1", "sm_90")
-    assert found == f"host:5000/c:{tag_for('team/app', KEY)}"
-    pinned = f"host:5000/c@sha256:{'0' * 64}"
-    assert reference_for(pinned, "app", "", "") == pinned
 
 
 @pytest.mark.parametrize("text", ["", "https://host/c", "host/Caches", "c@sha256:12", "a b", "c:"])

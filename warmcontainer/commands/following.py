@@ -131,7 +131,7 @@ class _Follower:
         archs: list[int],
         request: Mapping[str, Any],
     ) -> None:
-        self._compiler, self._inventory, self._archs = compiler, inventory, archs
+        self._compiler, self._inventory = compiler, inventory
         self._libraries = schedule.needing_jit(inventory.libraries, archs)
         likely = likely_libraries(inventory, request["argv"], request["env"], request["workdir"])
         self._likely = schedule.needing_jit(likely, archs)

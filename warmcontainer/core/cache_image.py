@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from warmcontainer.core import kinds
 from warmcontainer.core.facts import Machine
-from warmcontainer.core.keys import Part, digest, machine_key, split_reference
+from warmcontainer.core.keys import Part, digest, machine_key
 from warmcontainer.errors import UsageError
 
 LABEL = "io.warmcontainer.manifest"
@@ -63,19 +63,6 @@ def tag_for(name: str, key: Mapping[str, str], scope: str = kinds.TAG) -> str:
     words = [name.rpartition("/")[2], scope, *fields.values()]
     slugs = [re.sub(r"[^a-z0-9._]+", "-", word.lower())[:20].strip("-._") for word in words]
     return "-".join([*filter(None, slugs), digest([name, scope, fields])])
-
-
-def reference_for(repository: str, image: str, driver: str, arch: str, name: str = "") -> str:
-    """The cache image to copy `kinds.ROOT` from, for `image` on hosts of one kind.
-
-    `driver` is like 580.82.07 and `arch` like sm_90; both are empty for hosts with no GPU. `name`
-    is the cache's name if the user chose one. A `repository` with a tag or digest is kept as it is.
-    """
-    if parse_reference(repository)[1]:
-        return repository
-    image_repository, image_tag = split_reference(image)
-    key = {"tag": "" if name else image_tag, "driver": driver, "arch": arch}
-    return join_reference(repository, tag_for(name or image_repository, key))
 
 
 def path_of(part: Part) -> str:

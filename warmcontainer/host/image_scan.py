@@ -5,7 +5,6 @@ import functools
 import os
 import tarfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from warmcontainer.core import inventory as stored
 from warmcontainer.core.inventory import Inventory
@@ -13,14 +12,8 @@ from warmcontainer.core.printable import printable
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.host import tar_scan
 from warmcontainer.host.engine import Engine
-from warmcontainer.host.path_scan import scan_path
 from warmcontainer.host.scratch import idle_container, scratch
 from warmcontainer.host.store import Store
-
-if TYPE_CHECKING:
-    from docker import DockerClient
-
-__all__ = ["copy_out", "remembered_scan", "scan_image", "scan_path"]
 
 _CHUNK_BYTES = 1 << 17
 _SILENCE_TIMEOUT_S = 300
@@ -31,7 +24,7 @@ def remembered_scan(store: Store, image_id: str) -> Inventory | None:
 
 
 def scan_image(
-    client: "Engine | DockerClient",
+    engine: Engine,
     store: Store,
     image_id: str,
     on_progress: Callable[[int], None] | None = None,
@@ -39,7 +32,6 @@ def scan_image(
     """Each image ID is scanned once. `on_progress` gets the number of bytes read so far."""
     inventory = remembered_scan(store, image_id)
     if inventory is None:
-        engine = _as_engine(client)
         with (
             scratch(store) as space,
             idle_container(engine, store, image_id) as container,
@@ -54,14 +46,13 @@ def scan_image(
 
 
 def copy_out(
-    client: "Engine | DockerClient", store: Store, image_id: str, paths: Sequence[str], folder: str
+    engine: Engine, store: Store, image_id: str, paths: Sequence[str], folder: str
 ) -> dict[str, str]:
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.
     copies = {path: os.path.join(folder, f"library-{n}") for n, path in enumerate(paths)}
     if not copies:
         return copies
-    engine = _as_engine(client)
     with idle_container(engine, store, image_id) as container:
         for path, copy in copies.items():
             with _download(engine, f"/containers/{container}/archive", folder, path) as chunks:
@@ -72,15 +63,6 @@ def copy_out(
                 with open(copy, "wb") as file:
                     file.writelines(stream.pieces(member.size))
     return copies
-
-
-def _as_engine(client: "Engine | DockerClient") -> Engine:
-    """The light client is the better choice: importing the SDK outlasts a small image's scan."""
-    if isinstance(client, Engine):
-        return client
-    from warmcontainer.host.sdk import SdkEngine
-
-    return SdkEngine(client)
 
 
 @contextlib.contextmanager
