@@ -18,7 +18,7 @@ def draw(record):
         "second warmcontainer run": s["second_run"],
         "baked image, docker run": s["baked"],
     }
-    height = 50 + ROW * len(bars)
+    height = 70 + ROW * len(bars)
     title = f"Start of a cuBLAS 10.1 container on an {record['gpu']} with {record['cores']} cores"
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" '
@@ -28,14 +28,14 @@ def draw(record):
     ]
     for row, (label, seconds) in enumerate(bars.items()):
         y, length = 42 + ROW * row, max(1.5, WIDTH * seconds / s["plain"])
-        gain = f", {s['plain'] / seconds:.{1 if seconds > 18 else 0}f} times faster" if row else ""
         lines += [
             f'<text x="{LEFT - 10}" y="{y + 15}" text-anchor="end">{label}</text>',
             f'<rect x="{LEFT}" y="{y}" width="{length:.1f}" height="20" '
             f'fill="{"#d9480f" if row else "#868e96"}"/>',
-            f'<text x="{LEFT + length + 8:.1f}" y="{y + 15}">{seconds:.1f} s{gain}</text>',
+            f'<text x="{LEFT + length + 8:.1f}" y="{y + 15}">{seconds:.1f} s</text>',
         ]
-    return "\n".join([*lines, "</svg>", ""])
+    note = f'<text x="16" y="{height - 12}" font-size="12">{record.get("note", "")}</text>'
+    return "\n".join([*lines, note, "</svg>", ""])
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def main(output):
             for name, value in group(folder):
                 print(f"{name}: {value:.3f} s", flush=True)
                 record["seconds"][name] = round(value, 3)
-    Path(output).write_text(json.dumps(record, indent=2) + "\n")
+                Path(output).write_text(json.dumps(record, indent=2) + "\n")
     judge(record["seconds"]).exit()
 
 

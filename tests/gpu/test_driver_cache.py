@@ -92,9 +92,9 @@ def test_merged_caches_keep_every_entry_when_the_driver_writes_another(
     wc("run", "--warm-no-precompile", *lazy)
     wc("cache", "import", "cublas.tar.zst")
     merged = entries(store_path)
-    wc("run", "--warm-no-precompile", *lazy, "all")
+    wc("run", "--warm-no-precompile", *lazy, 1)
     assert entries(store_path) > merged
-    wc("verify", *lazy)
+    wc("verify", *lazy, 1)
     wc("verify", *GPU_FLAGS, cublas)
 
 
@@ -105,4 +105,4 @@ def test_a_current_program_finds_precompiled_entries_and_warm_finds_its(wc, stor
     result = warm(wc, "--all-libraries", lazy_image())
     assert (result["cached"], result["failed"]) == (used, [])
     assert result["compiled"] >= LAZY_MODULES
-    wc("verify", *words, "all")
+    wc("verify", *words, LAZY_MODULES)

@@ -57,18 +57,18 @@ def lazy_image():
     """Built with today's nvcc. `/app/native` needs no JIT.
 
     `/app/lazy` holds one small module and many large ones, all as PTX alone. It runs the small
-    one, or with an argument every one.
+    one, and as many others as its argument says. The driver takes about 8 s for each of those.
     """
     small = """
-        #include <cstdio>
+        #include <cstdlib>
         __global__ void answer(int *out) { *out = 42; }
         int (*others[99])(); int count;
-        int main(int argc, char **) {
+        int main(int argc, char **argv) {
           int *on_gpu, got = 0;
           cudaMalloc(&on_gpu, 4);
           answer<<<1, 1>>>(on_gpu);
           cudaMemcpy(&got, on_gpu, 4, cudaMemcpyDeviceToHost);
-          for (int n = 0; argc > 1 && n < count; n++) if (others[n]()) return 2;
+          for (int n = 0; argc > 1 && n < atoi(argv[1]); n++) if (others[n]()) return 2;
           return got != 42;
         }"""
     large = """
