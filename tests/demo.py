@@ -29,7 +29,7 @@ def main():
         try:
             compare(
                 "JAX compiles a training step for the CPU.",
-                [*jax, workloads.JAX_TRAINING_STEP],
+                [*jax, workloads.JAX_TRAINING_STEP.format(layers=12)],
                 store,
             )
             if not gpu.machine().gpus:

@@ -93,7 +93,7 @@ def harmless(folder):
 
 def frameworks(folder):
     scripts = {
-        "jax": workloads.JAX_TRAINING_STEP,
+        "jax": workloads.JAX_TRAINING_STEP.format(layers=48),
         "cupy": workloads.CUPY,
         "torch_compile": workloads.TORCH_COMPILE,
     }

@@ -5,6 +5,7 @@ import jax, jax.numpy as jnp
 assert jax.jit(lambda x: (x @ x).sum())(jnp.ones((4, 4))) == 64
 """
 
+# Compile time grows faster than the number of layers: 12 take seconds on a CPU, 48 take minutes.
 JAX_TRAINING_STEP = """
 import jax, jax.numpy as jnp, numpy as np
 
@@ -14,7 +15,7 @@ def loss(layers, x):
         x = x + jax.nn.gelu(jax.nn.softmax((x @ w) @ x.T) @ x @ w)
     return (x * x).mean()
 
-layers = [np.full((32, 32), 0.01 * n, "float32") for n in range(1, 49)]
+layers = [np.full((32, 32), 0.01 * n, "float32") for n in range(1, {layers} + 1)]
 gradients = jax.jit(jax.grad(loss))(layers, np.eye(32, dtype="float32"))
 assert np.isfinite(gradients[0]).all()
 print("platform", jax.default_backend())
