@@ -8,6 +8,7 @@ import subprocess
 import zlib
 
 import pytest
+import zstandard
 
 import warmcontainer
 from tests.support.caches import RUN, listed, read, repository, write
@@ -159,7 +160,9 @@ def test_a_truncated_jax_entry_is_removed_so_that_jax_replaces_it(wc, jax_image,
     before = [entry.stat().st_mtime_ns for entry in entries[1:]]
     os.truncate(entries[0], entries[0].stat().st_size // 2)
     assert "Error reading" not in wc(*words).stderr
-    assert zlib.decompress(entries[0].read_bytes())
+    replaced = entries[0].read_bytes()
+    # JAX uses zstd where Python has it, from 3.14 on.
+    assert (zlib if replaced.startswith(b"\x78") else zstandard).decompress(replaced)
     assert [entry.stat().st_mtime_ns for entry in entries[1:]] == before
 
 

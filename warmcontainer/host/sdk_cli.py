@@ -58,17 +58,26 @@ def _run(client: docker.DockerClient, args: RunArgs, arguments: dict[str, Any]) 
         print(container.id)
         return 0
     try:
-        return _attend(container, args.is_on("--interactive"), args.is_on("--tty"))
+        interactive = args.is_on("--interactive")
+        with _attached(container, interactive) as stream:
+            return _attend(container, stream, interactive, args.is_on("--tty"))
     finally:
         if args.is_on("--rm"):
             container.remove(v=True, force=True)
 
 
-def _attend(container: Container, interactive: bool, terminal: bool) -> int:
+@contextlib.contextmanager
+def _attached(container: Container, interactive: bool) -> Iterator[Any]:
     stream = container.attach_socket(
         params={"stdin": int(interactive), "stdout": 1, "stderr": 1, "stream": 1}
     )
+    # The SDK ties the socket and its response in a cycle. The garbage collector would close them
+    # in the wrong order, for which newer Pythons print a traceback.
+    with contextlib.closing(getattr(stream, "_response", stream)):
+        yield stream
 
+
+def _attend(container: Container, stream: Any, interactive: bool, terminal: bool) -> int:
     def forward(number: int, _frame: object) -> None:
         with contextlib.suppress(*sdk.FAILURES):
             container.kill(number)
