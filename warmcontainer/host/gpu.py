@@ -41,7 +41,7 @@ def machine(store: Store | None = None) -> Machine:
         # The same driver a moment ago had these GPUs; a hiccup must not change the cache's key.
         with contextlib.suppress(TypeError, KeyError):
             if memo["identity"][:2] == identity[:2] and identity[0]:
-                answer["gpus"] = memo["answer"]["gpus"]
+                answer["gpus"] = [gpu._asdict() for gpu in _from_json(memo["answer"]).gpus]
     store.remember("machine", {"identity": identity, "answer": answer, "time": time.time()})
     return _from_json(answer)
 
