@@ -9,7 +9,7 @@ from warmcontainer.core.keys import Part, split_reference, volume_name
 from warmcontainer.core.usage import GROWING_RUNS, CacheUsage, PartUsage, run_windows
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.host import cache_users, driver_cache, tree, volumes
-from warmcontainer.host.cache_folder import FILLS, RUNS, CacheFolder
+from warmcontainer.host.cache_folder import DESCRIPTION, FILLS, RUNS, CacheFolder
 from warmcontainer.host.reclaim import reclaim
 
 # Frameworks touch these on a hit too.
@@ -105,7 +105,7 @@ class Meter:
 
 
 def _last_used(part_path: str) -> float:
-    for path in (os.path.join(part_path, "part.json"), part_path):
+    for path in (os.path.join(part_path, DESCRIPTION), part_path):
         with contextlib.suppress(OSError):
             return os.stat(path).st_mtime
     return 0

@@ -13,6 +13,7 @@ from warmcontainer.host.store import Store, read_json, write_json
 from warmcontainer.host.store_paths import STAMP_BYTES, append_stamp
 
 RUNS, FILLS = "runs", "fills"
+DESCRIPTION = "part.json"
 WAITING = "incoming"
 """Holds an import that is checked but not yet merged."""
 
@@ -40,7 +41,7 @@ class CacheFolder:
 
     def description_path(self, part: Part) -> str:
         """Its mtime is the part's last use."""
-        return os.path.join(self.part_path(part), "part.json")
+        return os.path.join(self.part_path(part), DESCRIPTION)
 
     def data_path(self, part: Part) -> str:
         return os.path.join(self.part_path(part), "data")
@@ -52,7 +53,7 @@ class CacheFolder:
             if folder.partition("-")[0] in kinds.SCOPES:
                 found[folder] = None
                 with contextlib.suppress(ValueError):
-                    part = Part.from_json(read_json(os.path.join(self.path, folder, "part.json")))
+                    part = Part.from_json(read_json(os.path.join(self.path, folder, DESCRIPTION)))
                     found[folder] = part if part.folder_name == folder else None
         return found
 

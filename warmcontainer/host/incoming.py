@@ -14,7 +14,7 @@ from warmcontainer.core import kinds
 from warmcontainer.core.keys import Part
 from warmcontainer.core.manifest import Refused, Tally
 from warmcontainer.host import driver_cache, locks, tree
-from warmcontainer.host.cache_folder import FILLS, WAITING, CacheFolder
+from warmcontainer.host.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder
 from warmcontainer.host.store import read_json, write_json
 from warmcontainer.host.tar_stream import FILE, FOLDER, Member
 
@@ -89,7 +89,7 @@ class Incoming:
             self._part_path = os.path.join(self._path, part.folder_name)
             if part not in self.parts:
                 os.makedirs(self._part_path)
-                write_json(os.path.join(self._part_path, "part.json"), part.to_json())
+                write_json(os.path.join(self._part_path, DESCRIPTION), part.to_json())
                 self.parts.append(part)
         opened = tree.folder(self._part_path, f"data/{parent}", create=True)
         self._folder, self._folder_fd = (part, parent), self._open_folder.enter_context(opened)
@@ -122,7 +122,7 @@ def _merge_waiting(cache: CacheFolder) -> None:
     for name in os.listdir(waiting):
         source = os.path.join(waiting, name)
         try:
-            part = Part.from_json(read_json(os.path.join(source, "part.json")))
+            part = Part.from_json(read_json(os.path.join(source, DESCRIPTION)))
         except ValueError:
             continue  # It was merged, and the clearing up was cut short.
         cache.prepare(part)
