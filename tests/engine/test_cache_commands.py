@@ -77,6 +77,14 @@ def test_a_stopped_container_can_start_again_after_its_cache_is_removed(wc, imag
     assert docker("start", "-a", repository(image)) == "missing"
 
 
+def test_a_container_that_never_started_does_not_keep_its_cache_in_use(wc, image):
+    wc(*RUN, image, *write(TRITON))
+    wc("run", "--network=none", image, "/no/such/program", status=127)
+    assert not listed(wc)[repository(image)]["in_use"]
+    wc("cache", "rm", image)
+    assert listed(wc) == {}
+
+
 def test_prune_drops_the_least_recently_used_and_a_dry_run_only_says_so(wc, make_image):
     old, middle, new = make_image(), make_image(), make_image()
     for image in (middle, old, new):

@@ -195,6 +195,15 @@ def test_workers_end_with_the_container(wc, gpu, with_modules, store_path):
     assert gpu.modules() == []
 
 
+def test_no_helper_waits_for_a_container_that_never_started(wc, gpu, with_modules, store_path):
+    image = with_modules("one")
+    kept = [flag for flag in gpu.flags if flag != "--rm"]
+    container = wc("run", "-d", *kept, image, "/no/such/program", status=127).stdout.strip()
+    assert docker("inspect", "-f", "{{.State.Status}}", container) == "created"
+    wait_for(lambda: not helpers_of(store_path))
+    assert gpu.modules() == []
+
+
 @pytest.mark.parametrize(
     ("options", "version"),
     [(["--warm-no-precompile"], (6, 4)), ([], (8, 0))],

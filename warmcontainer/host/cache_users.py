@@ -12,6 +12,10 @@ from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.engine import Engine
 from warmcontainer.host.store import Store
 
+# A failed start, or a CLI killed before it, leaves a container "created" for good. `run` holds
+# the cache's lock until its own container has started.
+_AT_REST = ("created", "exited", "stopped", "dead", "removing")
+
 
 class Users(NamedTuple):
     """Host paths and volume names."""
@@ -28,9 +32,9 @@ def of_engine(engine: Engine) -> Users:
     running: set[str] = set()
     stopped: set[str] = set()
     for container in engine.containers(stopped_too=True):
-        ended = container.get("State") in ("exited", "stopped", "dead", "removing")
+        at_rest = container.get("State") in _AT_REST
         for mount in container.get("Mounts") or ():
-            (stopped if ended else running).add(mount.get("Name") or mount.get("Source") or "")
+            (stopped if at_rest else running).add(mount.get("Name") or mount.get("Source") or "")
     return Users(frozenset(running), frozenset(stopped))
 
 
