@@ -79,7 +79,7 @@ def test_a_stopped_container_can_start_again_after_its_cache_is_removed(wc, imag
 
 def test_a_container_that_never_started_does_not_keep_its_cache_in_use(wc, image):
     wc(*RUN, image, *write(TRITON))
-    wc("run", "--network=none", image, "/no/such/program", status=127)
+    wc("run", "-d", "--network=none", image, "/no/such/program", status=127)
     assert not listed(wc)[repository(image)]["in_use"]
     wc("cache", "rm", image)
     assert listed(wc) == {}

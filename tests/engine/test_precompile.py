@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.support.caches import repository
 from tests.support.images import docker
 from tests.support.stand_in import helpers_of, library, wait_for
 
@@ -198,8 +199,8 @@ def test_workers_end_with_the_container(wc, gpu, with_modules, store_path):
 def test_no_helper_waits_for_a_container_that_never_started(wc, gpu, with_modules, store_path):
     image = with_modules("one")
     kept = [flag for flag in gpu.flags if flag != "--rm"]
-    container = wc("run", "-d", *kept, image, "/no/such/program", status=127).stdout.strip()
-    assert docker("inspect", "-f", "{{.State.Status}}", container) == "created"
+    wc("run", "-d", *kept, f"--name={repository(image)}", image, "/no/such/program", status=127)
+    assert docker("container", "inspect", "-f{{.State.Status}}", repository(image)) == "created"
     wait_for(lambda: not helpers_of(store_path))
     assert gpu.modules() == []
 
