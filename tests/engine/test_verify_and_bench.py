@@ -38,6 +38,13 @@ def test_verify_tells_a_failing_workload_from_a_miss(wc, image):
     assert (result["verdict"], result["status"], result["misses"]) == ("workload-failed", 7, [])
 
 
+def test_a_workload_stopped_for_a_passing_entry_is_a_miss_and_no_failure(wc, gpu, make_image):
+    flicker = "cd $CUDA_CACHE_PATH; while :; do touch x; usleep 5000; rm x; usleep 60000; done"
+    script = f"[ $CUDA_DISABLE_PTX_JIT = 1 ] && exit 7; {flicker}"
+    words = ["--json", *gpu.flags, make_image(), "sh", "-c", script]
+    assert json.loads(wc("verify", *words, status=1).stdout)["verdict"] == "miss"
+
+
 def test_verify_sees_a_refusal_that_the_workload_swallowed(wc, image):
     words = ["echo", "CUDA_ERROR_JIT_COMPILATION_DISABLED, using the CPU"]
     assert "the cuda cache" in wc("verify", "--network=none", image, *words, status=1).stdout

@@ -49,7 +49,8 @@ static int load(const unsigned char *module) {
            name << 8 >> 8);
   snprintf(index, sizeof index, "%s/index", cache);
   close(open(index, O_RDWR));
-  if (!atoi(setting("CUDA_CACHE_DISABLE", "0")) && access(path, R_OK) == 0) return 0;
+  int is_disabled = atoi(setting("CUDA_CACHE_DISABLE", "0"));
+  if (!is_disabled && access(path, R_OK) == 0) return 0;
   if (atoi(setting("CUDA_DISABLE_PTX_JIT", "0"))) return 223;
 
   note("started", ptx);
@@ -64,6 +65,7 @@ static int load(const unsigned char *module) {
     while (access(gate, F_OK)) usleep(10000);
   }
   note("compiled", ptx);
+  if (is_disabled) return 0;
 
   for (size_t end = strlen(cache) + 2; end <= strlen(cache) + 4; end += 2)
     mkdir(strndup(path, end), 0700);

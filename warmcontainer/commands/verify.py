@@ -99,9 +99,12 @@ def _needs_jit(planned: Planned, args: RunArgs) -> bool:
     store, engine, _ = planned.setup
     driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
     before = _snapshot(planned, driver)
+    added: _Snapshot = set()
 
     def has_compiled() -> bool:
-        return bool(_snapshot(planned, driver) - before)
+        # Once we stop the workload for an entry, it counts even if it is gone by the next look.
+        added.update(_snapshot(planned, driver) - before)
+        return bool(added)
 
     with open(os.devnull, "wb") as nowhere:
         flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
