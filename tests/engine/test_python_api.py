@@ -9,11 +9,14 @@ from tests.support.proxy import engine_url
 
 TRITON = "TRITON_CACHE_DIR"
 OPTIONS = {"network_mode": "none", "remove": True}
+# On Podman, the SDK now and then loses what a container prints just as it exits.
+LINGER = "; sleep 1"
+READ = ["sh", "-c", read(TRITON)[2] + LINGER]
 
 
 def test_run_returns_what_the_sdk_returns_and_shares_the_commands_cache(wc, image):
     wc(*RUN, image, *write(TRITON))
-    assert warmcontainer.run(image, list(read(TRITON)), **OPTIONS) == b"compiled\n"
+    assert warmcontainer.run(image, READ, **OPTIONS) == b"compiled\n"
     container = warmcontainer.run(image, "sh -c 'exit 3'", detach=True, network_mode="none")
     assert container.wait()["StatusCode"] == 3
     with pytest.raises(docker.errors.ContainerError):
@@ -28,7 +31,7 @@ def test_the_callers_environment_and_volumes_are_kept(image, tmp_path, as_lists)
         "volumes": [f"{tmp_path}:/in"] if as_lists else {str(tmp_path): {"bind": "/in"}},
     }
     before = repr(given)
-    assert warmcontainer.run(image, list(read(TRITON)), **given, **OPTIONS) == b"mine\n"
+    assert warmcontainer.run(image, READ, **given, **OPTIONS) == b"mine\n"
     assert repr(given) == before
 
 
@@ -37,14 +40,12 @@ def test_a_plan_serves_callers_of_the_sdk(image):
     options = {"user": 1234, **OPTIONS}
     plan = warmcontainer.plan(image, client=client, warm_up=write(TRITON)[2], **options)
     assert plan.environment["CUDA_CACHE_MAXSIZE"] == "4294967296"
-    assert (
-        client.containers.run(image, list(read(TRITON)), **plan.apply(**options)) == b"compiled\n"
-    )
+    assert client.containers.run(image, READ, **plan.apply(**options)) == b"compiled\n"
 
 
 def test_a_broken_store_stops_plan_but_not_run(image, store_path, caplog):
     store_path.write_text("a file")
-    assert warmcontainer.run(image, "echo ran", **OPTIONS) == b"ran\n"
+    assert warmcontainer.run(image, f"sh -c 'echo ran{LINGER}'", **OPTIONS) == b"ran\n"
     assert "running without a cache" in caplog.text
     with pytest.raises(warmcontainer.WarmcontainerError, match="WARMCONTAINER_HOME"):
         warmcontainer.plan(image)
