@@ -95,7 +95,7 @@ def frameworks(folder):
     scripts = {
         "jax": workloads.JAX_TRAINING_STEP.format(layers=48),
         "cupy": workloads.CUPY,
-        "torch_compile": workloads.TORCH_COMPILE,
+        "torch_compile": workloads.TORCH_TRAINING_STEP,
     }
     for name, script in scripts.items():
         store = empty_store(folder)

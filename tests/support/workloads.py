@@ -35,3 +35,12 @@ def step(x):
 x = torch.rand(256, 256, device="cuda")
 torch.testing.assert_close(torch.compile(step)(x), step(x), rtol=1e-3, atol=1e-4)
 """
+
+# For timing: what TORCH_COMPILE compiles is too little to show beside PyTorch's imports.
+TORCH_TRAINING_STEP = """
+import torch
+layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0) for _ in range(12)]
+model = torch.nn.Sequential(*layers).cuda()
+torch.compile(model)(torch.rand(128, 8, 256).cuda()).square().mean().backward()
+assert all(weights.grad.isfinite().all() for weights in model.parameters())
+"""
