@@ -18,7 +18,7 @@ def draw(record):
         "second warmcontainer run": s["second_run"],
         "baked image, docker run": s["baked"],
     }
-    height = 70 + ROW * len(bars)
+    height = 50 + ROW * len(bars)
     title = f"Start of a cuBLAS 10.1 container on an {record['gpu']} with {record['cores']} cores"
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="760" height="{height}" '
@@ -34,8 +34,7 @@ def draw(record):
             f'fill="{"#d9480f" if row else "#868e96"}"/>',
             f'<text x="{LEFT + length + 8:.1f}" y="{y + 15}">{seconds:.1f} s</text>',
         ]
-    note = f'<text x="16" y="{height - 12}" font-size="12">{record.get("note", "")}</text>'
-    return "\n".join([*lines, note, "</svg>", ""])
+    return "\n".join([*lines, "</svg>", ""])
 
 
 if __name__ == "__main__":
