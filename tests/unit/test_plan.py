@@ -23,7 +23,7 @@ def test_format_1_folder_names_and_container_paths_never_change():
     assert folder_name("ghcr.io/Team/app") == "ghcr-io-team-app-35ea1577692fe3e0"
     assert {target: part.folder_name for target, part in plan().mounts.items()} == {
         "/var/cache/warmcontainer/cuda": "driver-dfe44ce2688898f6",
-        "/var/cache/warmcontainer/cpu": "cpu-8e1763d82e87c5e7",
+        "/var/cache/warmcontainer/cpu": "cpu-31265b023052eb18",
         "/var/cache/warmcontainer/tag": "tag-cd7863361a5f9644",
         "/var/cache/warmcontainer/image": "image-e233fb8519c6f06a",
     }
@@ -87,6 +87,14 @@ def test_a_copy_of_the_images_files_is_kept_for_that_image_alone():
         "abc",
         "/opt/t",
     )
+
+
+@pytest.mark.parametrize("kind", ["inductor", "vllm"])
+def test_a_rebuild_does_not_get_the_last_builds_gradients(kind):
+    facts = Facts(Container("app:1"), Image("sha256:abc"), H100)
+    rebuilt = facts._replace(image=Image("sha256:def"))
+    before, after = (slot(make_plan(f, kinds.select()), kind) for f in (facts, rebuilt))
+    assert before.part != after.part
 
 
 def test_native_cpu_code_stays_with_its_cpu_model():

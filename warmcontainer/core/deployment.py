@@ -86,7 +86,7 @@ def deploy(
 
     If not, nothing would notice a rebuild, so caches that are valid for one image are left out.
     """
-    image_id = facts.container.image.rpartition("@")[2] if pinned else facts.image.id
+    image_id = facts.container.image.rpartition("@")[2] if pinned else ""
     facts = facts._replace(machine=Machine(), image=facts.image._replace(id=image_id))
     wanted, notes = [], []
     for kind in settings.kinds():

@@ -93,6 +93,10 @@ def part_for(scope: str, facts: Facts, named: bool, kind: str = "", path: str = 
         "image": facts.image.id.removeprefix("sha256:"),
     }
     key = {field: values[field] for field in _KEY_FIELDS[scope]} | ({"path": path} if path else {})
+    # Inductor's autograd entries do not notice a changed backward, so they end with their build.
+    # TORCHINDUCTOR_AUTOGRAD_CACHE=0 is no way out: vLLM refuses to start with it.
+    if scope == kinds.CPU and values["image"]:
+        key["image"] = values["image"]
     if facts.machine.remote:
         key["engine"] = facts.machine.remote
     return Part(scope, tuple(sorted(key.items())), kind)
