@@ -63,7 +63,7 @@ bench: setup tools
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools
-	$(ENGINE) $(BIN)/python -m tests.bench.gpu docs/gpu-benchmark.json
+	$(ENGINE) $(BIN)/python -m tests.bench.gpu docs/gpu-benchmark.json $(GROUPS)
 	$(BIN)/python -m tests.bench.chart
 
 examples: setup

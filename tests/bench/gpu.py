@@ -1,4 +1,7 @@
-"""Start-up times on a real GPU, against plain `docker run`. Writes them as JSON to argv[1]."""
+"""Start-up times on a real GPU, against plain `docker run`. Writes them as JSON to argv[1].
+
+Further arguments name the groups to measure again; the others keep their figures.
+"""
 
 import json
 import os
@@ -9,7 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.bench import overhead
+from tests.bench import first_starts, overhead
+from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, workloads
 from tests.support.gpu_images import (
@@ -21,10 +25,6 @@ from tests.support.gpu_images import (
 )
 from tests.support.stand_in import helpers_of, wait_for
 from warmcontainer.host import gpu
-
-
-def empty_store(folder):
-    return Path(tempfile.mkdtemp(dir=folder), "store")
 
 
 def median_of(count, measure):
@@ -120,16 +120,23 @@ def judge(s):
             f"seconds added to a first {name} run", added_s, at_most=max(0.3, plain_s / 20)
         )
     targets.check("warm run / docker run", s["true_ours"] / s["true_by_hand"], at_most=1.25)
+    first_starts.judge(targets, s)
     return targets
 
 
-def main(output):
+GROUPS = (cublas, splitting, baseline, harmless, frameworks, stacks, plain_stacks)
+
+
+def main(output, *names):
     machine = gpu.machine()
-    record = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
-    record["seconds"] = {}
+    host = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
+    record = json.loads(Path(output).read_text()) if names else {**host, "seconds": {}}
+    groups = {group.__name__: group for group in GROUPS}
     with tempfile.TemporaryDirectory() as folder:
-        for group in (cublas, baseline, harmless, frameworks):
-            for name, value in group(folder):
+        for group in names or groups:
+            if host != {key: record[key] for key in host}:
+                record.setdefault("other_hosts", {})[group] = host
+            for name, value in groups[group](folder):
                 print(f"{name}: {value:.3f} s", flush=True)
                 record["seconds"][name] = round(value, 3)
                 Path(output).write_text(json.dumps(record, indent=2) + "\n")
@@ -137,4 +144,4 @@ def main(output):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.stand_in import LIB, library
+
 
 @pytest.fixture(autouse=True)
 def no_background_scan(store_path, request, monkeypatch):
@@ -11,3 +13,14 @@ def no_background_scan(store_path, request, monkeypatch):
 @pytest.fixture
 def companion():
     """Leaves `run` its background process, as users have it."""
+
+
+@pytest.fixture
+def with_modules(gpu, make_image):
+    """Build an image whose command loads a library of these modules."""
+
+    def build(*modules, files=None, changes=(), **options):
+        content = {LIB: library(*modules, **options), **gpu.workload, **(files or {})}
+        return make_image(f'CMD ["workload", "{LIB}"]', *changes, files=content)
+
+    return build

@@ -73,7 +73,7 @@ def test_an_image_is_scanned_once_and_run_learns_its_frameworks(engine, make_ima
     first = scan_image(engine, store, image, progress.append)
     assert [found.path for found in first.libraries] == ["/data/a.so"]
     assert progress[-1] > len(files["data/a.so"])
-    assert store.recall(f"frameworks-{image}") == {"tensorflow": "2.18.1"}
+    assert store.recall(f"summary-{image}") == [{"tensorflow": "2.18.1"}, ""]
     assert scan_image(None, store, image) == first
 
     store.remember(f"inventory-{image}", {"version": 1, "libraries": "damaged"})

@@ -1,6 +1,5 @@
 """Scheduling, resuming, crashes and clean-up, against the stand-in driver."""
 
-import json
 import os
 import signal
 import struct
@@ -10,27 +9,9 @@ import pytest
 
 from tests.support.caches import repository
 from tests.support.images import docker
-from tests.support.stand_in import helpers_of, library, wait_for
+from tests.support.stand_in import LIB, entries, helpers_of, library, wait_for, warm
 
-LIB = "/lib/libkernels.so"
 MODULES = ("small", "large " + "x" * 900, "medium " + "x" * 400, "small")
-
-
-@pytest.fixture
-def with_modules(gpu, make_image):
-    def build(*modules, files=None, changes=(), **options):
-        content = {LIB: library(*modules, **options), **gpu.workload, **(files or {})}
-        return make_image(f'CMD ["workload", "{LIB}"]', *changes, files=content)
-
-    return build
-
-
-def warm(wc, *words, **options):
-    return json.loads(wc("warm", "--json", *words, **options).stdout)["images"][0]
-
-
-def entries(store_path):
-    return sorted(store_path.glob("caches/*/driver-*/data/?/?/*"))
 
 
 def test_distinct_modules_are_compiled_largest_first_and_the_workload_finds_them(

@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -47,11 +46,8 @@ def test_the_verdict_is_what_happens(name, programs, wc, new_tag, tmp_path):
     root = tmp_path / "root"
     images.add_busybox(root)
     images.write_files(root, {"app": programs[name]})
-    # The driver's library is opened at run time, and needs these parts of the C library.
-    listing = subprocess.check_output(["/sbin/ldconfig", "-p"], text=True).split()
-    parts = ("/libdl.so.2", "/librt.so.1", "/libpthread.so.0", "/libm.so.6")
-    images.write_files(root, {path: Path(path) for path in listing if path.endswith(parts)})
     images.add_shared_libraries(root, programs[name])
+    images.add_driver_needs(root)
     image = images.import_folder(root, new_tag(), "ENV PATH=/bin", 'CMD ["/app"]')
 
     verdict = json.loads(wc("doctor", image, "--json").stdout)["verdict"]
@@ -63,6 +59,9 @@ def test_the_verdict_is_what_happens(name, programs, wc, new_tag, tmp_path):
     assert ("status=0" in output) == (verdict != "cannot-run"), output
     assert ("no kernel image" in output) == (verdict == "cannot-run"), output
     assert ("/cache/" in output) == (verdict == "jit"), output
+    if verdict == "jit":
+        assert json.loads(wc("warm", "--json", image).stdout)["images"][0]["compiled"]
+        assert wc("verify", *GPU_FLAGS, image).stdout.startswith("warm")
 
 
 def test_the_host_check_sees_the_driver_and_gpus(wc):

@@ -33,9 +33,7 @@ def _import_programs(root, tag, *changes):
     """No shell and no Python: only the programs, and what they and the driver load."""
     Path(root).chmod(0o755)
     images.add_shared_libraries(root, *Path(root).glob("app/*"))
-    libc = next(Path(root).rglob("libc.so.6")).parent.relative_to(root)
-    for name in ("libdl.so.2", "librt.so.1", "libpthread.so.0", "libm.so.6"):
-        images.write_files(root, {f"{libc}/{name}": Path("/", libc, name)})
+    images.add_driver_needs(root)
     return images.import_folder(root, tag, *changes)
 
 

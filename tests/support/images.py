@@ -57,6 +57,14 @@ def add_shared_libraries(root, *programs):
     write_files(root, {path: Path(path) for path in needed if not path.startswith(str(root))})
 
 
+def add_driver_needs(root):
+    """The parts of the C library that the driver's library opens. Returns their folder."""
+    folder = next(Path(root).glob("lib*/**/libc.so.6")).parent.relative_to(root)
+    for name in ("libdl.so.2", "librt.so.1", "libpthread.so.0", "libm.so.6"):
+        write_files(root, {f"{folder}/{name}": Path("/", folder, name)})
+    return folder
+
+
 def add_busybox(root):
     busybox = shutil.which("busybox")
     assert busybox, "install busybox-static"

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import subprocess
 import time
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from tests.support import cuda_files, images
 
+LIB = "/lib/libkernels.so"
 SOURCE = Path(__file__).with_name("stand_in_driver.c")
 
 
@@ -31,8 +33,11 @@ def built():
 
 def library(*modules, version=(6, 4), **options):
     """Each module is its PTX: a name, then words that steer the stand-in, then `x` for bulk."""
-    entries = (cuda_files.entry(1, 70, ptx.encode() + b"\0", version=version) for ptx in modules)
-    return cuda_files.library(*map(cuda_files.module, entries), **options)
+    built = {False: [], True: []}
+    for ptx in modules:
+        entry = cuda_files.entry(1, 70, ptx.encode() + b"\0", version=version)
+        built[ptx.startswith("rdc")].append(cuda_files.module(entry))
+    return cuda_files.library(*built[False], relocatable=built[True], **options)
 
 
 class Compile(NamedTuple):
@@ -41,6 +46,7 @@ class Compile(NamedTuple):
     arch: str
     pid: str
     niceness: str
+    threads: str
 
 
 class StandIn:
@@ -71,6 +77,14 @@ class StandIn:
 
     def modules(self, name="compiled", by=None):
         return [row.module for row in self.log(name) if by in (None, row.by)]
+
+
+def warm(wc, *words, **options):
+    return json.loads(wc("warm", "--json", *words, **options).stdout)["images"][0]
+
+
+def entries(store_path):
+    return sorted(store_path.glob("caches/*/driver-*/data/?/?/*"))
 
 
 def wait_for(condition, timeout_s=90):

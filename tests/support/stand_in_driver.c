@@ -2,8 +2,11 @@
  * on the real driver. With -DWORKLOAD it is also a program that loads a library's modules.
  *
  * A module's PTX steers it: "takes N" costs N ms of CPU, "gate NAME" waits for that file in
- * $STAND_IN_DIR, "crash" and "reject" fail. Each compile is logged to $STAND_IN_DIR/compiled. */
+ * $STAND_IN_DIR, "crash" and "reject" fail, and "unsplittable" fails on several threads. Each
+ * compile is logged to $STAND_IN_DIR/compiled. $STAND_IN_SPLIT breaks split compiles: "refused",
+ * "other-code", "other-key" or "unfound". */
 #define _GNU_SOURCE
+#include <elf.h>
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -23,7 +26,8 @@ static const char *arch(void) { /* The GPU's UUID is "GPU-" and its architecture
   return setting("CUDA_VISIBLE_DEVICES", "GPU-90") + 4;
 }
 
-static void note(const char *file, const char *ptx) {
+static void note(const char *file, const char *ptx, int threads) {
+  if (*ptx == '.') ptx = "probe";
   char path[4096];
   snprintf(path, sizeof path, "%s/%s", setting("STAND_IN_DIR", "/nowhere"), file);
   FILE *log = fopen(path, "a");
@@ -33,27 +37,60 @@ static void note(const char *file, const char *ptx) {
 #else
   const char *who = "worker";
 #endif
-  fprintf(log, "%.*s %s %s %d %d\n", (int)strcspn(ptx, " "), ptx, who, arch(), getpid(),
-          getpriority(PRIO_PROCESS, 0));
+  fprintf(log, "%.*s %s %s %d %d %d\n", (int)strcspn(ptx, " "), ptx, who, arch(), getpid(),
+          getpriority(PRIO_PROCESS, 0), threads);
   fclose(log);
 }
 
-static int load(const unsigned char *module) {
-  const char *ptx = strndup((const char *)module + 80, *(uint64_t *)(module + 24));
+static int is_broken(const char *how) { return !strcmp(setting("STAND_IN_SPLIT", ""), how); }
+
+struct cubin { /* One kernel, and a note that tells how it was compiled. */
+  Elf64_Ehdr header;
+  Elf64_Shdr sections[3];
+  char names[24];
+  uint64_t code, note;
+};
+
+static struct cubin cubin_of(uint64_t code, uint64_t note) {
+  return (struct cubin){
+      {ELFMAG, .e_shoff = 64, .e_shentsize = 64, .e_shnum = 3},
+      {{.sh_offset = 256, .sh_size = 24}, {1, 1, .sh_offset = 280, .sh_size = 8},
+       {9, 7, .sh_offset = 288, .sh_size = 8}},
+      "\0.text.k\0.note", code, note};
+}
+
+static uint64_t fnv(const char *bytes, size_t size) {
+  uint64_t hash = 14695981039346656037u;
+  while (size--) hash = (hash ^ (unsigned char)*bytes++) * 1099511628211u;
+  return hash;
+}
+
+static int load(const unsigned char *module, int threads, const char *linking) {
+  const char *ptx = *module == '.' ? (const char *)module
+                                   : strndup((const char *)module + 80, *(uint64_t *)(module + 24));
   const char *cache = setting("CUDA_CACHE_PATH", "/nowhere"), *word;
-  char *key, path[4096], index[4096];
-  uint64_t key_bytes = asprintf(&key, "Jan  1 202612:00:00HOST64sm_%s%s", arch(), ptx) + 1;
-  uint64_t name = 14695981039346656037u, cubin_bytes = 5;
-  for (const char *c = key; *c; c++) name = (name ^ *c) * 1099511628211u;
+  char *key, path[4096], index[4096], split[40] = "";
+  if (threads > 1) sprintf(split, "--split-compile=%d%s", threads, is_broken("other-key") ? " " : "");
+  if (threads > 1 && (is_broken("refused") || strstr(ptx, "unsplittable"))) return 1;
+  uint64_t key_bytes =
+      asprintf(&key, "Jan  1 202612:00:00HOST64sm_%s%s%c %s%s", arch(), ptx, 0, linking, split);
+  uint64_t name = fnv(key, key_bytes), cubin_bytes = sizeof(struct cubin);
+  struct cubin cubin = cubin_of(fnv(ptx, strlen(ptx)) + (threads > 1 && is_broken("other-code")), threads);
   snprintf(path, sizeof path, "%s/%lx/%lx/%014lx", cache, name >> 60, name >> 56 & 15,
            name << 8 >> 8);
   snprintf(index, sizeof index, "%s/index", cache);
   close(open(index, O_RDWR));
   int is_disabled = atoi(setting("CUDA_CACHE_DISABLE", "0"));
-  if (!is_disabled && access(path, R_OK) == 0) return 0;
+  FILE *found = is_disabled ? NULL : fopen(path, "r");
+  if (found) { /* As the driver does, it compares the whole key. */
+    char *held = calloc(1, 28 + key_bytes);
+    fread(held, 1, 28 + key_bytes, found), fclose(found);
+    int is_hit = !memcmp(held + 4, &key_bytes, 8) && !memcmp(held + 28, key, key_bytes);
+    if (is_hit && !(*ptx == '.' && is_broken("unfound"))) return 0;
+  }
   if (atoi(setting("CUDA_DISABLE_PTX_JIT", "0"))) return 223;
 
-  note("started", ptx);
+  note("started", ptx, threads);
   if (strstr(ptx, "crash")) abort();
   if (strstr(ptx, "reject")) return 218;
   if ((word = strstr(ptx, "takes ")))
@@ -64,7 +101,7 @@ static int load(const unsigned char *module) {
              word + 5);
     while (access(gate, F_OK)) usleep(10000);
   }
-  note("compiled", ptx);
+  note("compiled", ptx, threads);
   if (is_disabled) return 0;
 
   for (size_t end = strlen(cache) + 2; end <= strlen(cache) + 4; end += 2)
@@ -73,7 +110,7 @@ static int load(const unsigned char *module) {
   if (!listing || !entry) return 0;
   uint32_t magic = 0x41;
   fwrite(&magic, 4, 1, entry), fwrite(&key_bytes, 8, 1, entry), fwrite(&cubin_bytes, 8, 1, entry);
-  fwrite(&name, 8, 1, entry), fwrite(key, 1, key_bytes, entry), fwrite("cubin", 1, 5, entry);
+  fwrite(&name, 8, 1, entry), fwrite(key, 1, key_bytes, entry), fwrite(&cubin, 1, cubin_bytes, entry);
   fclose(entry);
   fwrite(&name, 8, 1, listing), fwrite(&key_bytes, 8, 1, listing);
   fclose(listing);
@@ -86,10 +123,19 @@ static int has_context;
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &has_context, 0; }
 int cuCtxSetCurrent(void *context) { return has_context = context == &has_context, 0; }
-int cuModuleLoadData(void **handle, const void *module) { return has_context ? load(module) : 201; }
+int cuModuleLoadData(void **handle, const void *module) {
+  return has_context ? load(module, 1, "") : 201;
+}
+int cuLinkCreate_v2(unsigned count, void *options, void *values, void **link) { return 0; }
+int cuLinkAddData_v2(void *link, int type, const void *module) { return load(module, 1, "-c"); }
+int cuLinkDestroy(void *link) { return 0; }
 int cuModuleUnload(void *handle) { return 0; }
 #else
-int cuLibraryLoadData(void **handle, const void *module) { return load(module); }
+int cuLibraryLoadData(void **handle, const void *module, int *options, long *values, unsigned count) {
+  if (*(uint32_t *)module == 0x466243b1) /* A part of -rdc code compiles, but does not link. */
+    return load(**(const unsigned char ***)((char *)module + 16), 1, "-c"), 218;
+  return load(module, count && *options == 34 ? *values : 1, "");
+}
 int cuLibraryUnload(void *handle) { return 0; }
 #endif
 
@@ -121,14 +167,15 @@ int nvmlDeviceGetUUID(long device, char *text, unsigned size) {
 }
 
 #ifdef WORKLOAD
-/* Usage: workload LIBRARY [COUNT]   Loads its first COUNT modules, or all, in order. */
+/* Usage: workload LIBRARY [COUNT]   Loads its first COUNT modules, or all, in order. Those whose
+ * names begin with "rdc" are compiled for linking. */
 int main(int argc, char **argv) {
-  static unsigned char data[1 << 22];
+  static unsigned char data[1 << 24];
   size_t size = fread(data, 1, sizeof data, fopen(argv[1], "r"));
   int left = argc > 2 ? atoi(argv[2]) : -1;
   unsigned char *at = data;
   for (; left && (at = memmem(at, data + size - at, "\x50\xed\x55\xba", 4)); at += 4, left--)
-    if (load(at)) return puts("load failed"), 1;
+    if (load(at, 1, memcmp(at + 80, "rdc", 3) ? "" : "-c")) return puts("load failed"), 1;
   return puts("loaded"), 0;
 }
 #endif

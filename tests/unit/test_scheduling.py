@@ -14,31 +14,12 @@ from warmcontainer.host import mounts, resources, tree
 from warmcontainer.host.index_lease import IndexLease
 
 
-def jobs(*megabytes):
-    return [schedule.Job(f"j{n}", 90, "lib", 0, 0, size << 20) for n, size in enumerate(megabytes)]
-
-
-def test_memory_admits_a_smaller_job_and_always_one():
-    huge, large, small = jobs(100, 50, 1)
-    assert schedule.next_job([large, small], [huge], 7 << 30) == small
-    assert schedule.next_job([large], [huge], 7 << 30) is None
-    assert schedule.next_job([huge], [], 0) == huge
-
-
 @pytest.mark.parametrize(
     ("driver", "limit", "expected"), [("580", 0, 16), ("580", 3, 3), ("470", 0, 6)]
 )
 def test_workers_that_need_a_context_leave_most_of_the_gpu_free(driver, limit, expected):
     machine = Machine(driver, (Gpu("T4", 75, memory_bytes=16 << 30),))
     assert schedule.worker_limit(machine, 16, limit) == expected
-
-
-def test_a_workload_waits_only_where_that_is_quicker_than_compiling_alone():
-    own = jobs(3, 3, 3, 3)
-    with_related = own + jobs(*[5] * 12)
-    assert schedule.worth_waiting_for([with_related, own], [own], 15) == with_related
-    assert schedule.worth_waiting_for([with_related, own], [own], 2) == own
-    assert schedule.worth_waiting_for([with_related, own], [own], 1) == ()
 
 
 @pytest.mark.parametrize(

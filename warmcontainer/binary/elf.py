@@ -5,6 +5,7 @@ a size field says, so it serves as the tests' reference and this reader does the
 """
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmcontainer.binary.region import FormatError, Region
@@ -81,6 +82,16 @@ def read_elf(file: Region) -> Elf:
         needed=tuple(strings[_DT_NEEDED]),
         search_path=tuple(filter(None, "".join(folders[:1]).split(":"))),
     )
+
+
+def sections(file: Region) -> Iterator[tuple[bytes, Region]]:
+    """Each section that has bytes in the file, with its name."""
+    found, names_index = _read_sections(file)
+    names = _read_table(file, _linked(found, names_index), "the table of section names")
+    for section in found:
+        if section.type != _SHT_NOBITS:
+            name = names[section.name_offset : names.find(b"\0", section.name_offset)]
+            yield name, file.part(section.offset, section.size, "a section")
 
 
 def _read_sections(file: Region) -> tuple[list[_Section], int]:

@@ -16,12 +16,12 @@ MAX_RECORDS = 200_000
 MAX_PTX_BYTES = 1 << 30
 
 _CONTAINER = struct.Struct("<4s2xHQ")
-_ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
+_ENTRY = struct.Struct("<H2xIQIIHHI8xQ8xQ")
 _KINDS = {1: PTX, 2: CUBIN}
 _LZ4, _ZSTD, _EXACT_TARGET, _FAMILY_TARGET = 0x2000, 0x8000, 0x100000, 0x200000
 _MAX_PADDING_BYTES = 4 << 20
 _MAX_LZ4_RATIO = 255
-_MAX_STUB_BYTES = 8192
+_MAX_STUB_BYTES = _MAX_HEADER_BYTES = 8192
 _STEP_BYTES = 1 << 20
 
 
@@ -43,6 +43,8 @@ class Entry(NamedTuple):
     """After decompression."""
     compression: str
     """`lz4`, `zstd` or empty."""
+    options: str = ""
+    """For the compiler of PTX, such as `-maxrregcount=48`."""
 
 
 class Module(NamedTuple):
@@ -107,7 +109,8 @@ def _read_entries(
     while records_left >= 0 and position < container.size:
         records_left -= 1
         header = container.read(position, _ENTRY.size, "a fat binary entry")
-        kind, header_size, padded, packed, minor, major, arch, flags, size = _ENTRY.unpack(header)
+        kind, header_size, padded, packed, options_at, *fields = _ENTRY.unpack(header)
+        minor, major, arch, flags, size = fields
         if header_size < _ENTRY.size:
             raise FormatError("a fat binary entry overlaps its own header")
         offset = position + header_size
@@ -125,8 +128,13 @@ def _read_entries(
             raise FormatError(f"a module claims {size} bytes of PTX")
         target = "a" if flags & _EXACT_TARGET else "f" if flags & _FAMILY_TARGET else ""
         version = 100 * major + minor
+        options = ""
+        if kind == 1 and _ENTRY.size <= options_at <= header_size - 8 < _MAX_HEADER_BYTES:
+            header = container.read(offset - header_size, header_size, "a fat binary entry")
+            start, length = struct.unpack_from("<II", header, options_at)
+            options = header[start : start + length].decode("latin-1").strip("\0 ")
         entries.append(
-            Entry(_KINDS[kind], arch, target, version, offset, packed, size, compression)
+            Entry(_KINDS[kind], arch, target, version, offset, packed, size, compression, options)
         )
     if records_left < 0:
         raise FormatError(f"it has more than {MAX_RECORDS} fat binary entries")

@@ -28,6 +28,8 @@ def bake(
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
     from warmcontainer.commands import bake as command
     from warmcontainer.commands.planning import Setup, plan_for_args
+    from warmcontainer.commands.preparing import warnings_for
+    from warmcontainer.commands.warm_up import with_frameworks
 
     if from_store and warm_up:
         raise UsageError("--from-store runs no --warm-up", fix="leave out one of the two")
@@ -35,7 +37,9 @@ def bake(
     setup = Setup.load(args)
     reference = command.check_request(setup, args, tag)
     if from_store:
-        planned = plan_for_args(setup, args)
+        planned = with_frameworks(plan_for_args(setup, args))
+        for warning in warnings_for(planned):
+            say(f"warning: {warning}")
     else:
         from warmcontainer.cli.progress import precompile_bar
         from warmcontainer.commands.warm import warm

@@ -5,10 +5,10 @@ import time
 from typing import TYPE_CHECKING
 
 from warmcontainer.cli.messages import say
-from warmcontainer.core.units import format_duration
 
 if TYPE_CHECKING:
-    from warmcontainer.commands.warm import Progress, Watch
+    from warmcontainer.commands.precompile import Progress
+    from warmcontainer.commands.warm import Watch
 
 _WIDTH = 30
 _LOG_EVERY_S = 10
@@ -28,10 +28,8 @@ def precompile_bar() -> "Watch":
 
     def show(progress: "Progress") -> None:
         nonlocal logged_at
-        share = progress.done_bytes / max(1, progress.total_bytes)
         is_done = progress.done_modules == progress.total_modules
-        text = f"[{bar(share)}] {progress.done_modules}/{progress.total_modules} modules"
-        text += "" if is_done else f", about {format_duration(progress.left_s)} left"
+        text = f"[{bar(progress.done_share)}] {progress}"
         if sys.stderr.isatty():
             print(f"\r{text}\x1b[K", end="\n" if is_done else "", file=sys.stderr, flush=True)
         elif time.monotonic() - logged_at > _LOG_EVERY_S:

@@ -1,21 +1,17 @@
 """Decide whether a process should scan the image or precompile beside a container."""
 
 import json
-import os
 
 from warmcontainer.commands.planning import Planned
-from warmcontainer.core.keys import Part, digest
+from warmcontainer.core.kinds import MXNET_NO_AUTOTUNE, TENSORFLOW_NO_AUTOTUNE
 from warmcontainer.core.plan import driver_cache_defeat
-from warmcontainer.host.cache_folder import CacheFolder
-from warmcontainer.host.store import read_json
+from warmcontainer.host.ledger import DONE, NATIVE
 
-NATIVE, DONE = "native", "done"
-_LOADER_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING")
-
-
-def marker_path(cache: CacheFolder, part: Part, image_id: str) -> str:
-    """Holds NATIVE or DONE once precompiling has nothing more to give this image."""
-    return os.path.join(cache.part_path(part), f"precompiled-{digest(image_id)}")
+_VARIABLES = (
+    *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING"),
+    *MXNET_NO_AUTOTUNE.settings,
+    *TENSORFLOW_NO_AUTOTUNE.settings,
+)
 
 
 def obstacle(planned: Planned) -> str:
@@ -36,10 +32,10 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
     facts, slot = planned.facts, planned.plan.driver_slot
     wanted = settings.get("precompile") and planned.info.local
     compiles = wanted and planned.has_gpu and not settings.get("strict") and not obstacle(planned)
-    if compiles and slot:
-        state = read_json(marker_path(planned.cache, slot.part, facts.image.id))
+    if compiles and slot and planned.ledger:
+        state = planned.ledger.state
         compiles = state != NATIVE and not (state == DONE and planned.cache.is_filled(slot.part))
-    if not compiles and not (wanted and store.recall(f"frameworks-{facts.image.id}") is None):
+    if not compiles and not (wanted and store.recall(f"summary-{facts.image.id}") is None):
         return b""
     request = {
         "store": store.root,
@@ -49,9 +45,10 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
         "image_id": facts.image.id,
         # The user's own words follow separately: a request is stored, and they may be secret.
         "argv": [word[:200] for word in facts.argv[: -len(facts.container.command) or None][:20]],
-        "env": {k: v[:2000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
+        "env": {k: v[:2000] for k, v in planned.env.items() if k in _VARIABLES},
         "workdir": facts.workdir[:200],
-        "jobs": settings.get("jobs"),
+        "settings": {key: settings.get(key) for key in ("jobs", "split", "quiet")},
+        "warns": planned.has_gpu and not facts.old_cudnn,
         "detached": detached,
     }
     return json.dumps(request).encode()

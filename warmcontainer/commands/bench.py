@@ -7,7 +7,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from warmcontainer.commands.planning import Say, Setup, find_image, require_image
+from warmcontainer.commands.planning import Say, Setup, plan_for_args
+from warmcontainer.commands.preparing import warnings_for
+from warmcontainer.commands.warm_up import with_frameworks
 from warmcontainer.core.run_args import RunArgs
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.host import processes
@@ -31,8 +33,8 @@ class Timings(NamedTuple):
 def bench(setup: Setup, args: RunArgs, repeat: int, say: Say) -> Timings:
     """Whole commands are timed, as a user would type them, on a store of their own."""
     store, engine, _ = setup.open()
-    require_image(args)
-    find_image(setup, args)
+    for warning in warnings_for(with_frameworks(plan_for_args(setup, args))):
+        say(f"warning: {warning}")
     with scratch(store, engine) as space:
         labels = [f"--label={name}={value}" for name, value in space.labels.items()]
         words = args.anonymous().words([*labels, "--rm"])

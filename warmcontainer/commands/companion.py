@@ -5,10 +5,10 @@ So it first waits, with next to nothing imported, to see whether the container l
 
 import json
 import os
-import select
 import time
 
-WATCH_FD = 3
+from warmcontainer.host import user_terminal
+
 _NICENESS = 10
 _START_UP_S = 0.2
 _BEFORE_COMPILING_S, _BEFORE_SCANNING_S = 0.3, 1.0
@@ -18,17 +18,15 @@ def main() -> None:
     started = time.time() - _START_UP_S
     os.nice(_NICENESS)
     os.chdir("/")
-    message, *command = os.read(WATCH_FD, 1 << 17).split(b"\0")
+    message, *command = os.read(user_terminal.WATCH_FD, 1 << 17).split(b"\0")
     request = json.loads(message)
     request["argv"] += map(os.fsdecode, command)
+    if request["detached"]:
+        user_terminal.let_go()
     wait_s = _BEFORE_COMPILING_S if request["part"] else _BEFORE_SCANNING_S
-    if is_released(wait_s) and not request["detached"]:
+    if user_terminal.is_released(wait_s) and not request["detached"]:
         return
-    from warmcontainer.commands.following import accompany
+    user_terminal.let_go_when_released()
+    from warmcontainer.commands.accompanying import accompany
 
     accompany(request, started)
-
-
-def is_released(timeout_s: float = 0) -> bool:
-    """Whether the command that started the container has ended."""
-    return bool(select.select([WATCH_FD], [], [], timeout_s)[0])

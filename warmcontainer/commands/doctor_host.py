@@ -7,7 +7,7 @@ from typing import Any
 
 from warmcontainer.core.findings_host import OK, EngineHealth, Host, StoreHealth
 from warmcontainer.errors import EngineError, StoreError
-from warmcontainer.host import config, endpoint, gpu, mounts, processes
+from warmcontainer.host import config, endpoint, gpu, mounts, processes, split_compile
 from warmcontainer.host.engine import Engine
 from warmcontainer.host.store import Store
 
@@ -18,7 +18,14 @@ _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 def check_host() -> Host:
     engine, details = _engine_health()
-    return Host(engine, _toolkit(details), gpu.machine(), _store_health())
+    machine, store = gpu.machine(), _store_health()
+    faults = tuple(
+        f"driver {machine.driver} on sm_{arch}: {fault}"
+        for arch in machine.archs
+        if store.path
+        and (fault := split_compile.remembered_fault(Store(store.path), machine, arch))
+    )
+    return Host(engine, _toolkit(details), machine, store, faults)
 
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:

@@ -19,6 +19,7 @@ from warmcontainer.host import config, docker_cli, endpoint, gpu
 from warmcontainer.host.cache_folder import CacheFolder
 from warmcontainer.host.engine import Engine, EngineInfo
 from warmcontainer.host.env_files import read_env_files
+from warmcontainer.host.ledger import Ledger
 from warmcontainer.host.reclaim import reclaim
 from warmcontainer.host.scratch import idle_container, sweep
 from warmcontainer.host.store import Store
@@ -63,6 +64,16 @@ class Planned(NamedTuple):
     @property
     def cache(self) -> CacheFolder:
         return CacheFolder(self.setup.store, self.plan.name)
+
+    @property
+    def ledger(self) -> Ledger | None:
+        slot = self.plan.driver_slot
+        return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
+
+    @property
+    def env(self) -> dict[str, str]:
+        """All that the container will have."""
+        return {**self.facts.env, **self.plan.environment}
 
     @property
     def has_gpu(self) -> bool:
@@ -144,9 +155,11 @@ def plan_for(setup: Setup, container: Container, image: Image) -> Planned:
 def replan(planned: Planned) -> Planned:
     """Plan with what the image's scan found, if it has been scanned by now."""
     store, _, settings = planned.setup
-    found = store.recall(f"frameworks-{planned.facts.image.id}")
-    known = {k: str(v) for k, v in found.items()} if isinstance(found, dict) else {}
-    facts = planned.facts._replace(frameworks=known)
+    facts = planned.facts
+    match store.recall(f"summary-{facts.image.id}"):
+        case [dict(frameworks), str(old_cudnn)]:
+            versions = {name: str(version) for name, version in frameworks.items()}
+            facts = facts._replace(frameworks=versions, old_cudnn=old_cudnn)
     plan = make_plan(facts, settings.kinds(), settings.get("name"))
     return planned._replace(facts=facts, plan=plan)
 

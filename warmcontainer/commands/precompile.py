@@ -2,23 +2,30 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import read_ptx
 from warmcontainer.binary.region import FormatError
 from warmcontainer.commands.planning import Setup
 from warmcontainer.core import schedule
-from warmcontainer.core.compatibility import jit_entry
+from warmcontainer.core.budget import Budget, Start, is_worth_splitting
 from warmcontainer.core.facts import Machine
 from warmcontainer.core.inventory import Library
 from warmcontainer.core.keys import Part
 from warmcontainer.core.kinds import DRIVER_MAX_BYTES
 from warmcontainer.core.schedule import Job
-from warmcontainer.host import driver_cache, image_scan, locks, resources, tree
+from warmcontainer.core.units import format_duration
+from warmcontainer.host import driver_cache, image_scan, locks, resources, split_compile, tree
 from warmcontainer.host.cache_folder import CacheFolder
+from warmcontainer.host.ledger import Ledger
 from warmcontainer.host.scratch import scratch
 from warmcontainer.host.workers import Outcome, Pool
+
+NEEDED, EXPECTED, GUESSED = range(3)
+"""Ranks: asked for or seen to be loaded, a framework's own, and merely likely."""
+_TRUST_ESTIMATES_FOR_S = 30
 
 
 class Target(NamedTuple):
@@ -28,6 +35,21 @@ class Target(NamedTuple):
     cache: CacheFolder
     part: Part
 
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.cache, self.part, self.image_id)
+
+
+class Progress(NamedTuple):
+    done_modules: int
+    total_modules: int
+    done_share: float
+    left_s: float
+
+    def __str__(self) -> str:
+        left = f", about {format_duration(self.left_s)} left"
+        return f"{self.done_modules}/{self.total_modules} modules{left * (self.done_share < 1)}"
+
 
 class Failure(NamedTuple):
     library: str
@@ -36,13 +58,14 @@ class Failure(NamedTuple):
 
 
 @contextlib.contextmanager
-def precompiler(target: Target, workers: int, niceness: int = 0) -> Iterator["Precompiler"]:
+def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
     """The cache must be prepared and held."""
     with (
         scratch(target.setup.store) as space,
         tree.folder(target.cache.data_path(target.part)) as fd,
+        ThreadPoolExecutor(1) as prover,
     ):
-        compiler = Precompiler(target, fd, space.path, workers, niceness)
+        compiler = Precompiler(target, fd, space.path, niceness, prover)
         try:
             yield compiler
         finally:
@@ -53,27 +76,48 @@ class Precompiler:
     """Add libraries, then call `step` while there is `unfinished` work."""
 
     def __init__(
-        self, target: Target, fd: int, workspace: str, workers: int, niceness: int
+        self, target: Target, fd: int, workspace: str, niceness: int, prover: ThreadPoolExecutor
     ) -> None:
-        self.workers = workers
         self.pool = Pool(target.machine, workspace, niceness)
         self.compiled: list[Job] = []
         self.cached: list[Job] = []
         self.failures: list[Failure] = []
         self.written: set[str] = set()
         """The paths of the entries that we added."""
-        self._target, self._fd, self._workspace = target, fd, workspace
-        self._part_path = target.cache.part_path(target.part)
+        self.spare_cores = 0
+        """To leave to the workload."""
+        self._target, self._fd, self._workspace, self._prover = target, fd, workspace, prover
         self._jobs: dict[str, list[Job]] = {}
         self._copies: dict[str, str] = {}
         self._ranks: dict[str, int] = {}
         self._pending: list[Job] = []
+        self._proofs: dict[int, Future[bool]] = {}
         self._lock_fd: int | None = None
+        self._cores = resources.usable_cores()
         self._memory_bytes = self._room_bytes = 0
+        self._spent_s = self._foreseen_s = float(_TRUST_ESTIMATES_FOR_S)
 
     @property
     def unfinished(self) -> list[Job]:
-        return self.pool.running + self._pending
+        return [start.job for start in self.pool.running] + self._pending
+
+    @property
+    def budget(self) -> Budget:
+        """A driver that is still being tried is counted on to split."""
+        jobs = self._target.setup.settings.get("jobs")
+        cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
+        archs = [arch for arch, proof in self._proofs.items() if not proof.done() or proof.result()]
+        return Budget(cores, self._memory_bytes, archs)
+
+    def progress(self) -> Progress:
+        """Of the needed modules. Estimates give way to the pace of those that are done."""
+        pending = [job for job in self._pending if self._ranks[job.id] == NEEDED]
+        running = [r for r in self.pool.measure() if self._ranks[r.start.job.id] == NEEDED]
+        done = [job for job in self.compiled if self._ranks[job.id] == NEEDED]
+        left = [*pending, *(other.start.job for other in running)]
+        share = 1 - sum(j.cost_s for j in left) / (sum(j.cost_s for j in (*done, *left)) or 1)
+        left_s = self.budget.estimate_s(pending, running) * self._spent_s / self._foreseen_s
+        return Progress(len(done), len(done) + len(left), share, left_s)
 
     def jobs_in(self, libraries: Collection[Library]) -> dict[str, list[Job]]:
         """Every module that needs JIT, by library. The first call for one copies it out."""
@@ -87,7 +131,7 @@ class Precompiler:
             self._jobs |= {library.path: list(self._read_jobs(library)) for library in new}
         return {library.path: self._jobs[library.path] for library in libraries}
 
-    def add(self, libraries: Collection[Library], rank: int = 0) -> None:
+    def add(self, libraries: Collection[Library], rank: int = NEEDED) -> None:
         """Lower ranks go first, and within a rank the largest, which decides when all is done."""
         before = len(self._pending)
         for jobs in self.jobs_in(libraries).values():
@@ -95,9 +139,16 @@ class Precompiler:
                 if job.id not in self._ranks:
                     self._pending.append(job)
                 self._ranks[job.id] = min(rank, self._ranks.get(job.id, rank))
-        self._pending.sort(key=lambda job: (self._ranks[job.id], -job.ptx_bytes))
+        self._pending.sort(key=lambda job: (self._ranks[job.id], -job.cost_s))
         if len(self._pending) > before:
             self._skip_cached()
+        for job in filter(is_worth_splitting, self._pending):
+            store, _, settings = self._target.setup
+            if settings.get("split") and job.arch not in self._proofs:
+                self._proofs[job.arch] = self._prover.submit(
+                    split_compile.works, store, self._target.machine, job.arch, self._workspace
+                )
+        self._note_shortfall()
 
     def skip(self, module_ids: Collection[str]) -> None:
         self.cached += [job for job in self._pending if job.id in module_ids]
@@ -105,16 +156,16 @@ class Precompiler:
 
     def step(self, timeout_s: float) -> None:
         if self._pending and self._has_turn():
-            while len(self.pool.running) < self.workers and (
-                job := schedule.next_job(self._pending, self.pool.running, self._memory_bytes)
-            ):
-                self._pending.remove(job)
-                self.pool.start(job, self._copies[job.library])
+            while start := self._next_start():
+                self._pending.remove(start.job)
+                self.pool.start(start, self._copies[start.job.library])
         for outcome in self.pool.collect(timeout_s):
             self._install(outcome)
 
     def rest(self) -> None:
         """End the workers, list the new entries in the index, and give others their turn."""
+        if self._lock_fd is not None:
+            self._note_shortfall()
         self.pool.stop()
         if self._lock_fd is not None:
             try:
@@ -124,10 +175,27 @@ class Precompiler:
                 os.close(self._lock_fd)
                 self._lock_fd = None
 
+    def _next_start(self) -> Start | None:
+        """The jobs of the best rank are planned to end together, since they are waited for."""
+        best = [j for j in self._pending if self._ranks[j.id] == self._ranks[self._pending[0].id]]
+        budget, running = self.budget, self.pool.measure()
+        start = budget.next_start(best, running)
+        if start and start.threads > 1 and not self._proofs[start.job.arch].done():
+            short = [job for job in reversed(best) if not is_worth_splitting(job)]
+            return budget.next_start(short, running)
+        return start
+
+    def _note_shortfall(self) -> None:
+        total = sum(rank < GUESSED for rank in self._ranks.values())
+        if total:
+            left = sum(self._ranks[job.id] < GUESSED for job in self.unfinished)
+            self._target.ledger.note_shortfall(left, total)
+
     def _has_turn(self) -> bool:
         """One process compiles for a cache at a time, so that no module is compiled twice."""
         if self._lock_fd is None:
-            self._lock_fd = locks.acquire(os.path.join(self._part_path, "compile.lock"), wait=False)
+            folder = self._target.cache.part_path(self._target.part)
+            self._lock_fd = locks.acquire(os.path.join(folder, "compile.lock"), wait=False)
             if self._lock_fd is not None:
                 self._memory_bytes = resources.free_memory_bytes() * 3 // 4
                 self._skip_cached()
@@ -136,59 +204,61 @@ class Precompiler:
     def _read_jobs(self, library: Library) -> Iterable[Job]:
         with open(self._copies[library.path], "rb") as file:
             for arch in self._target.machine.archs:
-                for module in library.modules:
-                    if entry := jit_entry(module, arch):
-                        try:
-                            ptx = read_ptx(
-                                os.pread(file.fileno(), module.size, module.offset), entry
-                            )
-                        except FormatError as error:
-                            self.failures.append(Failure(library.path, module.offset, str(error)))
-                            continue
-                        name = driver_cache.module_id(arch, ptx)
-                        yield Job(name, arch, library.path, module.offset, module.size, entry.size)
+                for module, entry, is_relocatable in schedule.jit_modules(library, arch):
+                    try:
+                        ptx = read_ptx(os.pread(file.fileno(), module.size, module.offset), entry)
+                    except FormatError as error:
+                        self.failures.append(Failure(library.path, module.offset, str(error)))
+                        continue
+                    options = b"-c" * is_relocatable + entry.options.encode("latin-1")
+                    name = driver_cache.Source(arch, ptx, options).id
+                    place = (library.path, module.offset, module.size)
+                    kernels = max(1, ptx.count(b".entry "))
+                    yield Job(name, arch, *place, entry.size, kernels, is_relocatable)
 
     def _skip_cached(self) -> None:
-        ledger = self._read_ledger()
+        ledger = self._target.ledger.modules()
         found, self._room_bytes = set(), DRIVER_MAX_BYTES
         for entry in driver_cache.entries(self._fd):
             self._room_bytes -= entry.disk_bytes
-            if known := ledger.get((entry.path, str(entry.status.st_size))):
+            if known := ledger.get((entry.path, entry.status.st_size)):
                 found |= known
             elif source := driver_cache.read_source(entry):
-                found.add(driver_cache.module_id(*source))
+                found.add(source.id)
         self.skip(found)
 
-    def _read_ledger(self) -> Mapping[tuple[str, str], set[str]]:
-        """Which modules gave each entry. It holds whatever the layout of a driver's entries."""
-        ledger: dict[tuple[str, str], set[str]] = {}
-        path = os.path.join(self._part_path, "ledger")
-        with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
-            for fields in map(str.split, file):
-                if len(fields) == 3:
-                    ledger.setdefault((fields[0], fields[1]), set()).add(fields[2])
-        return ledger
-
     def _install(self, outcome: Outcome) -> None:
-        job, folder, error = outcome
-        with tree.folder(folder) as fd:
-            entries = [(f.path, f.status.st_size) for f in driver_cache.entries(fd)]
-        self._room_bytes -= 0 if error else sum(size_bytes for _, size_bytes in entries)
+        (job, threads), folder, error, cpu_s = outcome
+        if threads > 1 and not error:
+            try:
+                for path in _entries_in(folder):
+                    split_compile.refile(folder, path, threads)
+            except ValueError as fault:
+                error = str(fault)
+        entries = _entries_in(folder)
+        self._room_bytes -= 0 if error else sum(entries.values())
         if not error and not entries:
             error = "the driver stored nothing for it"
         elif not error and self._room_bytes < 0:
             error = "the cache would outgrow the driver's limit; choose fewer libraries"
-        for path, size_bytes in entries:
+        for path, size_bytes in entries.items():
             source = os.path.join(folder, path)
             if error:
                 os.unlink(source)
                 continue
-            with open(os.path.join(self._part_path, "ledger"), "a") as ledger:
-                ledger.write(f"{path} {size_bytes} {job.id}\n")
+            self._target.ledger.add(path, size_bytes, job.id, cpu_s / len(entries))
             os.chmod(source, 0o666)
             tree.move_in(source, self._fd, path)
             self.written.add(path)
-        if error:
-            self.failures.append(Failure(job.library, job.offset, error))
-        else:
+        if not error:
             self.compiled.append(job)
+            self._spent_s, self._foreseen_s = self._spent_s + cpu_s, self._foreseen_s + job.cost_s
+        elif threads > 1:
+            self._pending.insert(0, job._replace(kernels=1))  # Once more, plainly.
+        else:
+            self.failures.append(Failure(job.library, job.offset, error))
+
+
+def _entries_in(folder: str) -> dict[str, int]:
+    with tree.folder(folder) as fd:
+        return {entry.path: entry.status.st_size for entry in driver_cache.entries(fd)}

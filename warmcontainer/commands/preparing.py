@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from warmcontainer.commands.planning import Planned
-from warmcontainer.core import warmth
+from warmcontainer.core import old_cudnn, warmth
 from warmcontainer.core.keys import Part, digest
 from warmcontainer.core.plan import Slot
 from warmcontainer.core.warmth import Warmth
@@ -66,7 +66,7 @@ class Prepared:
         if planned.info.local:
             return local_warmth(planned)
         filled = ["volumes on the remote engine, not looked into"] if self._volumes_existed else []
-        return warmth.judge(planned.plan, planned.facts.env, filled, (), 0, planned.has_gpu)
+        return warmth.judge(planned.plan, planned.facts.env, filled, (), False, planned.has_gpu)
 
 
 def local_warmth(planned: Planned) -> Warmth:
@@ -78,9 +78,22 @@ def local_warmth(planned: Planned) -> Warmth:
                 yield part
 
     filled = cache.filled_kinds(plan.slots)
+    record = read_json(image_record_path(planned))
+    # Another build may compile what the last one did not.
+    is_known = isinstance(record, dict) and record.get("id") == planned.facts.image.id
     return warmth.judge(
-        plan, planned.facts.env, filled, filled_elsewhere(), cache.count(RUNS), planned.has_gpu
+        plan,
+        planned.facts.env,
+        filled,
+        filled_elsewhere(),
+        is_known and cache.count(RUNS) > 0,
+        planned.has_gpu,
+        planned.ledger.shortfall() if planned.ledger else None,
     )
+
+
+def image_record_path(planned: Planned) -> str:
+    return os.path.join(planned.cache.path, f"used-{digest(planned.facts.container.image)}.json")
 
 
 def warnings_for(planned: Planned) -> list[str]:
@@ -96,6 +109,9 @@ def warnings_for(planned: Planned) -> list[str]:
         found.append(
             f"{problem}, so the GPU architecture may be unknown; see `warmcontainer doctor`"
         )
+    if planned.has_gpu:
+        facts = planned.facts
+        found += old_cudnn.warnings(facts.old_cudnn, facts.machine, facts.frameworks, planned.env)
     return found
 
 

@@ -5,8 +5,8 @@ import marshal
 import os
 from collections.abc import Sequence
 
-from warmcontainer.commands import background
-from warmcontainer.commands.starting import Ready, image_record_path
+from warmcontainer.commands.preparing import image_record_path
+from warmcontainer.commands.starting import Ready
 from warmcontainer.core.run_args import RunArgs
 from warmcontainer.host import config, driver_cache, endpoint, gpu, leftovers, replay
 from warmcontainer.host.cache_folder import RUNS
@@ -62,7 +62,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     cache, image_id = planned.cache, planned.facts.image.id
     paths = [
         *(__file__, cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
-        store.memo_path(f"frameworks-{image_id}"),
+        store.memo_path(f"summary-{image_id}"),
         *config.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),
@@ -71,9 +71,9 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         data = cache.data_path(slot.part)
         folder = os.path.join(data, slot.subfolder)
         paths += [data, folder]
-        if slot == planned.plan.driver_slot:
+        if slot == planned.plan.driver_slot and planned.ledger:
             paths.append(os.path.join(data, driver_cache.INDEX))
-            paths.append(background.marker_path(cache, slot.part, image_id))
+            paths += [planned.ledger.state_path, planned.ledger.shortfall_path]
         if slot.kind.name in leftovers.FINDERS:
             paths += [
                 os.path.join(folder, name) for name in os.listdir(folder)[:_MAX_WATCHED_ENTRIES]

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from warmcontainer.commands import background, warm_up
 from warmcontainer.commands.planning import Planned, Say
-from warmcontainer.commands.preparing import Prepared, warnings_for
-from warmcontainer.core.keys import digest
+from warmcontainer.commands.preparing import Prepared, image_record_path, warnings_for
 from warmcontainer.core.warm_up import WarmUp
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.host import processes
@@ -63,7 +62,11 @@ def ready_to_start(
         _tidy_if_due(planned)
         for fd in held_fds:
             os.set_inheritable(fd, True)
-        yield Ready(planned, companion, not (pulls or workload or prepared.awaits_repair))
+        # The next run of a cold cache has something else to say, whatever this one does.
+        is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
+        yield Ready(
+            planned, companion, not (pulls or workload or prepared.awaits_repair or is_news)
+        )
 
 
 def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
@@ -75,15 +78,12 @@ def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
     return None if workload is None or warm_up.is_done(planned, workload) else workload
 
 
-def image_record_path(planned: Planned) -> str:
-    return os.path.join(planned.cache.path, f"used-{digest(planned.facts.container.image)}.json")
-
-
 def record_image(planned: Planned) -> None:
     """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
     container, path = planned.facts.container, image_record_path(planned)
     record = {
         "image": container.image,
+        "id": planned.facts.image.id,
         "user": container.user,
         "name": planned.setup.settings.get("name"),
         "program": next(iter(planned.facts.argv), ""),

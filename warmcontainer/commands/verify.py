@@ -12,6 +12,7 @@ from warmcontainer.commands.listing import is_entry
 from warmcontainer.commands.planning import Planned, Say, Setup, plan_for_args
 from warmcontainer.commands.preparing import Prepared, warnings_for
 from warmcontainer.commands.starting import NO_JIT
+from warmcontainer.commands.warm_up import with_frameworks
 from warmcontainer.core.kinds import CUDA
 from warmcontainer.core.plan import Slot, driver_cache_defeat
 from warmcontainer.core.run_args import RunArgs
@@ -47,7 +48,7 @@ class Verdict(NamedTuple):
 
 
 def verify(setup: Setup, args: RunArgs, say: Say) -> Verdict:
-    planned = plan_for_args(setup.open(), args)
+    planned = with_frameworks(plan_for_args(setup.open(), args))
     if not planned.info.local:
         raise UsageError(
             "verify watches the cache's folders, and cannot see those of a remote engine",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warmcontainer.commands import background, warm_up
 from warmcontainer.commands.planning import Planned, Say, Setup, plan_for_args
-from warmcontainer.commands.precompile import Failure, Precompiler, Target, precompiler
+from warmcontainer.commands.precompile import Failure, Progress, Target, precompiler
 from warmcontainer.commands.preparing import Prepared, warnings_for
 from warmcontainer.commands.scanning import inventory_of
 from warmcontainer.commands.starting import record_image
@@ -19,20 +19,12 @@ from warmcontainer.core.run_args import Flag, RunArgs
 from warmcontainer.core.units import format_duration, format_size
 from warmcontainer.core.warm_up import WarmUp
 from warmcontainer.errors import UsageError, WarmcontainerError
-from warmcontainer.host import resources
+from warmcontainer.host import ledger
 from warmcontainer.host.cache_folder import FILLS, CacheFolder
-from warmcontainer.host.store import Store, read_json, write_json
+from warmcontainer.host.store import Store, read_json
 from warmcontainer.host.workers import DriverUnusable
 
 RECENT_S = 30 * 86400
-
-
-class Progress(NamedTuple):
-    done_modules: int
-    total_modules: int
-    done_bytes: int
-    total_bytes: int
-    left_s: float
 
 
 Watch = Callable[[Progress], None]
@@ -106,21 +98,19 @@ def _precompile(planned: Planned, options: WarmOptions, say: Say, watch: Watch) 
         say(f"warning: could not read {path}: {reason}")
     libraries = _choose(planned, inventory, options, say)
     target = Target(planned.setup, machine, facts.image.id, planned.cache, slot.part)
-    jobs = planned.setup.settings.get("jobs")
-    workers = schedule.worker_limit(machine, resources.usable_cores(), jobs)
-    with precompiler(target, workers) as compiler:
+    with precompiler(target) as compiler:
         compiler.add(libraries)
         if todo := compiler.unfinished:
             say(
                 f"compiling {len(todo)} modules ({format_size(sum(j.ptx_bytes for j in todo))} of "
-                f"PTX) for {machine.arch_names} on {min(workers, len(todo))} workers, estimated "
-                f"{format_duration(schedule.estimate_s(todo, workers))}"
+                f"PTX) for {machine.arch_names} on {compiler.budget.cores} cores, estimated "
+                f"{format_duration(compiler.progress().left_s)}"
             )
-            _finish(compiler, watch)
+        while compiler.unfinished:
+            compiler.step(0.1)
+            watch(compiler.progress())
     if libraries and not options.libraries:
-        write_json(
-            background.marker_path(planned.cache, slot.part, facts.image.id), background.DONE
-        )
+        target.ledger.settle(ledger.DONE)
     return WarmResult(
         planned, len(compiler.compiled), len(compiler.cached), tuple(compiler.failures)
     )
@@ -151,20 +141,6 @@ def _choose(
         left_out = len(every) - len(chosen)
         say(f"leaving out {left_out} not seen to be loaded; --all-libraries adds them")
     return chosen
-
-
-def _finish(compiler: Precompiler, watch: Watch) -> None:
-    todo, started = compiler.unfinished, time.monotonic()
-    total_bytes = sum(job.ptx_bytes for job in todo)
-    expected_s = schedule.estimate_s(todo, compiler.workers)
-    while compiler.unfinished:
-        compiler.step(0.2)
-        left = compiler.unfinished
-        done_bytes = total_bytes - sum(job.ptx_bytes for job in left)
-        elapsed_s, share = time.monotonic() - started, done_bytes / max(1, total_bytes)
-        # The estimate gives way to the measured pace as the work gets done.
-        left_s = (1 - share) * ((1 - share) * max(expected_s, elapsed_s) + elapsed_s)
-        watch(Progress(len(todo) - len(left), len(todo), done_bytes, total_bytes, left_s))
 
 
 def recent(store: Store, options: RunArgs) -> Iterator[tuple[RunArgs, str]]:

@@ -29,7 +29,7 @@ def with_frameworks(planned: Planned) -> Planned:
     """Scan the image if that is still to do, so that version-dependent caches are in the plan."""
     store, image_id = planned.setup.store, planned.facts.image.id
     wanted = planned.info.local or _is_auto(planned)
-    if wanted and store.recall(f"frameworks-{image_id}") is None:
+    if wanted and store.recall(f"summary-{image_id}") is None:
         from warmcontainer.commands.scanning import inventory_of
 
         inventory_of(planned.setup, image_id)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from warmcontainer.core import findings
 from warmcontainer.core.facts import Machine
-from warmcontainer.core.findings import ERROR, WARNING, Finding
+from warmcontainer.core.findings import ERROR, INFO, WARNING, Finding
 from warmcontainer.core.kinds import DRIVER_MAX_BYTES
 from warmcontainer.core.units import format_size
 from warmcontainer.errors import WarmcontainerError
@@ -40,10 +40,25 @@ class Host:
     """The sign that the NVIDIA Container Toolkit is installed; empty if there is none."""
     machine: Machine
     store: StoreHealth
+    split_faults: tuple[str, ...] = ()
+    """For each architecture on which the driver failed the trial of split compiles, how."""
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
-    return findings.worst_first([*_engine(host), *_gpus(host.machine), *_store(host.store)])
+    found = [*_engine(host), *_gpus(host.machine), *_store(host.store), *_precompiling(host)]
+    return findings.worst_first(found)
+
+
+def _precompiling(host: Host) -> Iterator[Finding]:
+    if host.split_faults:
+        yield Finding(
+            "split-compile-off",
+            INFO,
+            "This driver cannot compile one module on several cores for the cache, so a first "
+            "start takes at least as long as its largest module.",
+            host.split_faults,
+            "Nothing: modules are compiled plainly, and the next driver is tried afresh.",
+        )
 
 
 def _sentence(text: str) -> str:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.core import baked, findings
+from warmcontainer.core import baked, findings, old_cudnn
 from warmcontainer.core.architectures import format_architecture
 from warmcontainer.core.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
 from warmcontainer.core.diagnosis import Diagnosis, all_ptx_bytes
@@ -95,11 +95,11 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
         yield Finding(
             "relocatable-code",
             INFO,
-            "Code built with `-rdc` is compiled and linked at start, so only running it caches it.",
+            "Code built with `-rdc` is cached part by part, and linked again at every start.",
             tuple(
                 f"{j.library.path}: {format_size(j.relocatable.ptx_bytes)} of PTX" for j in linked
             ),
-            f"Give a command that uses it: `warmcontainer warm {image} COMMAND`.",
+            f"`warmcontainer warm {image}` compiles the parts with the rest.",
             cache_helps=True,
         )
 
@@ -159,17 +159,21 @@ def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
-    version, arch = diagnosis.subject.inventory.cudnn_version, diagnosis.target.arch
-    have, wanted = version_tuple(version), first_cudnn(arch)
+    inventory, arch = diagnosis.subject.inventory, diagnosis.target.arch
+    have, wanted = version_tuple(inventory.cudnn_version), first_cudnn(arch)
     # A bare 8, from a file name, may be any 8.x.
-    if have and have < version_tuple(wanted)[: len(have)]:
+    is_older = have and have < version_tuple(wanted)[: len(have)]
+    if is_older or (inventory.old_cudnn and arch >= old_cudnn.FIRST_AFFECTED_ARCH):
+        names = ",".join(kind.name for kind in old_cudnn.opt_ins(inventory.frameworks))
+        otherwise = f"set WARMCONTAINER_ENABLE={names} and " if names else ""
         yield Finding(
             "old-cudnn",
             WARNING,
             f"This cuDNN predates {format_architecture(arch)}. It may give wrong numbers or NaNs "
             "there, however warm the cache is.",
-            (f"cuDNN {version}",),
-            f"Use an image with cuDNN {wanted} or later, or check results against an older GPU.",
+            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.old_cudnn,),
+            f"Use an image with cuDNN {wanted} or later, or {otherwise}check results against an "
+            "older GPU.",
             cache_helps=False,
         )
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmcontainer.binary.fatbin import Entry, Module
 
 # Raise this when a scan would find something else, so that remembered scans are made again.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAX_LINK_HOPS = 40
 
 
@@ -19,7 +19,7 @@ class Library:
     path: str
     modules: tuple[Module, ...] = ()
     relocatable: tuple[Module, ...] = ()
-    """Code built with `-rdc`, which the driver links at start. Only running it caches it."""
+    """Code built with `-rdc`, which the driver compiles and links at start."""
     soname: str = ""
     needed: tuple[str, ...] = ()
     search_path: tuple[str, ...] = ()
@@ -55,6 +55,8 @@ class Inventory:
     cudnn_version: str = ""
     compat_drivers: tuple[CompatDriver, ...] = ()
     unreadable: tuple[Unreadable, ...] = ()
+    old_cudnn: str = ""
+    """The path of a library that is or holds a cuDNN from before sm_80."""
 
 
 def follow_links(path: str, links: Mapping[str, str], used: set[str] | None = None) -> str:
@@ -105,6 +107,7 @@ def from_json(stored: Any) -> Inventory | None:
             cudnn_version=stored["cudnn_version"],
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),
             unreadable=tuple(map(Unreadable._make, stored["unreadable"])),
+            old_cudnn=stored["old_cudnn"],
         )
     except (KeyError, TypeError, ValueError):
         return None

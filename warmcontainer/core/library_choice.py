@@ -24,6 +24,17 @@ _OWN_FILES = {
 _MATH = r"cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse"
 _OPENED = {"tensorflow": _MATH, "jax": _MATH, "pytorch": r"cudnn\w*", "torch7": r"cudnn"}
 
+# Each compiles at its own first call, which most networks never make.
+_SELDOM_CALLED = re.compile(r"lib(cublasLt|cufft|curand|cusolver|cusparse|npp|nvgraph)")
+
+
+def is_a_frameworks_own(library: Library) -> bool:
+    return any(re.search(pattern, library.path) for pattern in _OWN_FILES.values())
+
+
+def is_seldom_called(library: Library) -> bool:
+    return bool(_SELDOM_CALLED.match(library.name))
+
 
 def likely_libraries(
     inventory: Inventory, command: Sequence[str], env: Mapping[str, str], workdir: str

@@ -1,11 +1,11 @@
 """What to precompile, in which order, and on how many workers."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from warmcontainer.binary.fatbin import Entry
-from warmcontainer.core.compatibility import jit_entry
+from warmcontainer.binary.fatbin import Entry, Module
+from warmcontainer.core.compatibility import jit_entry, judge
 from warmcontainer.core.diagnosis import PTX_BYTES_PER_CORE_SECOND
 from warmcontainer.core.facts import Machine
 from warmcontainer.core.inventory import Inventory, Library
@@ -16,6 +16,7 @@ _FIRST_LAZY_PTX = 707
 # Drivers before CUDA 12 compile only inside a context, which took 527 MiB on an H100.
 _FIRST_CONTEXT_FREE_DRIVER = (525,)
 _CONTEXT_BYTES = 600 << 20
+_LONG_KERNEL_BYTES = 75_000
 
 
 class Job(NamedTuple):
@@ -27,15 +28,32 @@ class Job(NamedTuple):
     offset: int
     size_bytes: int
     ptx_bytes: int
+    kernels: int = 1
+    is_relocatable: bool = False
 
     @property
-    def memory_bytes(self) -> int:
-        """About twice what workers were seen to take."""
-        return (150 << 20) + 60 * self.ptx_bytes
+    def cost_s(self) -> float:
+        """On one core. A byte of a long kernel was seen to take up to four times as long."""
+        length = self.ptx_bytes / max(1, self.kernels) / _LONG_KERNEL_BYTES
+        return self.ptx_bytes / PTX_BYTES_PER_CORE_SECOND * min(4, max(1, length))
+
+    @property
+    def max_threads(self) -> int:
+        """The driver splits between kernels, and not at all what it links."""
+        return 1 if self.is_relocatable else self.kernels
+
+
+def jit_modules(library: Library, arch: int) -> Iterator[tuple[Module, Entry, bool]]:
+    """What the driver compiles, and whether each is `-rdc` code."""
+    is_linked = library.relocatable and judge(library, arch).relocatable.jit
+    for modules, is_relocatable in ((library.modules, False), (library.relocatable, True)):
+        for module in modules if is_linked or not is_relocatable else ():
+            if entry := jit_entry(module, arch):
+                yield module, entry, is_relocatable
 
 
 def jit_entries(library: Library, archs: Iterable[int]) -> list[Entry]:
-    return [e for arch in archs for module in library.modules if (e := jit_entry(module, arch))]
+    return [entry for arch in archs for _, entry, _ in jit_modules(library, arch)]
 
 
 def needing_jit(libraries: Iterable[Library], archs: Sequence[int]) -> list[Library]:
@@ -52,6 +70,11 @@ def loads_eagerly(library: Library, archs: Sequence[int], env: Mapping[str, str]
 def predates_lazy_loading(ptx: bytes) -> bool:
     version = re.search(rb"\.version (\d{1,3})\.(\d{1,2})", ptx[:4096])
     return not version or int(version[1]) * 100 + int(version[2]) < _FIRST_LAZY_PTX
+
+
+def is_a_frameworks(ptx: bytes) -> bool:
+    """Whether the names in it show a library that takes many minutes to compile."""
+    return bool(re.search(rb"mshadow|mxnet|tensorflow|cudnn|THC|at6native|caffe2", ptx))
 
 
 def named(libraries: Iterable[Library], pattern: str) -> list[Library]:
@@ -90,25 +113,3 @@ def worker_limit(machine: Machine, cores: int, jobs: int) -> int:
         # Leave three quarters of the smallest GPU to the workload.
         limits += [gpu.memory_bytes // 4 // _CONTEXT_BYTES for gpu in machine.gpus]
     return max(1, min(limits))
-
-
-def next_job(pending: Sequence[Job], running: Collection[Job], memory_bytes: int) -> Job | None:
-    """The first that fits beside those running. One always runs, however little is free."""
-    free_bytes = memory_bytes - sum(job.memory_bytes for job in running)
-    return next((job for job in pending if not running or job.memory_bytes <= free_bytes), None)
-
-
-def estimate_s(jobs: Collection[Job], workers: int) -> float:
-    sizes = [job.ptx_bytes for job in jobs]
-    return max([sum(sizes) / workers, *sizes]) / PTX_BYTES_PER_CORE_SECOND
-
-
-def worth_waiting_for(
-    choices: Iterable[Collection[Job]], suspects: Iterable[Collection[Job]], workers: int
-) -> Collection[Job]:
-    """The first choice that workers finish before the workload could finish alone.
-
-    `suspects` holds what is left of each library that the workload may be loading.
-    """
-    alone_s = min((estimate_s(jobs, 1) for jobs in suspects if jobs), default=0)
-    return next((jobs for jobs in choices if estimate_s(jobs, workers) < alone_s), ())

@@ -66,6 +66,7 @@ SETTINGS = {
     "from": Setting(_read_name, "", "--warm-from"),
     "precompile": Setting(read_switch, True, "--warm-precompile", harmless=True),
     "jobs": Setting(_read_count, 0, "--warm-jobs", harmless=True),
+    "split": Setting(read_switch, True, harmless=True),
     "strict": Setting(read_switch, False, "--warm-strict"),
     "quiet": Setting(read_switch, False, "--warm-quiet", harmless=True),
     "enable": Setting(read_kind_names, []),

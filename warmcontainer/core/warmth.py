@@ -23,9 +23,11 @@ class Warmth(NamedTuple):
     detail: str
     certain_miss: bool = False
     """Whether something that was compiled before cannot be used."""
+    label: str = ""
+    """For a state that is neither warm nor cold."""
 
     def __str__(self) -> str:
-        return f"{'warm' if self.warm else 'cold'}: {self.detail}"
+        return f"{self.label or ('warm' if self.warm else 'cold')}: {self.detail}"
 
 
 def judge(
@@ -33,14 +35,21 @@ def judge(
     env: Mapping[str, str],
     filled: Collection[str],
     filled_elsewhere: Iterable[Part],
-    runs: int,
+    ran_before: bool,
     gpu: bool,
+    shortfall: tuple[int, int] | None = None,
 ) -> Warmth:
-    """`filled` names the kinds that hold entries; `filled_elsewhere` the cache's unused parts."""
+    """`filled` names the kinds that hold entries; `filled_elsewhere` the cache's unused parts.
+
+    `shortfall` is how many of the driver's modules are known to be missing, and of how many.
+    """
     if defeat := driver_cache_defeat(env):
         if gpu or not set(filled) - {kinds.CUDA.name}:
             return Warmth(False, f"cache disabled by {defeat}", certain_miss=True)
         filled = [name for name in filled if name != kinds.CUDA.name]
+    if shortfall and gpu and kinds.CUDA.name in filled:
+        detail = "{} has {} of {} modules still to compile".format(plan.name, *shortfall)
+        return Warmth(False, detail, label="incomplete")
     if filled and (kinds.CUDA.name in filled or not gpu):
         return Warmth(True, f"{plan.name} ({', '.join(filled)})")
     others = [part for part in filled_elsewhere if not filled or part.scope == kinds.DRIVER]
@@ -48,8 +57,11 @@ def judge(
         return Warmth(False, reason, certain_miss=True)
     if filled:
         return Warmth(True, f"{plan.name} ({', '.join(filled)})")
-    if runs:
-        return Warmth(False, f"earlier runs of {plan.name} left nothing in its cache")
+    if shortfall and gpu:
+        return Warmth(False, f"{plan.name} has {shortfall[0]} modules to compile")
+    if ran_before:
+        detail = f"earlier runs of {plan.name} compiled nothing"
+        return Warmth(False, detail, label="nothing to cache")
     return Warmth(False, f"first run of {plan.name}")
 
 

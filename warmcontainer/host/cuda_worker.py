@@ -1,17 +1,22 @@
 """A process that hands fat binaries to the CUDA driver, which compiles them into its cache.
 
 It runs as a script with no imports of ours, so that it starts in a few milliseconds. Each line
-of input is a JSON list of path, offset and size. Each line of output is an error, or empty:
-first one for starting the driver, then one for each module.
+of input is a JSON list: path, offset, size, threads, and whether it is `-rdc` code. Each line of
+output is an error, or empty: first one for starting the driver, then one for each module.
 """
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
+import struct
 import sys
 
 _PR_SET_PDEATHSIG = 1
+_CU_JIT_SPLIT_COMPILE, _CU_JIT_INPUT_FATBINARY = 34, 2
+_WRAPPER_MAGIC, _WRAPPER_WITH_PARTS = 0x466243B1, 2
+_EMPTY_FAT_BINARY = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 0)
 
 
 def main() -> None:
@@ -33,11 +38,15 @@ def main() -> None:
         return
     print(file=answers)
     for line in sys.stdin:
-        path, offset, size_bytes = json.loads(line)
+        path, offset, size_bytes, threads, is_relocatable = json.loads(line)
         try:
             with open(path, "rb") as library:
                 library.seek(offset)
-                driver.compile(library.read(size_bytes))
+                module = library.read(size_bytes)
+            if is_relocatable:
+                driver.compile_for_linking(module)
+            else:
+                driver.compile(module, threads)
             print(file=answers)
         except OSError as error:
             print(error, file=answers)
@@ -55,15 +64,32 @@ class _Driver:
             self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
             self._call("cuCtxSetCurrent", context)
 
-    def compile(self, fat_binary: bytes) -> None:
+    def compile(self, fat_binary: bytes, threads: int = 1) -> None:
         handle = ctypes.c_void_p()
         if self._has_libraries:
-            no_options = (None, None, 0) * 2
-            self._call("cuLibraryLoadData", ctypes.byref(handle), fat_binary, *no_options)
+            split = ((ctypes.c_int * 1)(_CU_JIT_SPLIT_COMPILE), (ctypes.c_void_p * 1)(threads), 1)
+            options = (*(split if threads > 1 else (None, None, 0)), None, None, 0)
+            self._call("cuLibraryLoadData", ctypes.byref(handle), fat_binary, *options)
             self._cuda.cuLibraryUnload(handle)
         else:
             self._call("cuModuleLoadData", ctypes.byref(handle), fat_binary)
             self._cuda.cuModuleUnload(handle)
+
+    def compile_for_linking(self, fat_binary: bytes) -> None:
+        """One part does not link alone, so the status says nothing. Its entry is stored first."""
+        handle = ctypes.c_void_p()
+        if self._has_libraries:
+            # As nvcc wraps a program: the linked code, here none, then its parts.
+            parts = (ctypes.c_char_p * 2)(fat_binary, None)
+            linked = ctypes.create_string_buffer(_EMPTY_FAT_BINARY)
+            addresses = (ctypes.addressof(linked), ctypes.addressof(parts))
+            with contextlib.suppress(OSError):
+                self.compile(struct.pack("<iiQQ", _WRAPPER_MAGIC, _WRAPPER_WITH_PARTS, *addresses))
+        else:
+            self._call("cuLinkCreate_v2", 0, None, None, ctypes.byref(handle))
+            data = (_CU_JIT_INPUT_FATBINARY, fat_binary, ctypes.c_size_t(len(fat_binary)))
+            self._cuda.cuLinkAddData_v2(handle, *data, None, 0, None, None)
+            self._cuda.cuLinkDestroy(handle)
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._cuda, function)(*arguments):

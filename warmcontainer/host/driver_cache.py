@@ -10,6 +10,7 @@ import re
 import stat
 import struct
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from warmcontainer.host import tree
 
@@ -18,16 +19,17 @@ FOLDERS = tuple(f"{high:x}/{low:x}" for high in range(16) for low in range(16))
 ENTRY_PATH = re.compile(r"[0-9a-f]/[0-9a-f]/[0-9a-f]{1,14}")
 _MAGIC = 0x41
 _INDEX_HEADER = struct.Struct("<IIQ")
-_ENTRY_HEADER = struct.Struct("<IQQ8x")
+ENTRY_HEADER = struct.Struct("<IQQQ")
+"""The magic number, the lengths of the key and the cubin, and the cubin's checksum."""
 _MAX_KEY_BYTES = 1 << 30
 
 
 def index_bytes(entries: Iterable[tuple[str, int]] = ()) -> bytes:
     """A valid index for entries given as (path, file size), the first to be evicted first."""
     rows = [
-        (int(path[0] + path[2] + path[4:].zfill(14), 16), size_bytes - _ENTRY_HEADER.size)
+        (int(path[0] + path[2] + path[4:].zfill(14), 16), size_bytes - ENTRY_HEADER.size)
         for path, size_bytes in entries
-        if ENTRY_PATH.fullmatch(path) and size_bytes > _ENTRY_HEADER.size
+        if ENTRY_PATH.fullmatch(path) and size_bytes > ENTRY_HEADER.size
     ]
     total_bytes = min(sum(size_bytes for _, size_bytes in rows), 2**64 - 1)
     header = _INDEX_HEADER.pack(_MAGIC, len(rows), total_bytes)
@@ -82,20 +84,30 @@ def rebuild_index(fd: int, workspace: str) -> None:
             os.unlink(temporary)
 
 
-def module_id(arch: int, ptx: bytes) -> str:
-    """Names one compilation, alike from a library's PTX and from the entry made of it."""
-    return f"sm_{arch}-{hashlib.sha256(ptx.strip()).hexdigest()[:32]}"
+class Source(NamedTuple):
+    """What one compilation starts from."""
+
+    arch: int
+    ptx: bytes
+    options: bytes = b""
+
+    @property
+    def id(self) -> str:
+        """Alike from a library's module and from the entry made of it. Options follow a `+`."""
+        name = f"sm_{self.arch}-{hashlib.sha256(self.ptx.strip()).hexdigest()[:32]}"
+        options = b"".join(self.options.strip(b"\0").split())
+        return f"{name}+{hashlib.sha256(options).hexdigest()[:8]}" if options else name
 
 
-def read_source(entry: tree.File) -> tuple[int, bytes] | None:
-    """The architecture and PTX that an entry was made from.
+def read_source(entry: tree.File) -> Source | None:
+    """What an entry was made from.
 
     None for an entry that is cut short, or laid out in a way that we do not know.
     """
     try:
         with tree.open_file(entry.folder_fd, entry.name) as file:
-            magic, key_bytes, cubin_bytes = _ENTRY_HEADER.unpack(file.read(_ENTRY_HEADER.size))
-            whole = _ENTRY_HEADER.size + key_bytes + cubin_bytes == entry.status.st_size
+            magic, key_bytes, cubin_bytes, _ = ENTRY_HEADER.unpack(file.read(ENTRY_HEADER.size))
+            whole = ENTRY_HEADER.size + key_bytes + cubin_bytes == entry.status.st_size
             # The second limit keeps a sparse file from costing more memory than disk.
             if (
                 magic != _MAGIC
@@ -107,4 +119,4 @@ def read_source(entry: tree.File) -> tuple[int, bytes] | None:
     except (OSError, struct.error):
         return None
     target = re.search(rb"HOST64sm_(\d{2,3})[af]?", key[:256])
-    return (int(target[1]), key[target.end() :].partition(b"\0")[0]) if target else None
+    return Source(int(target[1]), *key[target.end() :].split(b"\0", 1)) if target else None

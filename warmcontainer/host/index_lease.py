@@ -21,17 +21,27 @@ class IndexLease:
     def __init__(self, cache_fd: int) -> None:
         self._cache_fd = cache_fd
         self._index: BinaryIO | None = None
-        self._taken_at = 0.0
+        self._calm_at = 0.0
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # Sent when someone starts waiting.
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._index and fcntl.fcntl(self._index, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
 
     def set(self, wanted: bool) -> None:
         """Call this often: the lease cannot be had while the driver has the file open."""
-        if self._index and (not wanted or time.monotonic() - self._taken_at > _RENEW_S):
-            self._index.close()
-            self._index = None
+        if not self.is_awaited:
+            self._calm_at = time.monotonic()
+        if self._index and (not wanted or time.monotonic() - self._calm_at > _RENEW_S):
+            self.close()
         elif wanted and not self._index:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 index = stack.enter_context(tree.open_file(self._cache_fd, driver_cache.INDEX))
                 fcntl.fcntl(index, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-                self._index, self._taken_at = index, time.monotonic()
+                self._index = index
                 stack.pop_all()
+
+    def close(self) -> None:
+        if self._index:
+            self._index.close()
+            self._index = None

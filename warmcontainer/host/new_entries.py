@@ -15,8 +15,8 @@ class NewEntries:
         self._seen: set[str] = set()
         self._index_mtime = since
 
-    def take(self, ours: Collection[str]) -> list[tuple[int, bytes] | None]:
-        """Each one's architecture and PTX, or None if it is laid out in an unknown way."""
+    def take(self, ours: Collection[str]) -> list[driver_cache.Source | None]:
+        """None stands for one that is laid out in an unknown way."""
         status = driver_cache.index_status(self.fd)
         if not status or status.st_mtime <= self._index_mtime:
             return []

@@ -32,12 +32,12 @@ def find_program(name: str) -> str | None:
 
 
 def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:
-    """Start a process that is nobody's child and holds none of our streams.
+    """Start a process that is nobody's child, and whose own streams lead nowhere.
 
-    `watch_fd` becomes its descriptor 3.
+    `watch_fd` becomes its descriptor 3, and our stderr then its descriptor 4.
     """
-    keep = "" if watch_fd is None else "3<&0"
-    shell = ["/bin/sh", "-c", f'exec {keep} </dev/null >/dev/null 2>&1; "$@" &', "sh", *command]
+    keep = "" if watch_fd is None else "exec 3<&0; command exec 4>&2;"
+    shell = ["/bin/sh", "-c", f'{keep} exec </dev/null >/dev/null 2>&1; "$@" &', "sh", *command]
     actions = [] if watch_fd is None else [(os.POSIX_SPAWN_DUP2, watch_fd, 0)]
     try:
         pid = os.posix_spawn(shell[0], shell, os.environ, file_actions=actions, setsid=True)

@@ -37,6 +37,14 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0
 
 
+def busy_threads(pid: int) -> int:
+    """Those that run, or would if they had a core."""
+    with contextlib.suppress(OSError):
+        states = (_read(f"/proc/{pid}/task", t, "stat") for t in os.listdir(f"/proc/{pid}/task"))
+        return sum(state.rpartition(")")[2].startswith(" R") for state in states)
+    return 0
+
+
 def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
     """Ours and each one above it, in version 2 or in version 1's tree for `controller`."""
     for line in _read(membership).splitlines():

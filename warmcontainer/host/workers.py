@@ -12,16 +12,18 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from warmcontainer.core.budget import Running, Start
 from warmcontainer.core.facts import Machine
 from warmcontainer.core.kinds import DRIVER_MAX_BYTES
-from warmcontainer.core.schedule import Job, estimate_s
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.host import resources
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "cuda_worker.py")
 _START_TIMEOUT_S = 120
+_SETTLED_CPU_S = 0.3
 
 
 class DriverUnusable(WarmcontainerError):
@@ -29,32 +31,43 @@ class DriverUnusable(WarmcontainerError):
 
 
 class Outcome(NamedTuple):
-    job: Job
+    start: Start
     folder: str
     """The cache folder that holds what the job wrote."""
     error: str
+    cpu_s: float
 
 
 class _Worker:
-    def __init__(self, arch: int, uuid: str, folder: str, niceness: int) -> None:
+    def __init__(self, arch: int, folder: str, niceness: int, settings: Mapping[str, str]) -> None:
         self.arch, self.folder = arch, folder
-        self.job: Job | None = None
+        self.job: Start | None = None
         self.started = False
+        self.cpu_before_s = 0.0
         self.deadline = time.monotonic() + _START_TIMEOUT_S
-        os.mkdir(folder)
+        os.makedirs(folder, exist_ok=True)
         env = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
-        env |= {"CUDA_CACHE_PATH": folder, "CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)}
+        env |= {"CUDA_CACHE_PATH": folder, "CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES), **settings}
         self.process = subprocess.Popen(
             [sys.executable, "-I", "-S", _SCRIPT, str(os.getpid()), str(niceness)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=env | ({"CUDA_VISIBLE_DEVICES": uuid} if uuid else {}),
+            env=env,
             bufsize=0,
         )
         assert self.process.stdin
         assert self.process.stdout
         self.requests, self.answers = self.process.stdin, self.process.stdout
+
+    @property
+    def cpu_s(self) -> float:
+        """Spent on its present job."""
+        return max(0, resources.cpu_seconds(self.process.pid) - self.cpu_before_s)
+
+    def begin(self, job: Start) -> None:
+        self.started, self.cpu_before_s = True, resources.cpu_seconds(self.process.pid)
+        self.deadline = time.monotonic() + 1800 + 100 * job.job.cost_s
 
     def end(self) -> str:
         """Returns how it ended."""
@@ -75,29 +88,43 @@ class Pool:
         self._selector = selectors.DefaultSelector()
 
     @property
-    def running(self) -> list[Job]:
+    def running(self) -> list[Start]:
         return [worker.job for worker in self._workers if worker.job]
+
+    def measure(self) -> list[Running]:
+        """A job that has only just begun counts with all of its threads."""
+        return [
+            Running(w.job, w.cpu_s, w.job.threads)
+            if w.job.threads == 1 or w.cpu_s < _SETTLED_CPU_S
+            else Running(w.job, w.cpu_s, resources.busy_threads(w.process.pid))
+            for w in self._workers
+            if w.job
+        ]
 
     def cpu_seconds(self) -> float:
         return sum(resources.cpu_seconds(worker.process.pid) for worker in self._workers)
 
-    def start(self, job: Job, library_path: str) -> None:
-        idle = [worker for worker in self._workers if not worker.job]
+    def start(self, start: Start, library_path: str, replaying: str = "") -> None:
+        """With `replaying`, a new worker may only read the cache in that folder, not compile."""
+        job = start.job
+        idle = [worker for worker in self._workers if not worker.job and not replaying]
         worker = next((worker for worker in idle if worker.arch == job.arch), None)
         if worker is None:
             if idle:
                 self._drop(idle[0])
-            folder = os.path.join(self._workspace, f"worker-{os.urandom(4).hex()}")
-            worker = _Worker(job.arch, self._uuids[job.arch], folder, self._niceness)
+            folder = replaying or os.path.join(self._workspace, f"worker-{os.urandom(4).hex()}")
+            settings = {"CUDA_DISABLE_PTX_JIT": "1"} if replaying else {}
+            if uuid := self._uuids[job.arch]:
+                settings["CUDA_VISIBLE_DEVICES"] = uuid
+            worker = _Worker(job.arch, folder, self._niceness, settings)
             self._workers.append(worker)
             self._selector.register(worker.answers, selectors.EVENT_READ, worker)
-        worker.job = job
+        worker.job = start
         if worker.started:
-            worker.deadline = _deadline(job)
+            worker.begin(start)
+        request = [library_path, job.offset, job.size_bytes, start.threads, job.is_relocatable]
         with contextlib.suppress(BrokenPipeError):  # `collect` will find that it died.
-            worker.requests.write(
-                json.dumps([library_path, job.offset, job.size_bytes]).encode() + b"\n"
-            )
+            worker.requests.write(json.dumps(request).encode() + b"\n")
 
     def collect(self, timeout_s: float) -> list[Outcome]:
         """Move each outcome's entries out of its folder before starting another job."""
@@ -118,10 +145,10 @@ class Pool:
                     fix="run `warmcontainer doctor`",
                 )
             if worker.job and worker.started:
-                outcomes.append(Outcome(worker.job, worker.folder, error))
+                outcomes.append(Outcome(worker.job, worker.folder, error, worker.cpu_s))
                 worker.job = None
             elif worker.job:
-                worker.started, worker.deadline = True, _deadline(worker.job)
+                worker.begin(worker.job)
         return outcomes
 
     def stop(self) -> None:
@@ -134,7 +161,3 @@ class Pool:
         self._workers.remove(worker)
         self._selector.unregister(worker.answers)
         return worker.end()
-
-
-def _deadline(job: Job) -> float:
-    return time.monotonic() + 1800 + 100 * estimate_s([job], 1)
