@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import images
 from tests.support.gpu_images import GPU_FLAGS, PRODUCT_IS_RIGHT, cublas_image
-from tests.support.stacks import AGREES, STACKS
+from tests.support.stacks import STACKS
 from tests.support.stand_in import entries, helpers_of, wait_for
 from warmcontainer.host import split_compile
 
@@ -68,7 +68,7 @@ def stacks(folder):
             yield f"{stack.name}_{name}", value
         line = [*PROGRAM, "run", *GPU_FLAGS, image, *stack.command]
         opted = ["env", f"WARMCONTAINER_ENABLE={stack.opt_in}", *line]
-        yield f"{stack.name}_no_autotune", seconds(opted, store, AGREES)
+        yield f"{stack.name}_no_autotune", seconds(opted, store, stack.says_with_opt_in)
 
 
 def plain_stacks(_folder):

@@ -18,7 +18,7 @@ several_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="nee
 
 
 def threads(gpu):
-    return {row.module: int(row.threads) for row in gpu.log() if row.module != "probe"}
+    return {row.module: int(row.threads) for row in gpu.log()}
 
 
 @several_cores
@@ -31,7 +31,7 @@ def test_a_split_module_is_filed_where_the_workload_looks_and_the_trial_is_made_
     assert wc("verify", *gpu.flags, image).stdout.startswith("warm")
     warm(wc, with_modules("another" + BULK))
     assert threads(gpu)["another"] == 2
-    assert gpu.modules().count("probe") == 2
+    assert len(gpu.log(probes=True)) == 2
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,7 @@ def test_a_driver_that_fails_the_trial_compiles_plainly_and_doctor_says_so(
 def test_the_setting_turns_splitting_off(wc, gpu, with_modules):
     warm(wc, with_modules("large" + BULK), env={"WARMCONTAINER_SPLIT": "off"})
     assert [(row.module, row.threads) for row in gpu.log()] == [("large", "1")]
+    assert not gpu.log(probes=True)
 
 
 def test_a_module_that_fails_when_split_is_compiled_plainly(wc, gpu, with_modules):

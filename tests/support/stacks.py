@@ -26,6 +26,8 @@ class Stack(NamedTuple):
     wheels: str
     cuda_packages: tuple[str, ...]
     cuda_libraries: str
+    says_with_opt_in: str
+    """On sm_90."""
 
     @property
     def command(self):
@@ -65,6 +67,7 @@ STACKS = (
         ("cudatoolkit=10.1.243", "cudnn=7.6.5.32=hc0a50b0_1"),
         "libcudart.so.10.1 libcudnn.so.7 libcublas.so.10 libcublasLt.so.10 libcufft.so.10 "
         "libcurand.so.10 libcusolver.so.10 libcusparse.so.10",
+        AGREES,
     ),
     Stack(
         "mxnet",
@@ -72,6 +75,7 @@ STACKS = (
         "mxnet-cu92==1.2.0 requests==2.18.4 certifi chardet<3.1 idna<2.7 urllib3<1.23",
         ("cudatoolkit=9.2.148",),
         "libcudart.so.9.2 libcublas.so.9.2 libcufft.so.9.2 libcurand.so.9.2 libcusolver.so.9.2",
+        DIFFERS,
     ),
 )
 

@@ -67,13 +67,11 @@ class StandIn:
         for name, value in settings.items():
             self._monkeypatch.setenv(f"STAND_IN_{name.upper()}", str(value))
 
-    def log(self, name="compiled"):
+    def log(self, name="compiled", probes=False):
+        """With `probes`, the compiles that tried the driver, and not the others."""
         path = self.folder / name
-        return (
-            [Compile(*row.split()) for row in path.read_text().splitlines()]
-            if path.exists()
-            else []
-        )
+        rows = [row.split() for row in path.read_text().splitlines()] if path.exists() else []
+        return [Compile(*row) for row in rows if (row[0] == "probe") == probes]
 
     def modules(self, name="compiled", by=None):
         return [row.module for row in self.log(name) if by in (None, row.by)]

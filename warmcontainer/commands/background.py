@@ -3,13 +3,12 @@
 import json
 
 from warmcontainer.commands.planning import Planned
-from warmcontainer.core.kinds import MXNET_NO_AUTOTUNE, TENSORFLOW_NO_AUTOTUNE
+from warmcontainer.core.kinds import TENSORFLOW_NO_AUTOTUNE
 from warmcontainer.core.plan import driver_cache_defeat
 from warmcontainer.host.ledger import DONE, NATIVE
 
 _VARIABLES = (
     *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING"),
-    *MXNET_NO_AUTOTUNE.settings,
     *TENSORFLOW_NO_AUTOTUNE.settings,
 )
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import read_ptx
@@ -63,9 +62,8 @@ def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
     with (
         scratch(target.setup.store) as space,
         tree.folder(target.cache.data_path(target.part)) as fd,
-        ThreadPoolExecutor(1) as prover,
     ):
-        compiler = Precompiler(target, fd, space.path, niceness, prover)
+        compiler = Precompiler(target, fd, space.path, niceness)
         try:
             yield compiler
         finally:
@@ -75,9 +73,7 @@ def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
 class Precompiler:
     """Add libraries, then call `step` while there is `unfinished` work."""
 
-    def __init__(
-        self, target: Target, fd: int, workspace: str, niceness: int, prover: ThreadPoolExecutor
-    ) -> None:
+    def __init__(self, target: Target, fd: int, workspace: str, niceness: int) -> None:
         self.pool = Pool(target.machine, workspace, niceness)
         self.compiled: list[Job] = []
         self.cached: list[Job] = []
@@ -86,12 +82,12 @@ class Precompiler:
         """The paths of the entries that we added."""
         self.spare_cores = 0
         """To leave to the workload."""
-        self._target, self._fd, self._workspace, self._prover = target, fd, workspace, prover
+        self._target, self._fd, self._workspace = target, fd, workspace
         self._jobs: dict[str, list[Job]] = {}
         self._copies: dict[str, str] = {}
         self._ranks: dict[str, int] = {}
         self._pending: list[Job] = []
-        self._proofs: dict[int, Future[bool]] = {}
+        self._splits: dict[int, bool] = {}
         self._lock_fd: int | None = None
         self._cores = resources.usable_cores()
         self._memory_bytes = self._room_bytes = 0
@@ -103,10 +99,9 @@ class Precompiler:
 
     @property
     def budget(self) -> Budget:
-        """A driver that is still being tried is counted on to split."""
         jobs = self._target.setup.settings.get("jobs")
         cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
-        archs = [arch for arch, proof in self._proofs.items() if not proof.done() or proof.result()]
+        archs = [arch for arch, splits in self._splits.items() if splits]
         return Budget(cores, self._memory_bytes, archs)
 
     def progress(self) -> Progress:
@@ -144,10 +139,8 @@ class Precompiler:
             self._skip_cached()
         for job in filter(is_worth_splitting, self._pending):
             store, _, settings = self._target.setup
-            if settings.get("split") and job.arch not in self._proofs:
-                self._proofs[job.arch] = self._prover.submit(
-                    split_compile.works, store, self._target.machine, job.arch, self._workspace
-                )
+            if settings.get("split") and job.arch not in self._splits:
+                self._splits[job.arch] = split_compile.works(store, self._target.machine, job.arch)
         self._note_shortfall()
 
     def skip(self, module_ids: Collection[str]) -> None:
@@ -178,12 +171,7 @@ class Precompiler:
     def _next_start(self) -> Start | None:
         """The jobs of the best rank are planned to end together, since they are waited for."""
         best = [j for j in self._pending if self._ranks[j.id] == self._ranks[self._pending[0].id]]
-        budget, running = self.budget, self.pool.measure()
-        start = budget.next_start(best, running)
-        if start and start.threads > 1 and not self._proofs[start.job.arch].done():
-            short = [job for job in reversed(best) if not is_worth_splitting(job)]
-            return budget.next_start(short, running)
-        return start
+        return self.budget.next_start(best, self.pool.measure())
 
     def _note_shortfall(self) -> None:
         total = sum(rank < GUESSED for rank in self._ranks.values())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from warmcontainer.core.run_args import Flag, RunArgs
 from warmcontainer.core.units import format_duration, format_size
 from warmcontainer.core.warm_up import WarmUp
 from warmcontainer.errors import UsageError, WarmcontainerError
-from warmcontainer.host import ledger
+from warmcontainer.host import ledger, split_compile
 from warmcontainer.host.cache_folder import FILLS, CacheFolder
 from warmcontainer.host.store import Store, read_json
 from warmcontainer.host.workers import DriverUnusable
@@ -55,7 +56,12 @@ def warm(
     watch: Watch | None = None,
 ) -> WarmResult:
     """Precompile, then run the warm-up: `--warm-up`, else the command, else the configured one."""
-    planned = warm_up.with_frameworks(plan_for_args(setup.open(), args))
+    planned = plan_for_args(setup.open(), args)
+    machine = planned.facts.machine
+    if setup.settings.get("split") and not background.obstacle(planned):
+        for arch in machine.archs:  # A new driver is tried while the image is scanned.
+            threading.Thread(target=split_compile.works, args=(setup.store, machine, arch)).start()
+    planned = warm_up.with_frameworks(planned)
     for warning in warnings_for(planned):
         say(f"warning: {warning}")
     by_flag = any(flag.name == "--warm-up" for flag in args.own)

@@ -44,9 +44,6 @@ CUDA = Kind(
     "{home}/.nv/ComputeCache",
     {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)},
 )
-MXNET_NO_AUTOTUNE = Kind(
-    "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
-)
 TENSORFLOW_NO_AUTOTUNE = Kind(
     "tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True
 )
@@ -106,7 +103,9 @@ KINDS = (
         settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"},
         opt_in=True,
     ),
-    MXNET_NO_AUTOTUNE,
+    Kind(
+        "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
+    ),
     TENSORFLOW_NO_AUTOTUNE,
 )
 

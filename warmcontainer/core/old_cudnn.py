@@ -11,7 +11,7 @@ from warmcontainer.core.facts import Machine
 FIRST_AFFECTED_ARCH = 80
 # cuDNN's small modules name its namespace, which shows even in their compressed PTX.
 _NAMESPACE, _SMALL_BYTES = b"ZN5cudnn", 16 << 10
-_OPT_INS = {"tensorflow": kinds.TENSORFLOW_NO_AUTOTUNE, "mxnet": kinds.MXNET_NO_AUTOTUNE}
+_OPT_INS = {"tensorflow": kinds.TENSORFLOW_NO_AUTOTUNE}
 
 
 def is_in(path: str, file: Region, modules: Sequence[Module]) -> bool:
@@ -27,8 +27,8 @@ def is_in(path: str, file: Region, modules: Sequence[Module]) -> bool:
 
 
 def opt_ins(frameworks: Mapping[str, str]) -> list[kinds.Kind]:
-    """The kinds that keep these frameworks away from the broken algorithm."""
-    return [kind for name, kind in _OPT_INS.items() if name in frameworks]
+    """The kinds that keep all these frameworks away from the broken algorithm, if any do."""
+    return [_OPT_INS[name] for name in frameworks] if set(frameworks) <= set(_OPT_INS) else []
 
 
 def warnings(

@@ -4,16 +4,18 @@ The driver appends the option to the entry's key, and names an entry by its key'
 NVIDIA documents neither, so each driver must first show that it behaves so.
 """
 
+import contextlib
 import os
-import struct
 
 from warmcontainer.binary import elf
 from warmcontainer.binary.region import FormatError, Region
 from warmcontainer.core.budget import Start
 from warmcontainer.core.facts import Machine
 from warmcontainer.core.schedule import Job
-from warmcontainer.host import driver_cache, tree
+from warmcontainer.errors import WarmcontainerError
+from warmcontainer.host import driver_cache, locks, tree
 from warmcontainer.host.driver_cache import ENTRY_HEADER
+from warmcontainer.host.scratch import scratch
 from warmcontainer.host.store import Store
 from warmcontainer.host.workers import Outcome, Pool
 
@@ -77,21 +79,25 @@ def remembered_fault(store: Store, machine: Machine, arch: int) -> str | None:
     return fault if isinstance(fault, str) else None
 
 
-def works(store: Store, machine: Machine, arch: int, workspace: str) -> bool:
-    fault = remembered_fault(store, machine, arch)
-    if fault is None:
-        pool = Pool(machine, workspace, 0)
-        try:
-            _prove(pool, arch, workspace)
-            fault = ""
-        except (ValueError, FormatError, struct.error) as error:
-            fault = str(error)
-        except OSError:
-            return False  # That says nothing of the driver, so it is tried again.
-        finally:
-            pool.stop()
-        store.remember(f"split-{machine.driver}-{arch}", fault)
-    return not fault
+def works(store: Store, machine: Machine, arch: int) -> bool:
+    """Tries the driver if nobody has. That takes about a second."""
+    key = f"split-{machine.driver}-{arch}"
+    # A failure of these kinds says nothing of splitting, so it is tried again.
+    with (
+        contextlib.suppress(OSError, WarmcontainerError),
+        locks.holding(f"{store.memo_path(key)}.lock"),
+    ):
+        if remembered_fault(store, machine, arch) is None:
+            with scratch(store) as space:
+                pool = Pool(machine, space.path, 0)
+                try:
+                    _prove(pool, arch, space.path)
+                    store.remember(key, "")
+                except (ValueError, FormatError) as error:
+                    store.remember(key, str(error))
+                finally:
+                    pool.stop()
+    return remembered_fault(store, machine, arch) == ""
 
 
 def _prove(pool: Pool, arch: int, workspace: str) -> None:

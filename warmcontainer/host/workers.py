@@ -23,7 +23,6 @@ from warmcontainer.host import resources
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "cuda_worker.py")
 _START_TIMEOUT_S = 120
-_SETTLED_CPU_S = 0.3
 
 
 class DriverUnusable(WarmcontainerError):
@@ -92,11 +91,10 @@ class Pool:
         return [worker.job for worker in self._workers if worker.job]
 
     def measure(self) -> list[Running]:
-        """A job that has only just begun counts with all of its threads."""
         return [
-            Running(w.job, w.cpu_s, w.job.threads)
-            if w.job.threads == 1 or w.cpu_s < _SETTLED_CPU_S
-            else Running(w.job, w.cpu_s, resources.busy_threads(w.process.pid))
+            Running(
+                w.job, w.cpu_s, resources.busy_threads(w.process.pid) if w.job.threads > 1 else 1
+            )
             for w in self._workers
             if w.job
         ]
