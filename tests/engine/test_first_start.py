@@ -101,9 +101,7 @@ def test_a_frameworks_own_code_comes_first_and_seldom_called_libraries_wait_to_b
 
 
 @pytest.mark.parametrize("command", ["run", "warm", "verify", "bench", "bake"])
-def test_each_command_warns_of_an_old_cudnn_until_the_user_opts_in(
-    wc, gpu, with_modules, new_tag, command
-):
+def test_each_command_warns_of_an_old_cudnn(wc, gpu, with_modules, new_tag, command):
     image = tensorflow(with_modules)
     words = {
         "run": [image, "sh", "-c", "until grep -qs dnn /stand-in/compiled; do sleep 0.1; done"],
@@ -111,17 +109,19 @@ def test_each_command_warns_of_an_old_cudnn_until_the_user_opts_in(
         "bake": ["--tag", new_tag(), image],
     }.get(command, [image, "true"])
     said = wc(command, *gpu.flags, *words).stderr
-    assert said.count("warning: the cuDNN in /lib/libcudnn.so.7 predates the Stand-in 90") == 1
+    assert said.count("warning: the cuDNN in /lib/libcudnn.so.7 can give wrong numbers on") == 1
+    assert "Stand-in 90" in said
     assert "WARMCONTAINER_ENABLE=tensorflow-no-autotune" in said
-    opted = {"WARMCONTAINER_ENABLE": "tensorflow-no-autotune"}
-    assert "cuDNN" not in wc(command, *gpu.flags, *words, env=opted).stderr
 
 
 def test_a_cudnn_inside_another_library_is_found_but_is_no_matter_on_an_older_gpu(
     wc, gpu, with_modules
 ):
-    image = with_modules("_ZN5cudnn6detail")
-    assert f"the cuDNN in {LIB} predates" in wc("warm", *gpu.flags, image).stderr
+    image = with_modules("_ZN5cudnn6detail", files={"/lib/libcublas.so.9.2": library("gemm")})
+    assert (
+        f"the cuBLAS in /lib/libcublas.so.9.2 and the cuDNN in {LIB} can"
+        in wc("warm", *gpu.flags, image).stderr
+    )
     gpu.change(archs="75")
     assert "cuDNN" not in wc("run", *gpu.flags, image, "true").stderr
 

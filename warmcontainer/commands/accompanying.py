@@ -10,7 +10,7 @@ from warmcontainer.commands.following import GIVE_UP_AFTER_S, TICK_S, Follower, 
 from warmcontainer.commands.planning import Setup
 from warmcontainer.commands.precompile import Target, precompiler
 from warmcontainer.commands.scanning import inventory_of
-from warmcontainer.core import old_cudnn, schedule
+from warmcontainer.core import old_math, schedule
 from warmcontainer.core.inventory import Inventory
 from warmcontainer.core.keys import Part, digest
 from warmcontainer.core.settings import Layer, Settings
@@ -69,8 +69,7 @@ class _Companion:
     def scan(self, meanwhile: Callable[[], None]) -> Inventory:
         found = inventory_of(self._setup, self._request["image_id"], lambda _: meanwhile())
         if self._request["warns"]:
-            env = self._request["env"]
-            for text in old_cudnn.warnings(found.old_cudnn, self._machine, found.frameworks, env):
+            for text in old_math.warnings(found.old_math, self._machine, found.frameworks):
                 user_terminal.say(f"warning: {text}")
         return found
 

@@ -3,14 +3,10 @@
 import json
 
 from warmcontainer.commands.planning import Planned
-from warmcontainer.core.kinds import TENSORFLOW_NO_AUTOTUNE
 from warmcontainer.core.plan import driver_cache_defeat
 from warmcontainer.host.ledger import DONE, NATIVE
 
-_VARIABLES = (
-    *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING"),
-    *TENSORFLOW_NO_AUTOTUNE.settings,
-)
+_LOADER_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING")
 
 
 def obstacle(planned: Planned) -> str:
@@ -44,10 +40,10 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
         "image_id": facts.image.id,
         # The user's own words follow separately: a request is stored, and they may be secret.
         "argv": [word[:200] for word in facts.argv[: -len(facts.container.command) or None][:20]],
-        "env": {k: v[:2000] for k, v in planned.env.items() if k in _VARIABLES},
+        "env": {k: v[:2000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
         "workdir": facts.workdir[:200],
         "settings": {key: settings.get(key) for key in ("jobs", "split", "quiet")},
-        "warns": planned.has_gpu and not facts.old_cudnn,
+        "warns": planned.has_gpu and not facts.old_math,
         "detached": detached,
     }
     return json.dumps(request).encode()

@@ -71,11 +71,6 @@ class Planned(NamedTuple):
         return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
 
     @property
-    def env(self) -> dict[str, str]:
-        """All that the container will have."""
-        return {**self.facts.env, **self.plan.environment}
-
-    @property
     def has_gpu(self) -> bool:
         return containers.has_gpu(self.facts.container, self.facts.env, self.info.default_runtime)
 
@@ -157,9 +152,9 @@ def replan(planned: Planned) -> Planned:
     store, _, settings = planned.setup
     facts = planned.facts
     match store.recall(f"summary-{facts.image.id}"):
-        case [dict(frameworks), str(old_cudnn)]:
+        case [dict(frameworks), str(old_math)]:
             versions = {name: str(version) for name, version in frameworks.items()}
-            facts = facts._replace(frameworks=versions, old_cudnn=old_cudnn)
+            facts = facts._replace(frameworks=versions, old_math=old_math)
     plan = make_plan(facts, settings.kinds(), settings.get("name"))
     return planned._replace(facts=facts, plan=plan)
 

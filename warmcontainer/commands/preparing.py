@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from warmcontainer.commands.planning import Planned
-from warmcontainer.core import old_cudnn, warmth
+from warmcontainer.core import old_math, warmth
 from warmcontainer.core.keys import Part, digest
 from warmcontainer.core.plan import Slot
 from warmcontainer.core.warmth import Warmth
@@ -111,7 +111,7 @@ def warnings_for(planned: Planned) -> list[str]:
         )
     if planned.has_gpu:
         facts = planned.facts
-        found += old_cudnn.warnings(facts.old_cudnn, facts.machine, facts.frameworks, planned.env)
+        found += old_math.warnings(facts.old_math, facts.machine, facts.frameworks)
     return found
 
 

@@ -84,8 +84,8 @@ class Facts(NamedTuple):
     """Of `plan.paths_to_probe`, those that hold something in the image, and what."""
     frameworks: Mapping[str, str] = {}
     """Versions by framework, once the image has been scanned."""
-    old_cudnn: str = ""
-    """See `Inventory.old_cudnn`."""
+    old_math: str = ""
+    """See `Inventory.old_math`."""
 
     @property
     def env(self) -> dict[str, str]:

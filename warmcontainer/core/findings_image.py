@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.core import baked, findings, old_cudnn
+from warmcontainer.core import baked, findings, old_math
 from warmcontainer.core.architectures import format_architecture
 from warmcontainer.core.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
 from warmcontainer.core.diagnosis import Diagnosis, all_ptx_bytes
@@ -163,17 +163,14 @@ def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
     have, wanted = version_tuple(inventory.cudnn_version), first_cudnn(arch)
     # A bare 8, from a file name, may be any 8.x.
     is_older = have and have < version_tuple(wanted)[: len(have)]
-    if is_older or (inventory.old_cudnn and arch >= old_cudnn.FIRST_AFFECTED_ARCH):
-        names = ",".join(kind.name for kind in old_cudnn.opt_ins(inventory.frameworks))
-        otherwise = f"set WARMCONTAINER_ENABLE={names} and " if names else ""
+    if is_older or (inventory.old_math and arch >= old_math.FIRST_AFFECTED_ARCH):
         yield Finding(
             "old-cudnn",
             WARNING,
-            f"This cuDNN predates {format_architecture(arch)}. It may give wrong numbers or NaNs "
-            "there, however warm the cache is.",
-            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.old_cudnn,),
-            f"Use an image with cuDNN {wanted} or later, or {otherwise}check results against an "
-            "older GPU.",
+            f"Its math libraries predate {format_architecture(arch)}. They may give wrong numbers "
+            "or NaNs there, however warm the cache is.",
+            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.old_math,),
+            f"Use an image with cuDNN {wanted} or later, or check results against an older GPU.",
             cache_helps=False,
         )
 

@@ -55,8 +55,8 @@ class Inventory:
     cudnn_version: str = ""
     compat_drivers: tuple[CompatDriver, ...] = ()
     unreadable: tuple[Unreadable, ...] = ()
-    old_cudnn: str = ""
-    """The path of a library that is or holds a cuDNN from before sm_80."""
+    old_math: str = ""
+    """In words, the libraries that give wrong numbers on sm_80 and later."""
 
 
 def follow_links(path: str, links: Mapping[str, str], used: set[str] | None = None) -> str:
@@ -107,7 +107,7 @@ def from_json(stored: Any) -> Inventory | None:
             cudnn_version=stored["cudnn_version"],
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),
             unreadable=tuple(map(Unreadable._make, stored["unreadable"])),
-            old_cudnn=stored["old_cudnn"],
+            old_math=stored["old_math"],
         )
     except (KeyError, TypeError, ValueError):
         return None

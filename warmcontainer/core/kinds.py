@@ -44,9 +44,6 @@ CUDA = Kind(
     "{home}/.nv/ComputeCache",
     {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)},
 )
-TENSORFLOW_NO_AUTOTUNE = Kind(
-    "tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True
-)
 KINDS = (
     CUDA,
     # Inductor builds CPU code with -march=native, and vLLM keeps Inductor's cache inside its own.
@@ -106,7 +103,7 @@ KINDS = (
     Kind(
         "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
     ),
-    TENSORFLOW_NO_AUTOTUNE,
+    Kind("tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True),
 )
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
 from warmcontainer.binary.region import FormatError, Region
-from warmcontainer.core import frameworks, old_cudnn
+from warmcontainer.core import frameworks, old_math
 from warmcontainer.core.inventory import (
     CompatDriver,
     Inventory,
@@ -35,7 +35,7 @@ class Survey:
         self._clues: set[frameworks.Clue] = set()
         self._drivers: list[CompatDriver] = []
         self._unreadable: list[Unreadable] = []
-        self._old_cudnn: list[str] = []
+        self._old_math: list[str] = []
 
     def add_name(self, path: str) -> None:
         if clue := frameworks.clue_in(path):
@@ -58,8 +58,8 @@ class Survey:
             return
         if all(module.is_stub for module in modules + relocatable):
             modules = relocatable = ()
-        if old_cudnn.is_in(path, file, modules):
-            self._old_cudnn.append(path)
+        if outdated := old_math.found_in(path, file, modules):
+            self._old_math.append(outdated)
         if driver := _DRIVER.search(path):
             # The driver's own kernels are not the workload's.
             self._drivers.append(CompatDriver(path, driver[1]))
@@ -83,7 +83,7 @@ class Survey:
             frameworks=versions,
             compat_drivers=tuple(sorted(self._drivers)),
             unreadable=tuple(sorted(self._unreadable)),
-            old_cudnn=min(self._old_cudnn, default=""),
+            old_math=" and ".join(sorted(self._old_math)),
         )
 
     def _versions(self, libraries: list[Library]) -> dict[str, str]:

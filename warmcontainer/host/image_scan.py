@@ -41,7 +41,7 @@ def scan_image(
             inventory = tar_scan.scan_tar(chunks, spool, on_progress or (lambda _: None))
         store.remember(f"inventory-{image_id}", stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.
-    store.remember(f"summary-{image_id}", [inventory.frameworks, inventory.old_cudnn])
+    store.remember(f"summary-{image_id}", [inventory.frameworks, inventory.old_math])
     return inventory
 
 
