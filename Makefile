@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
 .PHONY: test demo lint setup tools test-faults test-libraries test-frameworks test-kubernetes \
-	test-podman test-versions test-gpu bench bench-gpu examples
+	test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS)
@@ -65,6 +65,9 @@ bench: setup tools
 bench-gpu: setup tools
 	$(ENGINE) $(BIN)/python -m tests.bench.gpu docs/gpu-benchmark.json $(GROUPS)
 	$(BIN)/python -m tests.bench.chart
+
+release-fixtures: setup tools
+	$(ENGINE) $(BIN)/python -m tests.release.scenario $(RELEASE)
 
 examples: setup
 	$(BIN)/python -m tests.support.examples
