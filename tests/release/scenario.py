@@ -4,7 +4,6 @@
 of its name. The tests then hold today's code to every such folder.
 """
 
-import io
 import json
 import re
 import shlex
@@ -137,7 +136,8 @@ def record(commit):
     with tempfile.TemporaryDirectory() as work, pytest.MonkeyPatch.context() as patch:
         code, stored = Path(work, "code"), Path(work, "stored")
         archive = subprocess.check_output(["git", "-C", REPO, "archive", commit])
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(code, filter="data")
+        code.mkdir()
+        subprocess.run(["tar", "-xC", code], input=archive, check=True)
         stored.mkdir()
         PROJECT.mkdir()
         patch.chdir(PROJECT)

@@ -164,10 +164,10 @@ def test_a_library_that_nothing_loads_is_named_but_does_not_decide():
     assert (verdict, found["other-libraries"].evidence) == ("native", ("/demo: cannot run",))
 
 
-def test_relocatable_code_needs_a_warm_up_command():
+def test_relocatable_code_is_compiled_by_warm():
     verdict, found = examine({"/app": library(NO_PTX, relocatable=[OLD])})
     assert verdict == "jit"
-    assert "COMMAND" in found["relocatable-code"].fix and "kernels-missing" not in found
+    assert "warm app:1" in found["relocatable-code"].fix and "kernels-missing" not in found
 
 
 def test_every_unreadable_file_is_named():

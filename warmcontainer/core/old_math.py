@@ -20,7 +20,7 @@ def found_in(path: str, file: Region, modules: Sequence[Module]) -> str:
         return ""
     if re.match(r"libcublas(-\w+)?\.so\.[789]\b", posixpath.basename(path)):
         return f"the cuBLAS in {path}"
-    is_cudnn = posixpath.basename(path).startswith("libcudnn") or any(
+    is_cudnn = re.match(r"libcudnn(-\w+)?\.so\.[1-7]\b", posixpath.basename(path)) or any(
         _NAMESPACE in file.read(module.offset + entry.offset, entry.stored_size, "a module")
         for module, entry in entries
         if entry.kind == PTX and entry.stored_size < _SMALL_BYTES
