@@ -105,3 +105,18 @@ def jax_image():
 def gpu(tmp_path, monkeypatch):
     """A stand-in for an sm_90 GPU with driver 580.1.1."""
     return stand_in.StandIn(tmp_path / "stand-in", monkeypatch)
+
+
+@pytest.fixture
+def with_modules(gpu, make_image):
+    """Build an image whose command loads a library of these modules."""
+
+    def build(*modules, files=None, changes=(), **options):
+        content = {
+            stand_in.LIB: stand_in.library(*modules, **options),
+            **gpu.workload,
+            **(files or {}),
+        }
+        return make_image(f'CMD ["workload", "{stand_in.LIB}"]', *changes, files=content)
+
+    return build

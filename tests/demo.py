@@ -5,9 +5,10 @@ import subprocess
 import tempfile
 import time
 
+from warmcontainer.gpu import detect
+
 from tests.bench.timing import PROGRAM
 from tests.support import gpu_images, images, workloads
-from warmcontainer.host import gpu
 
 
 def compare(title, words, store):
@@ -32,7 +33,7 @@ def main():
                 [*jax, workloads.JAX_TRAINING_STEP.format(layers=12)],
                 store,
             )
-            if not gpu.machine().gpus:
+            if not detect.machine().gpus:
                 print("\nThis host has no NVIDIA GPU, so the CUDA driver's cache is not shown.")
             elif not gpu_images.can_get_cublas():
                 print("\nInstall micromamba or set CUBLAS_DIR to see the CUDA driver's cache too.")

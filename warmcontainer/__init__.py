@@ -7,7 +7,7 @@ from warmcontainer.errors import WarmcontainerError
 
 TYPE_CHECKING = False  # Importing `typing` would slow every warm start.
 if TYPE_CHECKING:
-    from warmcontainer.commands.api import Plan, plan, run
+    from warmcontainer.api import Plan, plan, run
 
 __version__ = "0.1.0"
 __all__ = ["Plan", "WarmcontainerError", "__version__", "plan", "run"]
@@ -17,6 +17,6 @@ def __getattr__(name: str) -> object:
     # The API needs the Docker SDK, which is too slow to import for `warmcontainer run`.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from warmcontainer.commands import api
+    from warmcontainer import api
 
     return getattr(api, name)

@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
-        from warmcontainer.host.replay import replay
+        from warmcontainer.launch.replay import replay
 
         replay(sys.argv[1:])
     from warmcontainer.cli.dispatch import dispatch

@@ -27,3 +27,7 @@ class StoreError(WarmcontainerError):
 
 class EngineError(WarmcontainerError):
     """The container engine is out of reach, or refused a request."""
+
+
+class Refused(ValueError):
+    """Why a cache cannot be moved: the end of a sentence that begins with its name."""

@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from warmcontainer.gpu import detect
+
 from tests.bench import first_starts, overhead
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
@@ -24,7 +26,6 @@ from tests.support.gpu_images import (
     lazy_image,
 )
 from tests.support.stand_in import helpers_of, wait_for
-from warmcontainer.host import gpu
 
 
 def median_of(count, measure):
@@ -128,7 +129,7 @@ GROUPS = (cublas, splitting, baseline, harmless, frameworks, stacks, plain_stack
 
 
 def main(output, *names):
-    machine = gpu.machine()
+    machine = detect.machine()
     host = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
     record = json.loads(Path(output).read_text()) if names else {**host, "seconds": {}}
     groups = {group.__name__: group for group in GROUPS}

@@ -8,10 +8,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from warmcontainer.gpu import detect
 
 from tests.support import images
 from tests.support.cuda_fixtures import compile_cuda, gencode
-from warmcontainer.host import gpu
 
 GPU_FLAGS = shlex.split(os.environ.get("GPU_FLAGS", "--gpus all"))
 VERDICTS = {
@@ -25,7 +25,7 @@ VERDICTS = {
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    archs = gpu.machine().archs
+    archs = detect.machine().archs
     assert len(archs) == 1 and archs[0] >= 80, f"needs GPUs of one kind, sm_80 or later: {archs}"
     flags = {
         "native": [gencode(archs[0], f"sm_{archs[0]}", f"compute_{archs[0]}")],

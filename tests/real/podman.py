@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support import images, tools
+from tests.support.images import REPO
 from tests.support.stand_in import wait_for
 
 SUITES = "run_parity run_caches cache_commands precompile bake archive_in_use registry python_api"
@@ -56,7 +57,7 @@ def main(pytest_options):
     prefix = tools.conda_environment("podman=5")
     podman = prefix / "bin/podman"
     pytest = [sys.executable, "-m", "pytest", "-q", *pytest_options]
-    pytest += [f"tests/engine/test_{name}.py" for name in SUITES.split()]
+    pytest += [str(next(REPO.glob(f"tests/*/test_{name}.py"))) for name in SUITES.split()]
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         env = configure(folder, prefix)

@@ -4,8 +4,8 @@ import contextlib
 import socket
 import threading
 
-from warmcontainer.host import endpoint
-from warmcontainer.host.engine import Engine
+from warmcontainer.engine import endpoint
+from warmcontainer.engine.client import Engine
 
 
 def engine_url():

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -100,7 +101,9 @@ def helpers_of(store_path):
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
-            is_helper = b"warmcontainer.commands." in command or b"cuda_worker" in command
+            is_helper = re.search(
+                rb"warmcontainer\.(precompile|housekeeping)\.|cuda_worker", command
+            )
             if is_helper and os.fsencode(store_path) in Path(f"/proc/{pid}/environ").read_bytes():
                 found.append(int(pid))
         except OSError:

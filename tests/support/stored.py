@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from warmcontainer.core.keys import Part
-from warmcontainer.host.cache_folder import CacheFolder
-from warmcontainer.host.store import Store
+from warmcontainer.planner.keys import Part
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
 
 MTIME_NS = 1_600_000_000_123_456_789
 

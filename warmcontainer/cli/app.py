@@ -5,7 +5,17 @@ from typing import Annotated
 import typer
 
 from warmcontainer import __version__
-from warmcontainer.cli import bake, cache, config, doctor, generate, proof, run, transfer, warm
+from warmcontainer.cli import (
+    bake,
+    cache,
+    config,
+    doctor,
+    generate,
+    run,
+    transfer,
+    verify_bench,
+    warm,
+)
 from warmcontainer.cli.docker_style import DockerStyleCommand, ImageLastCommand
 
 app = typer.Typer(
@@ -16,8 +26,8 @@ app = typer.Typer(
 )
 app.command(cls=DockerStyleCommand)(run.run)
 app.command(cls=DockerStyleCommand)(warm.warm)
-app.command(cls=DockerStyleCommand)(proof.verify)
-app.command(cls=DockerStyleCommand)(proof.bench)
+app.command(cls=DockerStyleCommand)(verify_bench.verify)
+app.command(cls=DockerStyleCommand)(verify_bench.bench)
 app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
 transfer.register(cache.app)

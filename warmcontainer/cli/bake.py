@@ -26,10 +26,11 @@ def bake(
     ] = False,
 ) -> None:
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
-    from warmcontainer.commands import bake as command
-    from warmcontainer.commands.planning import Setup, plan_for_args
-    from warmcontainer.commands.preparing import warnings_for
-    from warmcontainer.commands.warm_up import with_frameworks
+    from warmcontainer.prepare.plan_container import plan_for_args
+    from warmcontainer.prepare.ready_cache import warnings_for
+    from warmcontainer.prepare.setup import Setup
+    from warmcontainer.transfer import bake as command
+    from warmcontainer.workload.warm_up import with_frameworks
 
     if from_store and warm_up:
         raise UsageError("--from-store runs no --warm-up", fix="leave out one of the two")
@@ -42,7 +43,7 @@ def bake(
             say(f"warning: {warning}")
     else:
         from warmcontainer.cli.progress import precompile_bar
-        from warmcontainer.commands.warm import warm
+        from warmcontainer.launch.warm import warm
 
         result = warm(setup, args, say=say, watch=precompile_bar())
         if result.failures:

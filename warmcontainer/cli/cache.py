@@ -9,9 +9,9 @@ import typer
 
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
-from warmcontainer.core.units import format_duration, format_size, parse_duration, parse_size
-from warmcontainer.core.usage import GROWING_RUNS, CacheUsage
 from warmcontainer.errors import UsageError
+from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
+from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
 
 _T = TypeVar("_T")
 app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
@@ -20,8 +20,8 @@ app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
 @app.command()
 def ls(as_json: AsJson = False) -> None:
     """Show each cache: its size by kind, runs, last use, and whether it still compiles."""
-    from warmcontainer.commands.listing import measure_store
-    from warmcontainer.commands.planning import Setup
+    from warmcontainer.housekeeping.measure import measure_store
+    from warmcontainer.prepare.setup import Setup
 
     # A cache with neither runs nor entries is only the mount points of a stopped container.
     caches = [cache for cache in measure_store(Setup.load()) if cache.runs or cache.size_bytes]
@@ -80,9 +80,8 @@ def rm(
     names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Images or cache names.")],
 ) -> None:
     """Remove the cache of an image's repository, unless a container is using it."""
-    from warmcontainer.commands.listing import find_cache
-    from warmcontainer.commands.planning import Setup
-    from warmcontainer.commands.prune import remove
+    from warmcontainer.housekeeping.prune import remove
+    from warmcontainer.prepare.setup import Setup, find_cache
 
     for name in names:
         setup = Setup.load(image=name)
@@ -103,8 +102,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Drop caches of replaced drivers, and old ones. Never one that is in use."""
-    from warmcontainer.commands import prune as command
-    from warmcontainer.commands.planning import Setup
+    from warmcontainer.housekeeping import prune as command
+    from warmcontainer.prepare.setup import Setup
 
     older_than_s = _read("--older-than", older_than, parse_duration)
     max_bytes = _read("--max-size", max_size, parse_size)

@@ -7,9 +7,9 @@ import typer
 
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
-from warmcontainer.core.settings import SETTINGS
-from warmcontainer.core.units import format_size
+from warmcontainer.config.settings import SETTINGS
 from warmcontainer.errors import UsageError
+from warmcontainer.text.units import format_size
 
 app = typer.Typer()
 
@@ -28,11 +28,11 @@ def show(
     """
     if ctx.invoked_subcommand:
         return
-    from warmcontainer.host import config
-    from warmcontainer.host.store import Store
+    from warmcontainer.config import config_files
+    from warmcontainer.store.root import Store
 
     store = Store.locate(read_only=True)
-    settings = config.load(store, image)
+    settings = config_files.load(store, image)
     settings.kinds()
     values = {key: settings.with_source(key) for key in SETTINGS}
     chosen = "WARMCONTAINER_HOME" if os.environ.get("WARMCONTAINER_HOME") else "default"
@@ -43,8 +43,8 @@ def show(
         print_json({"settings": {k: {"value": v, "source": s} for k, (v, s) in values.items()}})
         return
     rows = [(key, _text(key, value), source) for key, (value, source) in values.items()]
-    for pattern in [] if image else config.image_patterns(store):
-        for layer in config.load(store, pattern).layers:
+    for pattern in [] if image else config_files.image_patterns(store):
+        for layer in config_files.load(store, pattern).layers:
             if layer.source.endswith(f"(images: {pattern})"):
                 rows += [(k, _text(k, value), layer.source) for k, value in layer.values.items()]
     print_table(("SETTING", "VALUE", "SOURCE"), rows)
@@ -63,13 +63,13 @@ def trust(
     path: Annotated[str | None, typer.Argument(help="By default the project's file.")] = None,
 ) -> None:
     """Let a project's file, as it is now, set warm-ups, cache names, kinds and registries."""
-    from warmcontainer.host import config
-    from warmcontainer.host.store import Store
+    from warmcontainer.config import config_files
+    from warmcontainer.store.root import Store
 
-    path = path or config.project_file()
+    path = path or config_files.project_file()
     if path is None:
         raise UsageError(
             "there is no warmcontainer.yaml here or in a folder above", fix="give the file's path"
         )
-    config.trust(Store.locate(read_only=True), path)
+    config_files.trust(Store.locate(read_only=True), path)
     print(f"trusted {os.path.abspath(path)}")

@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from warmcontainer.cli.messages import line, say
-from warmcontainer.core.settings import RUN_OPTIONS
+from warmcontainer.config.settings import RUN_OPTIONS
 from warmcontainer.errors import UsageError, WarmcontainerError
 
 # Docker's options from before `run`. Those that choose the engine become its variables.
@@ -51,8 +51,8 @@ def dispatch() -> NoReturn:
 
 def _run(words: list[str], cli_options: list[str]) -> bool:
     """False if the user asked for help instead."""
-    from warmcontainer.commands.run import run
-    from warmcontainer.host import docker_cli
+    from warmcontainer.engine import docker_cli
+    from warmcontainer.launch.run import run
 
     args = docker_cli.parse(words, RUN_OPTIONS)
     if args.is_on("--help"):
@@ -85,7 +85,7 @@ def _explain(error: Exception) -> WarmcontainerError:
     if isinstance(error, WarmcontainerError):
         return error
     if "docker" in sys.modules:
-        from warmcontainer.host import sdk
+        from warmcontainer.engine import sdk
 
         if sdk.is_failure(error):
             return sdk.explain(error)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from warmcontainer.core.run_args import OWN_PREFIX, Flag, RunArgs
-from warmcontainer.core.settings import RUN_OPTIONS
+from warmcontainer.config.settings import RUN_OPTIONS
+from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
 WarmName = Annotated[
     str | None, typer.Option("--warm-name", metavar="NAME", help="Use the cache of this name.")
@@ -34,7 +34,7 @@ class DockerStyleCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:
             return super().parse_args(ctx, [word for word in args if word.startswith(OWN_PREFIX)])
-        from warmcontainer.host import docker_cli, env_files
+        from warmcontainer.engine import docker_cli, env_files
 
         own = {
             name: not getattr(param, "is_flag", False)

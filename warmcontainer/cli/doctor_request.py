@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import typer
 
-from warmcontainer.cli import doctor_json, doctor_text
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import print_json
-from warmcontainer.commands.doctor import OnProgress, choose_targets, examine_path
-from warmcontainer.core.architectures import parse_architecture
-from warmcontainer.core.compatibility import VERDICTS
-from warmcontainer.core.diagnosis import diagnose
-from warmcontainer.core.findings import ERROR, WARNING, Finding
-from warmcontainer.core.findings_image import image_findings
-from warmcontainer.core.printable import printable
+from warmcontainer.cuda.architectures import parse_architecture
+from warmcontainer.cuda.compatibility import VERDICTS
+from warmcontainer.doctor import report_json, report_text
+from warmcontainer.doctor.diagnosis import diagnose
+from warmcontainer.doctor.examine_path import OnProgress, choose_targets, examine_path
+from warmcontainer.doctor.findings import ERROR, WARNING, Finding
+from warmcontainer.doctor.findings_image import image_findings
 from warmcontainer.errors import UsageError
+from warmcontainer.text.printable import printable
 
 FAILED_CHECK_STATUS = 3
 _PROGRESS_AFTER_S = 1.0
@@ -91,19 +91,19 @@ def _check(request: Request, fail_on: set[str]) -> None:
 
 
 def _log(path: str) -> _Answer:
-    from warmcontainer.commands.doctor_log import examine_log
+    from warmcontainer.doctor.examine_log import examine_log
 
     report = examine_log(path)
-    return _Answer(doctor_json.log(path, report), doctor_text.log(report), report.findings)
+    return _Answer(report_json.log(path, report), report_text.log(report), report.findings)
 
 
 def _host() -> _Answer:
-    from warmcontainer.commands.doctor_host import check_host
-    from warmcontainer.core.findings_host import host_findings
+    from warmcontainer.doctor.examine_host import check_host
+    from warmcontainer.doctor.findings_host import host_findings
 
     host = check_host()
     found = host_findings(host)
-    return _Answer(doctor_json.host(host, found), doctor_text.host(host, found), found)
+    return _Answer(report_json.host(host, found), report_text.host(host, found), found)
 
 
 def _code(request: Request) -> _Answer:
@@ -116,7 +116,7 @@ def _code(request: Request) -> _Answer:
     driver = request.driver or ""
     with _progress(request.image or request.path or "") as on_progress:
         if request.image:
-            from warmcontainer.commands.doctor_image import examine_image
+            from warmcontainer.doctor.examine_image import examine_image
 
             subject, targets = examine_image(request.image, archs, driver, on_progress)
         else:
@@ -125,8 +125,8 @@ def _code(request: Request) -> _Answer:
     diagnoses = [diagnose(subject, target) for target in targets]
     reports = [(diagnosis, image_findings(diagnosis)) for diagnosis in diagnoses]
     return _Answer(
-        doctor_json.code(reports),
-        doctor_text.code(reports),
+        report_json.code(reports),
+        report_text.code(reports),
         [finding for _, found in reports for finding in found],
         [diagnosis.verdict for diagnosis in diagnoses],
     )

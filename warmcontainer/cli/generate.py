@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmcontainer.cli.messages import say
-from warmcontainer.core.profiles import NAMES
 from warmcontainer.errors import UsageError
+from warmcontainer.workload.profiles import NAMES
 
 if TYPE_CHECKING:
-    from warmcontainer.commands.generate import Options
+    from warmcontainer.generate.common import Options
 
 app = typer.Typer(help="Write deployment files that keep the caches.", no_args_is_help=True)
 
@@ -58,9 +58,9 @@ def compose(
     force: Force = False,
 ) -> None:
     """A compose file for IMAGE, or an override for the GPU services of an existing one."""
-    from warmcontainer.commands import generate_compose
-    from warmcontainer.commands.generate import write_output
-    from warmcontainer.host.compose_project import Project
+    from warmcontainer.generate import compose_file
+    from warmcontainer.generate.common import write_output
+    from warmcontainer.generate.compose_project import Project
 
     _check_source(image, source, {"--command": command, "--user": user})
     options = _options(framework, cache_image, tools_image, templates)
@@ -68,13 +68,13 @@ def compose(
         raise UsageError("an override refers to its compose file", fix="give --from a path")
     if source:
         project = Project(source)
-        text = generate_compose.override(project, service or (), warm_up, options)
+        text = compose_file.override(project, service or (), warm_up, options)
         write_output(text, output, force, project.paths_read)
         return
     name, *others = service or ["app"]
     if others:
         raise UsageError("IMAGE makes one service", fix="give --service once")
-    text = generate_compose.whole_file(image, name, user, command, warm_up, options)
+    text = compose_file.whole_file(image, name, user, command, warm_up, options)
     write_output(text, output, force)
 
 
@@ -92,11 +92,11 @@ def dockerfile(
     force: Force = False,
 ) -> None:
     """A Dockerfile that adds the cache settings to IMAGE, and copies in a cache."""
-    from warmcontainer.commands import generate_dockerfile
-    from warmcontainer.commands.generate import write_output
+    from warmcontainer.generate import docker_file
+    from warmcontainer.generate.common import write_output
 
     options = _options(framework, cache_image, tools_image, templates)
-    write_output(generate_dockerfile.dockerfile(image, snippet, options), output, force)
+    write_output(docker_file.dockerfile(image, snippet, options), output, force)
 
 
 @app.command()
@@ -125,8 +125,8 @@ def k8s(
     force: Force = False,
 ) -> None:
     """A Deployment for IMAGE, or an existing manifest with caches for its GPU containers."""
-    from warmcontainer.commands import generate_k8s
-    from warmcontainer.commands.generate import write_output
+    from warmcontainer.generate import k8s_manifest
+    from warmcontainer.generate.common import write_output
 
     _check_source(image, source, {"--command": command, "--user": user, "--daemonset": daemonset})
     if container and image:
@@ -138,9 +138,9 @@ def k8s(
         )
     options = _options(framework, cache_image, tools_image, templates)
     if source:
-        text = generate_k8s.changed_manifest(source, container or (), restricted, options)
+        text = k8s_manifest.changed_manifest(source, container or (), restricted, options)
     else:
-        text = generate_k8s.manifest(image, user, command, daemonset, restricted, options)
+        text = k8s_manifest.manifest(image, user, command, daemonset, restricted, options)
     write_output(text, output, force, [source] if source else [])
 
 
@@ -153,8 +153,8 @@ def _check_source(image: str, source: str, only_for_image: dict[str, object]) ->
 
 
 def _options(framework: str, cache_image: str, tools_image: str, folder: str | None) -> "Options":
-    from warmcontainer.commands.generate import Options
-    from warmcontainer.host.templates import Templates
+    from warmcontainer.generate.common import Options
+    from warmcontainer.text.templates import Templates
 
     say_once = functools.cache(say)
     return Options(framework, cache_image, tools_image, Templates(folder), say_once).checked()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from warmcontainer.core.printable import printable
+from warmcontainer.text.printable import printable
 
 
 def line(text: str) -> bytes:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from warmcontainer.cli.messages import say
 
 if TYPE_CHECKING:
-    from warmcontainer.commands.precompile import Progress
-    from warmcontainer.commands.warm import Watch
+    from warmcontainer.launch.warm import Watch
+    from warmcontainer.precompile.precompiler import Progress
 
 _WIDTH = 30
 _LOG_EVERY_S = 10

@@ -38,6 +38,6 @@ def run(
     quiet: Annotated[bool, _switch("--warm-quiet", "Print warnings only.")] = False,
 ) -> None:
     """Run a container exactly as `docker run` does, with its compile caches kept warm."""
-    from warmcontainer.commands import run as command
+    from warmcontainer.launch import run as command
 
     command.run(run_args(ctx), (), line)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from warmcontainer.core.printable import printable
+from warmcontainer.text.printable import printable
 
 JSON_VERSION = 1
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -6,10 +6,10 @@ import typer
 
 from warmcontainer.cli.docker_style import WarmName
 from warmcontainer.cli.messages import say
-from warmcontainer.core.run_args import Flag, RunArgs
+from warmcontainer.planner.run_args import Flag, RunArgs
 
 if TYPE_CHECKING:
-    from warmcontainer.commands.planning import Setup
+    from warmcontainer.prepare.setup import Setup
 
 ImageName = Annotated[str, typer.Argument(metavar="IMAGE", help="The image whose cache it is.")]
 
@@ -21,7 +21,7 @@ def export(
     ],
 ) -> None:
     """Write a cache to one compressed archive."""
-    from warmcontainer.commands import export as command
+    from warmcontainer.transfer import export_archive as command
 
     command.export(_setup(image), image, output, say)
 
@@ -30,7 +30,7 @@ def import_(
     file: Annotated[str, typer.Argument(metavar="FILE", help="The archive; - for a pipe.")],
 ) -> None:
     """Merge an exported cache into the store. A cache is code: import only what you trust."""
-    from warmcontainer.commands.importing import import_archive
+    from warmcontainer.transfer.import_archive import import_archive
 
     import_archive(_setup(""), file, say)
 
@@ -43,7 +43,7 @@ def push(
     warm_name: WarmName = None,
 ) -> None:
     """Put this host's cache in a registry, and print the references of its images."""
-    from warmcontainer.commands.push import push_each
+    from warmcontainer.transfer.push import push_each
 
     for reference in push_each(_setup(image, warm_name), image, repository, say):
         print(reference, flush=True)
@@ -58,15 +58,15 @@ def pull(
     warm_name: WarmName = None,
 ) -> None:
     """Merge the cache that fits this host from a registry. Trust it as you trust the image."""
-    from warmcontainer.commands import pull_images
-    from warmcontainer.commands.moving import Wanted
+    from warmcontainer.transfer import pull_images
+    from warmcontainer.transfer.cache_access import Wanted
 
     setup = _setup(image, warm_name).open()
     say(pull_images.pull(setup, Wanted.here(setup, image), repository))
 
 
 def _setup(image: str, name: str | None = None) -> "Setup":
-    from warmcontainer.commands.planning import Setup
+    from warmcontainer.prepare.setup import Setup
 
     own = () if name is None else (Flag("--warm-name", name),)
     return Setup.load(RunArgs((), (), (image,), own))

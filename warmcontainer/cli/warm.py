@@ -8,11 +8,11 @@ from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.cli.tables import AsJson, print_json
-from warmcontainer.core.run_args import Flag, RunArgs
 from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.planner.run_args import Flag, RunArgs
 
 if TYPE_CHECKING:
-    from warmcontainer.commands.warm import WarmOptions
+    from warmcontainer.launch.warm import WarmOptions
 
 
 def warm(
@@ -38,8 +38,8 @@ def warm(
     as_json: AsJson = False,
 ) -> None:
     """Fill an image's cache ahead of time: compile on every core, then run COMMAND if given."""
-    from warmcontainer.commands.planning import Setup
-    from warmcontainer.commands.warm import WarmOptions, recent
+    from warmcontainer.launch.warm import WarmOptions, recent
+    from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
     if jobs:
@@ -70,8 +70,8 @@ def warm(
 
 
 def _warm_one(args: RunArgs, options: "WarmOptions", repository: str | None) -> dict[str, Any]:
-    from warmcontainer.commands import warm as command
-    from warmcontainer.commands.planning import Setup
+    from warmcontainer.launch import warm as command
+    from warmcontainer.prepare.setup import Setup
 
     setup = Setup.load(args)
     result = command.warm(setup, args, options, say, precompile_bar())
@@ -87,7 +87,7 @@ def _warm_one(args: RunArgs, options: "WarmOptions", repository: str | None) -> 
         did.append("ran the warm-up")
     say("; ".join(did) or "nothing was compiled, and the cache is as it was: give a COMMAND to run")
     if repository and not result.failures:
-        from warmcontainer.commands.push import push
+        from warmcontainer.transfer.push import push
 
         push(setup, args.image, repository, say)
     return {

@@ -1,0 +1,31 @@
+"""Background processes, also on a Python that was built without some system calls."""
+
+import os
+
+import pytest
+
+from tests.support.stand_in import wait_for
+from warmcontainer.system import processes
+
+
+def unavailable(*_, **__):
+    raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+
+
+@pytest.mark.parametrize("like_conda", [False, True])
+def test_a_detached_process_has_its_own_session_and_only_the_watched_pipe(
+    like_conda, monkeypatch, tmp_path
+):
+    if like_conda:
+        monkeypatch.setattr(os, "posix_spawn", unavailable)
+    theirs, ours = os.pipe()
+    processes.start_detached(["sh", "-c", "echo $$ >new; mv new pid; read -r <&3 end"], theirs)
+    os.close(theirs)
+    try:
+        wait_for((tmp_path / "pid").exists)
+        pid = int((tmp_path / "pid").read_text())
+        assert os.getsid(pid) != os.getsid(0)
+        assert {os.readlink(f"/proc/{pid}/fd/{fd}") for fd in (1, 2)} == {os.devnull}
+        assert os.path.samestat(os.stat(f"/proc/{pid}/fd/3"), os.fstat(ours))
+    finally:
+        os.close(ours)

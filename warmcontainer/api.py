@@ -1,0 +1,169 @@
+"""The Python API: the Docker SDK's `containers.run`, with warm caches."""
+
+import contextlib
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import docker
+import docker.errors
+from docker.models.images import Image as SdkImage
+from docker.types import Mount
+
+from warmcontainer.config import config_files
+from warmcontainer.engine import endpoint, sdk, sdk_arguments
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import EngineError
+from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.planner.run_args import Flag
+from warmcontainer.prepare.plan_container import Planned, plan_for
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store.root import Store
+from warmcontainer.text.warm_up_command import WarmUp
+
+_log = logging.getLogger("warmcontainer")
+_IDENTITY = (
+    *("name", "ports", "publish_all_ports", "detach", "restart_policy", "labels", "mac_address"),
+    *("remove", "auto_remove", "stdout", "stderr", "stream", "stdin_open", "tty"),
+    "networking_config",
+)
+
+
+class Plan(NamedTuple):
+    """What to add to a container so that it uses its caches."""
+
+    environment: dict[str, str]
+    volumes: dict[str, dict[str, str]]
+    """In the form that the SDK's `volumes` argument takes."""
+    warnings: tuple[str, ...]
+
+    def apply(self, **kwargs: Any) -> dict[str, Any]:
+        """Return the keyword arguments for `containers.run` or `create`, with the caches added."""
+        binds = sdk_arguments.binds_from(kwargs)
+        mounts = list(kwargs.get("mounts") or ())
+        for source, volume in self.volumes.items():
+            if ":" in source + volume["bind"]:
+                kind: Any = "bind" if source.startswith("/") else "volume"
+                mounts.append(Mount(volume["bind"], source, kind))
+            else:
+                binds.append(f"{source}:{volume['bind']}:{volume['mode']}")
+        environment = {**sdk_arguments.environment_from(kwargs), **self.environment}
+        return {**kwargs, "environment": environment, "volumes": binds, "mounts": mounts}
+
+
+def run(
+    image: str | SdkImage,
+    command: str | list[str] | None = None,
+    stdout: bool = True,
+    stderr: bool = False,
+    remove: bool = False,
+    *,
+    client: docker.DockerClient | None = None,
+    warm_name: str | None = None,
+    warm_up: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Take what `client.containers.run` takes and return what it returns, with warm caches.
+
+    If the cache cannot be set up, this logs a warning and runs the container without it.
+    """
+    client = client or sdk.connect(endpoint.locate())
+    with contextlib.ExitStack() as held:
+        is_strict = False
+        try:
+            setup = _setup(client, image, warm_name, warm_up)
+            is_strict = setup.settings.get("strict")
+            kwargs = _ready(held, client, setup, image, command, kwargs).apply(**kwargs)
+        except Exception as error:
+            if is_strict:
+                raise
+            _log.warning("running without a cache: %s", error)
+        run_container: Any = client.containers.run
+        return run_container(image, command, stdout, stderr, remove, **kwargs)
+
+
+def plan(
+    image: str | SdkImage,
+    command: str | list[str] | None = None,
+    *,
+    client: docker.DockerClient | None = None,
+    warm_name: str | None = None,
+    warm_up: str | None = None,
+    **kwargs: Any,
+) -> Plan:
+    """Get the caches ready for a container that you start yourself, with the same `kwargs`.
+
+    Raises WarmcontainerError if they cannot be set up.
+    """
+    client = client or sdk.connect(endpoint.locate())
+    with contextlib.ExitStack() as held, sdk.explained():
+        return _ready(
+            held, client, _setup(client, image, warm_name, warm_up), image, command, kwargs
+        )
+
+
+def _reference(image: str | SdkImage) -> str:
+    return image if isinstance(image, str) else next(iter(image.tags), str(image.id))
+
+
+def _setup(
+    client: docker.DockerClient, image: str | SdkImage, name: str | None, warm_up: str | None
+) -> Setup:
+    options = {"--warm-name": name, "--warm-up": warm_up}
+    flags = [Flag(flag, value) for flag, value in options.items() if value is not None]
+    store = Store.locate()
+    engine = sdk.SdkEngine(client, endpoint.find_cli())
+    return Setup(store, engine, config_files.load(store, _reference(image), flags))
+
+
+def _ready(
+    held: contextlib.ExitStack,
+    client: docker.DockerClient,
+    setup: Setup,
+    image: str | SdkImage,
+    command: str | list[str] | None,
+    kwargs: Mapping[str, Any],
+) -> Plan:
+    def run_warm_up(planned: Planned, warm_up: WarmUp) -> int:
+        like = {key: value for key, value in kwargs.items() if key not in _IDENTITY}
+        if warm_up.entrypoint is not None:
+            like["entrypoint"] = [warm_up.entrypoint]
+        with scratch(setup.store, setup.engine) as space:
+            like = _public(planned).apply(**like, labels=dict(space.labels))
+            container = client.containers.create(image, list(warm_up.command), **like)
+            try:
+                container.start()
+            except docker.errors.APIError as error:
+                _log.warning("the warm-up did not start: %s", error.explanation)
+                return 125
+            return int(container.wait()["StatusCode"])
+
+    exact = image if isinstance(image, str) else str(image.id)
+    found = setup.open().engine.image(exact)
+    if found is None:
+        client.images.pull(exact, platform=kwargs.get("platform"))
+        found = setup.engine.image(exact)
+    if found is None:
+        raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
+    planned = plan_for(
+        setup, sdk_arguments.container_from(_reference(image), command, kwargs), found
+    )
+    # The container may well outlive this call, so the engine is asked whether it still runs.
+    ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
+    return _public(ready.planned)
+
+
+def _public(planned: Planned) -> Plan:
+    mode = "rw,z" if planned.info.selinux else "rw"
+    return Plan(
+        dict(planned.plan.environment),
+        {source: {"bind": target, "mode": mode} for target, source in planned.sources().items()},
+        planned.plan.warnings,
+    )
+
+
+def _say(text: str) -> None:
+    if text.startswith("warning: "):
+        _log.warning("%s", text.removeprefix("warning: "))
+    else:
+        _log.info("%s", text)

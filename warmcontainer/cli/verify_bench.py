@@ -1,0 +1,71 @@
+"""`verify` and `bench`."""
+
+from typing import Annotated
+
+import typer
+
+from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.progress import bar
+from warmcontainer.cli.tables import AsJson, print_json
+from warmcontainer.text.printable import printable
+
+
+def verify(ctx: typer.Context, warm_name: WarmName = None, as_json: AsJson = False) -> None:
+    """Run a workload with the driver's JIT disabled, and check that no cache gains an entry.
+
+    Exits with 0 if it is warm, 1 for a miss, and 3 if the workload fails whatever the cache.
+    """
+    from warmcontainer.launch import verify as command
+    from warmcontainer.prepare.setup import Setup
+
+    args = run_args(ctx)
+    result = command.verify(Setup.load(args), args, say)
+    if as_json:
+        misses = [miss._asdict() for miss in result.misses]
+        print_json({"verdict": result.verdict, "status": result.status, "misses": misses})
+    elif result.verdict == command.WARM:
+        held = f"entries in {', '.join(result.filled)}" if result.filled else "no entries to use"
+        print(f"warm: the workload compiled nothing ({held})")
+    elif result.verdict == command.WORKLOAD_FAILED:
+        print(f"the workload fails anyway (status {result.status}), whatever the cache holds")
+    else:
+        for kind, reason in result.misses:
+            print(printable(f"miss: the {kind} cache: {reason}"))
+    raise typer.Exit({command.WARM: 0, command.MISS: 1, command.WORKLOAD_FAILED: 3}[result.verdict])
+
+
+def bench(
+    ctx: typer.Context,
+    warm_up: WarmUp = None,
+    repeat: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Take the median of N starts.")
+    ] = 3,
+    as_json: AsJson = False,
+) -> None:
+    """Time plain `docker run`, a first start and a warm start. Your own cache is not touched."""
+    from warmcontainer.launch import bench as command
+    from warmcontainer.prepare.setup import Setup
+
+    args = run_args(ctx)
+    timings = command.bench(Setup.load(args), args, repeat, say)
+    if as_json:
+        print_json(
+            {
+                "plain_seconds": timings.plain_s,
+                "first_seconds": timings.first_s,
+                "warm_seconds": timings.warm_s,
+                "first_speedup": timings.plain_s / timings.first_s,
+                "warm_speedup": timings.plain_s / timings.warm_s,
+                "cache_helps": timings.helps,
+            }
+        )
+        return
+    for label, seconds in zip(("docker run", "first start", "warm start"), timings, strict=True):
+        drawn = bar(seconds / max(timings), 40)
+        print(f"{label:<12} {drawn} {seconds:8.2f} s  {timings.plain_s / seconds:6.1f}x")
+    if not timings.helps:
+        print(
+            "A warm start is no faster: the time goes somewhere that no cache reaches.\n"
+            "`warmcontainer doctor --log` finds the pauses in a start-up log."
+        )

@@ -1,0 +1,123 @@
+"""Find the config files, and decide how far to believe a project's."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from warmcontainer import __version__
+from warmcontainer.config import settings
+from warmcontainer.config.settings import SETTINGS, Layer, Settings
+from warmcontainer.errors import InputError
+from warmcontainer.planner.keys import digest
+from warmcontainer.planner.run_args import Flag
+from warmcontainer.store.paths import user_folder
+from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.text import text_files
+
+MAX_BYTES = 1 << 20
+_NAMES = ("warmcontainer.yaml", "warmcontainer.yml")
+
+
+def load(store: Store, image: str = "", flags: Iterable[Flag] = ()) -> Settings:
+    """Flags beat the environment, which beats the project's file, which beats the user's."""
+    layers = [*settings.flag_layers(flags), *settings.environment_layers(os.environ)]
+    warnings = []
+    for path, is_users_own in _files().items():
+        data = text_files.read_bytes(path, MAX_BYTES)
+        found = settings.file_layers(path, _document(store, data, path), image)
+        held_back = sorted({k for layer in found for k in layer.values if not SETTINGS[k].harmless})
+        if held_back and not is_users_own and not _is_trusted(path, data):
+            found = [
+                Layer(source, {k: v for k, v in values.items() if k not in held_back})
+                for source, values in found
+            ]
+            warnings.append(
+                f"ignoring {', '.join(held_back)} in {path}, which you have not trusted as it is "
+                "now; read it, then run `warmcontainer config trust`"
+            )
+        layers += found
+    return Settings(layers, warnings)
+
+
+def image_patterns(store: Store) -> list[str]:
+    """The names of the files' per-image sections."""
+    documents = (_document(store, text_files.read_bytes(p, MAX_BYTES), p) for p in _files())
+    return list(dict.fromkeys(name for found in documents for name in found.get("images", {})))
+
+
+def _files() -> dict[str, bool]:
+    """The strongest first, and for each whether the user put it there or named it."""
+    named = os.environ.get("WARMCONTAINER_CONFIG")
+    found = [(named or project_file(), bool(named)), (user_file(), True)]
+    return {path: is_users_own for path, is_users_own in found if path}
+
+
+def project_file() -> str | None:
+    """The nearest one, in the working folder or above it."""
+    return next(filter(os.path.isfile, _project_places()), None)
+
+
+def user_file() -> str | None:
+    return next(filter(os.path.isfile, _user_places()), None)
+
+
+def possible_files() -> list[str]:
+    """Every path whose presence or content `load` depends on."""
+    found = list(_files())
+    return [*found, *map(_trust_path, found), *_project_places(), *_user_places()]
+
+
+def _project_places() -> Iterator[str]:
+    with contextlib.suppress(OSError):  # The working folder may be gone.
+        names = os.getcwd().rstrip("/").split("/")
+        for depth in range(len(names), 0, -1):
+            yield from ("/".join([*names[:depth], name]) for name in _NAMES)
+
+
+def _user_places() -> list[str]:
+    return [os.path.join(_config_folder(), name) for name in _NAMES if _config_folder()]
+
+
+def trust(store: Store, path: str) -> None:
+    """Accept this file's present content. Any change to it needs trusting again."""
+    data = text_files.read_bytes(path, MAX_BYTES)
+    _document(store, data, path)
+    if not _config_folder():
+        raise InputError(
+            "this user has no home folder to record the trust in",
+            fix=f"set WARMCONTAINER_CONFIG={path} instead",
+        )
+    os.makedirs(os.path.dirname(_trust_path(path)), 0o700, exist_ok=True)
+    write_json(_trust_path(path), _trust_record(path, data))
+
+
+def _config_folder() -> str:
+    base = user_folder("XDG_CONFIG_HOME", ".config")
+    return base and os.path.join(base, "warmcontainer")
+
+
+def _trust_path(path: str) -> str:
+    return os.path.join(_config_folder(), "trusted", digest(os.path.abspath(path)))
+
+
+def _trust_record(path: str, data: bytes) -> dict[str, Any]:
+    return {"version": 1, "path": os.path.abspath(path), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+def _is_trusted(path: str, data: bytes) -> bool:
+    return bool(_config_folder()) and read_json(_trust_path(path)) == _trust_record(path, data)
+
+
+def _document(store: Store, data: bytes, path: str) -> dict[str, Any]:
+    """Remembered by content, because importing the YAML parser would slow every start."""
+    key = f"config-{__version__}-{hashlib.sha256(data).hexdigest()}"
+    memo = store.recall(key)
+    if isinstance(memo, dict) and memo.get("check") == digest(memo.get("document")):
+        return dict(memo["document"])
+    from warmcontainer.config.schema import read_document
+
+    document = read_document(data, path)
+    store.remember(key, {"document": document, "check": digest(document)})
+    return document

@@ -1,0 +1,172 @@
+"""Every setting, how its text is read, and which source wins."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from warmcontainer.errors import UsageError
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import split_reference
+from warmcontainer.planner.kinds import Kind
+from warmcontainer.planner.run_args import Flag
+from warmcontainer.text.units import parse_size
+from warmcontainer.text.warm_up_command import parse_warm_up
+
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def read_switch(text: str) -> bool:
+    if text.strip().lower() not in _YES + _NO:
+        raise ValueError(f"{text!r} is not true or false")
+    return text.strip().lower() in _YES
+
+
+def _read_count(text: str) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,6}\s*", text):
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _read_name(text: str) -> str:
+    if len(text) > 255 or not text.isprintable():
+        raise ValueError(f"{text!r} is not one line of at most 255 characters")
+    return text.strip()
+
+
+def _read_command(text: str) -> str:
+    if text.strip():
+        parse_warm_up(text)
+    return text.strip()
+
+
+def _read_engine(text: str) -> str:
+    if text.strip().lower() not in ("auto", "docker", "podman"):
+        raise ValueError(f"{text!r} is not auto, docker or podman")
+    return text.strip().lower()
+
+
+def read_kind_names(text: str) -> list[str]:
+    return text.lower().replace("_", "-").replace(",", " ").split()
+
+
+class Setting(NamedTuple):
+    read: Callable[[str], Any] | None
+    """From text, raising ValueError. None for a setting that only a file can give."""
+    default: Any
+    flag: str = ""
+    per_image: bool = True
+    harmless: bool = False
+    """Whether a project file may set it before the user has trusted that file."""
+
+
+SETTINGS = {
+    "name": Setting(_read_name, "", "--warm-name"),
+    "warm_up": Setting(_read_command, "", "--warm-up"),
+    "from": Setting(_read_name, "", "--warm-from"),
+    "precompile": Setting(read_switch, True, "--warm-precompile", harmless=True),
+    "jobs": Setting(_read_count, 0, "--warm-jobs", harmless=True),
+    "split": Setting(read_switch, True, harmless=True),
+    "strict": Setting(read_switch, False, "--warm-strict"),
+    "quiet": Setting(read_switch, False, "--warm-quiet", harmless=True),
+    "enable": Setting(read_kind_names, []),
+    "disable": Setting(read_kind_names, [], harmless=True),
+    "kinds": Setting(None, {}),
+    "max_size": Setting(parse_size, 50 << 30, per_image=False),
+    "engine": Setting(_read_engine, "auto", per_image=False),
+}
+
+# The options of `run`, and whether each takes a value.
+RUN_OPTIONS = {s.flag: s.read is not read_switch for s in SETTINGS.values() if s.flag} | {
+    "--warm-no-precompile": False,
+    "--warm-cold": False,
+    "--warm-dry-run": False,
+}
+
+
+class Layer(NamedTuple):
+    source: str
+    values: Mapping[str, Any]
+
+
+class Settings(NamedTuple):
+    layers: Sequence[Layer] = ()
+    """The strongest first."""
+    warnings: Sequence[str] = ()
+
+    def get(self, key: str) -> Any:
+        return self.with_source(key)[0]
+
+    def with_source(self, key: str) -> tuple[Any, str]:
+        found = ((layer.values[key], layer.source) for layer in self.layers if key in layer.values)
+        return next(found, (SETTINGS[key].default, "default"))
+
+    def kinds(self) -> tuple[Kind, ...]:
+        custom: dict[str, Kind] = {}
+        for layer in reversed(self.layers):
+            for name, row in layer.values.get("kinds", {}).items():
+                scope = kinds.TAG if row.get("self_keyed") else kinds.IMAGE
+                custom[name] = Kind(name, row["variable"], scope)
+        known = [*(kind.name for kind in kinds.KINDS), *custom]
+        for key in ("enable", "disable"):
+            names, source = self.with_source(key)
+            for name in sorted(set(names) - set(known)):
+                raise UsageError(
+                    f"{source}: {key} names the unknown cache kind {name!r}",
+                    fix=f"did you mean {nearest(name, known)!r}?",
+                )
+        return kinds.select(self.get("enable"), self.get("disable"), custom.values())
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return get_close_matches(word[:100], list(known), n=1, cutoff=0)[0]
+
+
+def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
+    keys = {setting.flag: key for key, setting in SETTINGS.items()}
+    layers = []
+    for name, value in flags:
+        text = "true" if value is None else value
+        if name == "--warm-no-precompile":
+            layers.append(Layer(name, {"precompile": not _read("precompile", text, name)}))
+        elif name in keys:
+            layers.append(Layer(name, {keys[name]: _read(keys[name], text, name)}))
+    return layers[::-1]
+
+
+def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
+    variables = {f"WARMCONTAINER_{key.upper()}": key for key, s in SETTINGS.items() if s.read}
+    return [
+        Layer(variable, {key: _read(key, environ[variable], variable)})
+        for variable, key in variables.items()
+        if environ.get(variable)
+    ]
+
+
+def file_layers(path: str, document: Mapping[str, Any], image: str) -> list[Layer]:
+    """The sections of a checked config file that apply to `image`; the closest match first."""
+    sections = document.get("images", {})
+    matching = [pattern for pattern in sections if image and _matches(pattern, image)]
+    matching.sort(key=lambda pattern: -len(pattern.replace("*", "")))
+    return [
+        *(Layer(f"{path} (images: {pattern})", sections[pattern]) for pattern in matching),
+        Layer(path, {key: value for key, value in document.items() if key in SETTINGS}),
+    ]
+
+
+def _matches(pattern: str, image: str) -> bool:
+    repository, tag = split_reference(image)
+    wanted_repository, wanted_tag = split_reference(pattern)
+    any_tag = wanted_tag == "latest" and not pattern.endswith(":latest")
+    return fnmatchcase(repository, wanted_repository) and (any_tag or fnmatchcase(tag, wanted_tag))
+
+
+def _read(key: str, text: str, source: str) -> Any:
+    read = SETTINGS[key].read
+    assert read
+    try:
+        return read(text)
+    except ValueError as error:
+        raise UsageError(f"{source}: {error}", fix="correct that value") from error

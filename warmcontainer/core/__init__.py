@@ -1,1 +1,0 @@
-"""Pure decisions over frozen records."""

@@ -1,0 +1,113 @@
+"""The verdict on a whole image or folder for one GPU, and what compiling it would cost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warmcontainer.cuda import compatibility
+from warmcontainer.cuda.compatibility import (
+    CANNOT_RUN,
+    JIT,
+    PTX_BYTES_PER_CORE_SECOND,
+    VERDICTS,
+    Judgement,
+)
+from warmcontainer.cuda.inventory import Inventory
+from warmcontainer.cuda.library_choice import likely_libraries
+
+# Measured with cuBLAS 10.1.
+CACHE_BYTES_PER_PTX_BYTE = 1.6
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is examined: an image with its configuration, or a path."""
+
+    kind: str
+    """`image` or `path`."""
+    name: str
+    inventory: Inventory
+    image_id: str = ""
+    command: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    workdir: str = "/"
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPU that it is to run on."""
+
+    arch: int
+    driver_cuda: tuple[int, ...] = ()
+    """The newest CUDA version that the driver supports; () if unknown."""
+    gpu_count: int = 0
+    """In the whole host; 0 if unknown."""
+    driver: str = ""
+    """Its version; empty if unknown."""
+
+
+class Estimate(NamedTuple):
+    ptx_bytes: int
+    core_seconds: float
+    cache_bytes: int
+
+    @property
+    def is_slight(self) -> bool:
+        return self.core_seconds < 1
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    subject: Subject
+    target: Target
+    counted: tuple[Judgement, ...]
+    """The libraries behind the verdict, worst first."""
+    others: tuple[Judgement, ...]
+    """Those that neither the command nor a framework is known to load."""
+
+    @property
+    def verdict(self) -> str:
+        return compatibility.worst(map(self.verdict_of, self.counted))
+
+    @property
+    def estimate(self) -> Estimate:
+        ptx_bytes = sum(map(all_ptx_bytes, self.with_verdict(JIT)))
+        return Estimate(
+            ptx_bytes,
+            ptx_bytes / PTX_BYTES_PER_CORE_SECOND,
+            round(ptx_bytes * CACHE_BYTES_PER_PTX_BYTE),
+        )
+
+    def with_verdict(self, verdict: str) -> list[Judgement]:
+        return [judgement for judgement in self.counted if self.verdict_of(judgement) == verdict]
+
+    def is_too_new(self, judgement: Judgement) -> bool:
+        return () < self.target.driver_cuda < judgement.needs_cuda
+
+    def verdict_of(self, judgement: Judgement) -> str:
+        # A driver that the image carries may well be new enough.
+        if self.is_too_new(judgement) and not self.subject.inventory.compat_drivers:
+            return CANNOT_RUN
+        return judgement.verdict
+
+
+def all_ptx_bytes(judgement: Judgement) -> int:
+    return judgement.modules.ptx_bytes + judgement.relocatable.ptx_bytes
+
+
+def diagnose(subject: Subject, target: Target) -> Diagnosis:
+    """Images hold libraries that nothing loads, so all count only where none is known to."""
+    inventory = subject.inventory
+    likely = likely_libraries(inventory, subject.command, subject.env, subject.workdir)
+    paths = {library.path for library in likely or inventory.libraries}
+    judgements = sorted(
+        (compatibility.judge(library, target.arch) for library in inventory.libraries),
+        key=lambda judgement: (-VERDICTS.index(judgement.verdict), -all_ptx_bytes(judgement)),
+    )
+    return Diagnosis(
+        subject,
+        target,
+        counted=tuple(j for j in judgements if j.library.path in paths),
+        others=tuple(j for j in judgements if j.library.path not in paths),
+    )

@@ -1,0 +1,110 @@
+"""`doctor` alone: check the engine, the toolkit, the driver and the store. Changes nothing."""
+
+import glob
+import os
+import shutil
+from typing import Any
+
+from warmcontainer.config import config_files
+from warmcontainer.doctor.findings_host import OK, EngineHealth, Host, StoreHealth
+from warmcontainer.engine import endpoint
+from warmcontainer.engine.client import Engine
+from warmcontainer.errors import EngineError, StoreError
+from warmcontainer.gpu import detect
+from warmcontainer.precompile import split_compile
+from warmcontainer.store import mounts
+from warmcontainer.store.root import Store
+from warmcontainer.system import processes
+
+_ENGINE_TIMEOUT_S = 10
+_TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-ctk")
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+
+
+def check_host() -> Host:
+    engine, details = _engine_health()
+    machine, store = detect.machine(), _store_health()
+    faults = tuple(
+        f"driver {machine.driver} on sm_{arch}: {fault}"
+        for arch in machine.archs
+        if store.path
+        and (fault := split_compile.remembered_fault(Store(store.path), machine, arch))
+    )
+    return Host(engine, _toolkit(details), machine, store, faults)
+
+
+def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
+    try:
+        place = endpoint.locate(_engine_setting())
+    except EngineError as error:
+        return EngineHealth("", "failing", error=error), {}
+    is_local = bool(place.socket_path)
+    try:
+        details = Engine(place).call("GET", "/info", timeout_s=_ENGINE_TIMEOUT_S) or {}
+    except EngineError as error:
+        state = engine_state(error, has_cli=bool(place.cli))
+        return EngineHealth(place.url, state, is_local=is_local, error=error), {}
+    return EngineHealth(place.url, OK, details.get("ServerVersion") or "", is_local), details
+
+
+def _engine_setting() -> str:
+    try:
+        return str(config_files.load(Store.locate(read_only=True)).get("engine"))
+    except StoreError:
+        return "auto"  # The store's own check reports this.
+
+
+def engine_state(error: EngineError, *, has_cli: bool) -> str:
+    match error.__cause__:
+        case PermissionError():
+            return "no-permission"
+        case TimeoutError():
+            return "not-answering"
+        case FileNotFoundError() if not has_cli:
+            return "not-installed"
+        case None:
+            return "failing"
+    return "not-running"
+
+
+def _toolkit(engine_details: dict[str, Any]) -> str:
+    signs = [
+        *map(processes.find_program, _TOOLKIT_PROGRAMS),
+        *(path for folder in _CDI_FOLDERS for path in glob.glob(f"{folder}/nvidia*")),
+        "the engine's nvidia runtime" if "nvidia" in (engine_details.get("Runtimes") or ()) else "",
+    ]
+    return next(filter(None, signs), "")
+
+
+def _store_health() -> StoreHealth:
+    try:
+        store = Store.locate(read_only=True)
+    except StoreError as error:
+        return StoreHealth("", error=error)
+    existing = store.caches_path
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    filesystem = mounts.filesystem_of(existing)
+    reachable = existing == store.caches_path and all(
+        os.stat(path).st_mode & 0o011 for path in (store.root, store.caches_path)
+    )
+    return StoreHealth(
+        store.root,
+        filesystem,
+        mounts.is_network_filesystem(filesystem),
+        shutil.disk_usage(existing).free,
+        is_open_to_others=reachable,
+        error=_store_error(store, existing),
+    )
+
+
+def _store_error(store: Store, existing: str) -> StoreError | None:
+    try:
+        store.check()
+    except StoreError as error:
+        return error
+    if not os.path.isdir(existing):
+        return store.failure(OSError(0, f"{existing} is not a folder"))
+    if not os.access(existing, os.W_OK | os.X_OK):
+        return store.failure(OSError(0, f"{existing} is not writable"))
+    return None

@@ -1,0 +1,54 @@
+"""Findings about the caches that an image has baked in."""
+
+from collections.abc import Iterator, Mapping
+
+from warmcontainer.doctor.findings import INFO, WARNING, Finding
+from warmcontainer.planner import kinds
+from warmcontainer.transfer.bake_label import LABEL, Bake, read_label
+
+
+def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Finding]:
+    """`driver` may be only the first numbers of a version, and is empty if unknown."""
+    try:
+        bakes = read_label(labels)
+    except ValueError as error:
+        yield Finding(
+            "bake-unreadable",
+            INFO,
+            "The image has a baked cache, but which hosts it is for cannot be told.",
+            (f"the label {LABEL} cannot be read: {error}",),
+            "Upgrade warmcontainer, or bake the base image again.",
+        )
+        return
+    host = f"sm_{arch} with driver {driver}" if driver else f"sm_{arch}"
+    if fitting := [bake for bake in bakes if _fits(bake, f"sm_{arch}", driver)]:
+        yield Finding(
+            "bake-fits",
+            INFO,
+            f"The baked cache fits {host}"
+            + ("." if driver else ", where the driver is the one named here."),
+            tuple(map(_describe, fitting)),
+            f"Nothing. With --read-only, add -v {kinds.ROOT}, or the driver ignores the cache.",
+            cache_helps=True,
+        )
+    elif bakes:
+        yield Finding(
+            "bake-does-not-fit",
+            WARNING,
+            f"The baked cache is not for {host}, so the image starts cold there.",
+            tuple(map(_describe, bakes)),
+            "Run `warmcontainer bake` on this image on such a host; it adds to what is there.",
+            cache_helps=True,
+        )
+
+
+def _fits(bake: Bake, arch: str, driver: str) -> bool:
+    return arch in bake.arch.split("+") and (
+        not driver or f"{bake.driver}.".startswith(f"{driver}.")
+    )
+
+
+def _describe(bake: Bake) -> str:
+    host = f"{bake.arch}, driver {bake.driver}" if bake.arch else "a host with no GPU"
+    only = f"; run it only on {bake.hardware}" if bake.hardware else ""
+    return f"{', '.join(bake.kinds)} for {host}, baked onto {bake.base}{only}"

@@ -1,0 +1,155 @@
+"""Findings about the host itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from warmcontainer.doctor import findings
+from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding
+from warmcontainer.errors import WarmcontainerError
+from warmcontainer.planner.facts import Machine
+from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
+from warmcontainer.text.units import format_size
+
+OK = "ok"
+
+
+@dataclass(frozen=True)
+class EngineHealth:
+    url: str
+    state: str
+    """`ok`, `not-installed`, `not-running`, `no-permission`, `not-answering` or `failing`."""
+    version: str = ""
+    is_local: bool = True
+    error: WarmcontainerError | None = None
+
+
+@dataclass(frozen=True)
+class StoreHealth:
+    path: str
+    filesystem: str = ""
+    is_on_network: bool = False
+    free_bytes: int | None = None
+    is_open_to_others: bool = False
+    error: WarmcontainerError | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    engine: EngineHealth
+    toolkit: str
+    """The sign that the NVIDIA Container Toolkit is installed; empty if there is none."""
+    machine: Machine
+    store: StoreHealth
+    split_faults: tuple[str, ...] = ()
+    """For each architecture on which the driver failed the trial of split compiles, how."""
+
+
+def host_findings(host: Host) -> tuple[Finding, ...]:
+    found = [*_engine(host), *_gpus(host.machine), *_store(host.store), *_precompiling(host)]
+    return findings.worst_first(found)
+
+
+def _precompiling(host: Host) -> Iterator[Finding]:
+    if host.split_faults:
+        yield Finding(
+            "split-compile-off",
+            INFO,
+            "This driver cannot compile one module on several cores for the cache, so a first "
+            "start takes at least as long as its largest module.",
+            host.split_faults,
+            "Nothing: modules are compiled plainly, and the next driver is tried afresh.",
+        )
+
+
+def _sentence(text: str) -> str:
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def _from_error(code: str, summary: str, error: WarmcontainerError) -> Finding:
+    return Finding(code, ERROR, summary, (error.problem,), _sentence(error.fix))
+
+
+def _engine(host: Host) -> Iterator[Finding]:
+    engine = host.engine
+    if engine.error:
+        yield _from_error(f"engine-{engine.state}", "No container can start.", engine.error)
+    if not engine.is_local:
+        yield Finding(
+            "engine-remote",
+            WARNING,
+            "The engine runs elsewhere, so the driver and GPUs listed here may not be its own.",
+            (engine.url,),
+            "Run `warmcontainer doctor` on the engine's host.",
+        )
+    elif not host.toolkit:
+        yield Finding(
+            "toolkit-missing",
+            ERROR if host.machine.gpus else WARNING,
+            "The NVIDIA Container Toolkit is not installed, so `--gpus` fails.",
+            ("no nvidia runtime in the engine, no toolkit program and no CDI specification",),
+            "Install nvidia-container-toolkit, run `sudo nvidia-ctk runtime configure`, and "
+            "restart the engine.",
+        )
+
+
+def _gpus(machine: Machine) -> Iterator[Finding]:
+    if machine.gpu_problem:
+        yield Finding(
+            "driver-failing",
+            ERROR,
+            "The NVIDIA driver does not answer properly.",
+            (machine.gpu_problem,),
+            "Check `nvidia-smi`. After a driver upgrade, reboot.",
+        )
+    elif not machine.gpus:
+        yield Finding(
+            "no-gpu" if machine.driver else "driver-missing",
+            WARNING,
+            "This host has no usable GPU. Compile caches for the CPU still work.",
+            (f"driver {machine.driver} lists no GPU" if machine.driver else "no NVIDIA driver",),
+            "If there is a GPU, install its driver and check `nvidia-smi`. To ask about another "
+            "host's GPU, use `warmcontainer doctor IMAGE --arch H100`.",
+        )
+    if off := [f"GPU {n}: {g.name}" for n, g in enumerate(machine.gpus) if g.persistence is False]:
+        yield Finding(
+            "persistence-off",
+            WARNING,
+            "Persistence mode is off, so an idle GPU is set up again for each container. That "
+            "takes seconds.",
+            tuple(off),
+            "Start nvidia-persistenced, or run `sudo nvidia-smi -pm 1`.",
+            cache_helps=False,
+        )
+    if len(machine.gpus) > 1:
+        yield findings.several_gpus(len(machine.gpus))
+
+
+def _store(store: StoreHealth) -> Iterator[Finding]:
+    if store.error:
+        yield _from_error("store-unusable", "No cache can be kept.", store.error)
+    if store.is_on_network:
+        yield Finding(
+            "store-on-network",
+            WARNING,
+            "The store is on a network filesystem. Compile caches rely on local locks and "
+            "renames, and sharing one between hosts has given wrong results.",
+            (f"{store.path}: {store.filesystem}",),
+            "Set WARMCONTAINER_HOME to a local disk, and move caches between hosts as copies.",
+        )
+    if store.free_bytes is not None and store.free_bytes < DRIVER_MAX_BYTES:
+        yield Finding(
+            "store-low-space",
+            WARNING,
+            f"One image's driver cache can take {format_size(DRIVER_MAX_BYTES)}, and the store "
+            "has less room than that.",
+            (f"{store.path}: {format_size(store.free_bytes)} free",),
+            "Free some space, or set WARMCONTAINER_HOME to a larger disk.",
+        )
+    if store.is_open_to_others:
+        yield Finding(
+            "store-exposed",
+            WARNING,
+            "Other users of this host can reach the caches, and so run code in your containers.",
+            (store.path,),
+            "Run `chmod 700` on that folder.",
+        )

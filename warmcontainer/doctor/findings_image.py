@@ -1,0 +1,281 @@
+"""Findings about an image or a path. To add one, write a check and list it in `_CHECKS`."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+
+from warmcontainer.cuda import old_math
+from warmcontainer.cuda.architectures import format_architecture
+from warmcontainer.cuda.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
+from warmcontainer.cuda.frameworks import describe
+from warmcontainer.doctor import findings, findings_bake
+from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
+from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding, counted
+from warmcontainer.doctor.native_releases import first_cudnn, lasting_fix
+from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
+from warmcontainer.planner.plan import driver_cache_defeat
+from warmcontainer.text.units import format_duration, format_size, version_tuple
+
+_DRIVER_DEFAULT_LIMIT_BYTES = 1 << 30
+
+
+def image_findings(diagnosis: Diagnosis) -> tuple[Finding, ...]:
+    return findings.worst_first(finding for check in _CHECKS for finding in check(diagnosis))
+
+
+def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
+    name = format_architecture(diagnosis.target.arch)
+    fix = lasting_fix(diagnosis.subject.inventory.frameworks, diagnosis.target.arch)
+    if broken := [j for j in diagnosis.counted if j.verdict == CANNOT_RUN]:
+        yield Finding(
+            "no-kernel-image",
+            ERROR,
+            f"There is neither native code nor usable PTX for {name}, so kernels fail with "
+            '"no kernel image is available". A cache cannot help.',
+            tuple(f"{j.library.path}: {_built_for(j)}" for j in broken),
+            fix,
+            cache_helps=False,
+        )
+    if partial := [j for j in diagnosis.counted if j.missing and j.verdict != CANNOT_RUN]:
+        yield Finding(
+            "kernels-missing",
+            WARNING,
+            f"Some modules that were built for many GPUs have no code for {name}. An operation "
+            'that needs one fails with "no kernel image is available".',
+            tuple(f"{j.library.path}: {counted(j.missing, 'module')}" for j in partial),
+            fix,
+            cache_helps=False,
+        )
+
+
+def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if too_new := list(filter(diagnosis.is_too_new, diagnosis.counted)):
+        needed = _dotted(max(j.needs_cuda for j in too_new))
+        has_own_driver = bool(diagnosis.subject.inventory.compat_drivers)
+        yield Finding(
+            "ptx-too-new",
+            WARNING if has_own_driver else ERROR,
+            f"The PTX is newer than the driver, which supports CUDA "
+            f"{_dotted(diagnosis.target.driver_cuda)} and cannot compile it. A cache cannot help."
+            + (" It runs only if the image's own libcuda is used." if has_own_driver else ""),
+            tuple(f"{j.library.path}: needs CUDA {_dotted(j.needs_cuda)}" for j in too_new),
+            f"Upgrade the host's driver to one for CUDA {needed} or later, or use a build with "
+            f"native code for {format_architecture(diagnosis.target.arch)}.",
+            cache_helps=False,
+        )
+
+
+def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
+    compiled = diagnosis.with_verdict(JIT)
+    if not compiled:
+        return
+    subject, estimate = diagnosis.subject, diagnosis.estimate
+    image = shlex.quote(subject.name) if subject.kind == "image" else "IMAGE"
+    modules = sum(j.modules.jit + j.relocatable.jit for j in compiled)
+    yield Finding(
+        "jit-compile",
+        INFO if estimate.is_slight else WARNING,
+        "The driver compiles PTX on one core at start, and every new container does it again.",
+        (
+            f"{format_size(estimate.ptx_bytes)} of PTX in {counted(modules, 'module')}",
+            f"estimate, if all of it is loaded: {format_duration(estimate.core_seconds)} "
+            f"on one core, and a cache of {format_size(estimate.cache_bytes)}",
+        ),
+        f"Use `warmcontainer run` in place of `docker run`, which keeps the result. "
+        f"`warmcontainer warm {image}` compiles it beforehand, on every core.",
+        cache_helps=True,
+    )
+    installed = [describe(*item) for item in subject.inventory.frameworks.items()]
+    yield Finding(
+        "no-native-code",
+        INFO,
+        f"The lasting fix is native code for {format_architecture(diagnosis.target.arch)}.",
+        (*installed, *(f"{j.library.path}: {_built_for(j)}" for j in compiled)),
+        lasting_fix(subject.inventory.frameworks, diagnosis.target.arch),
+    )
+    if linked := [j for j in compiled if j.relocatable.jit]:
+        yield Finding(
+            "relocatable-code",
+            INFO,
+            "Code built with `-rdc` is cached part by part, and linked again at every start.",
+            tuple(
+                f"{j.library.path}: {format_size(j.relocatable.ptx_bytes)} of PTX" for j in linked
+            ),
+            f"`warmcontainer warm {image}` compiles the parts with the rest.",
+            cache_helps=True,
+        )
+
+
+def _baked(diagnosis: Diagnosis) -> Iterator[Finding]:
+    target = diagnosis.target
+    return findings_bake.findings(diagnosis.subject.labels, target.arch, target.driver)
+
+
+def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
+    env = diagnosis.subject.env
+    if defeat := driver_cache_defeat(env):
+        yield Finding(
+            "cache-disabled",
+            WARNING,
+            "The image's environment leaves the driver with no cache, so it compiles at every "
+            "start whatever is mounted.",
+            (defeat,),
+            f"Pass -e CUDA_CACHE_DISABLE=0 -e CUDA_CACHE_MAXSIZE={DRIVER_MAX_BYTES}. The size "
+            "must be a plain number of bytes.",
+        )
+    if "CUDA_CACHE_MAX_SIZE" in env:
+        yield Finding(
+            "cache-variable-misspelled",
+            WARNING,
+            "The driver ignores this variable of the image.",
+            (f"CUDA_CACHE_MAX_SIZE={env['CUDA_CACHE_MAX_SIZE']}",),
+            "Spell it CUDA_CACHE_MAXSIZE.",
+        )
+
+
+def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
+    needed = diagnosis.estimate.cache_bytes
+    if driver_cache_defeat(diagnosis.subject.env):
+        return
+    setting = diagnosis.subject.env.get("CUDA_CACHE_MAXSIZE", "")
+    is_set = bool(setting)
+    limit = min(int(setting), DRIVER_MAX_BYTES) if is_set else _DRIVER_DEFAULT_LIMIT_BYTES
+    if needed <= limit:
+        return
+    source = "the image's CUDA_CACHE_MAXSIZE" if is_set else "the driver's default"
+    fix = f"Pass -e CUDA_CACHE_MAXSIZE={DRIVER_MAX_BYTES}."
+    if needed > DRIVER_MAX_BYTES:
+        fix = (
+            f"The driver keeps {format_size(DRIVER_MAX_BYTES)} at most. Warm only the "
+            "libraries that the workload uses, or move to native code."
+        )
+    elif not is_set:
+        fix = f"{fix} `warmcontainer run` raises the limit by itself."
+    yield Finding(
+        "cache-over-limit",
+        WARNING,
+        "The cache would outgrow the driver's limit, and whatever is evicted is compiled again.",
+        (f"estimate: {format_size(needed)}", f"limit: {format_size(limit)}, {source}"),
+        fix,
+    )
+
+
+def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
+    inventory, arch = diagnosis.subject.inventory, diagnosis.target.arch
+    have, wanted = version_tuple(inventory.cudnn_version), first_cudnn(arch)
+    # A bare 8, from a file name, may be any 8.x.
+    is_older = have and have < version_tuple(wanted)[: len(have)]
+    if is_older or (inventory.old_math and arch >= old_math.FIRST_AFFECTED_ARCH):
+        yield Finding(
+            "old-cudnn",
+            WARNING,
+            f"Its math libraries predate {format_architecture(arch)}. They may give wrong numbers "
+            "or NaNs there, however warm the cache is.",
+            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.old_math,),
+            f"Use an image with cuDNN {wanted} or later, or check results against an older GPU.",
+            cache_helps=False,
+        )
+
+
+def _compat_driver(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if drivers := diagnosis.subject.inventory.compat_drivers:
+        yield Finding(
+            "compat-libcuda",
+            WARNING,
+            "There is a libcuda of its own here. Where it takes the place of the host's, cache "
+            "entries compiled outside the container do not match.",
+            tuple(f"{driver.path}: driver {driver.version}" for driver in drivers),
+            "Warm with the workload itself, `warmcontainer warm IMAGE COMMAND`, and check with "
+            "`warmcontainer verify`.",
+        )
+
+
+def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
+    installed, gpus = diagnosis.subject.inventory.frameworks, diagnosis.target.gpu_count
+    on_gpu = diagnosis.verdict != NO_CUDA
+    searches = diagnosis.subject.env.get("MXNET_CUDNN_AUTOTUNE_DEFAULT") != "0"
+    if "mxnet" in installed and searches:
+        yield findings.convolution_search(describe("mxnet", installed["mxnet"]))
+    if "torch7" in installed:
+        yield findings.expose_fewer_gpus(
+            "Torch7's cutorch and cudnn set up every visible GPU when they are loaded.",
+            "Torch7",
+            *([f"{gpus} GPUs in this host"] if gpus > 1 else []),
+        )
+    elif gpus > 1 and on_gpu:
+        yield findings.several_gpus(gpus)
+    if compilers := [name for name in ("tensorflow", "pytorch", "jax") if name in installed]:
+        yield Finding(
+            "framework-compiles",
+            INFO,
+            "The framework can also compile code while it runs (XLA, Triton, torch.compile), "
+            "which no scan can see.",
+            tuple(describe(name, installed[name]) for name in compilers),
+            "`warmcontainer run` keeps those caches too, where the version has them. "
+            "`warmcontainer bench` shows what they save.",
+            cache_helps=True,
+        )
+    if diagnosis.verdict == NATIVE:
+        name = format_architecture(diagnosis.target.arch)
+        yield findings.steady_state(f"the driver has nothing to compile for {name}")
+
+
+def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != NATIVE]:
+        yield Finding(
+            "other-libraries",
+            INFO,
+            "These are left out of the verdict, because neither the command nor a framework is "
+            "known to load them.",
+            tuple(
+                f"{j.library.path}: {format_size(all_ptx_bytes(j))} of PTX to compile"
+                if diagnosis.verdict_of(j) == JIT
+                else f"{j.library.path}: cannot run"
+                for j in others
+            ),
+            "Nothing, unless the workload opens one of them.",
+        )
+
+
+def _unreadable(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if files := diagnosis.subject.inventory.unreadable:
+        yield Finding(
+            "could-not-read",
+            WARNING,
+            f"The verdict leaves out {counted(len(files), 'file')} that could not be read.",
+            tuple(f"could not read {file.path}: {file.reason}" for file in files),
+            "If the workload uses one of them, check its permissions or install it again.",
+        )
+
+
+def _built_for(judgement: Judgement) -> str:
+    library = judgement.library
+    targets = {
+        (entry.kind, entry.arch, entry.target)
+        for module in library.modules + library.relocatable
+        if not module.is_stub
+        for entry in module.entries
+    }
+    parts = []
+    for kind, title in (("cubin", "native code"), ("ptx", "PTX")):
+        names = [format_architecture(a) + t for k, a, t in sorted(targets) if k == kind]
+        parts.append(f"{title} for {', '.join(names)}" if names else f"no {title}")
+    return "; ".join(parts)
+
+
+def _dotted(version: Iterable[int]) -> str:
+    return ".".join(map(str, version))
+
+
+_CHECKS = (
+    _missing_code,
+    _ptx_too_new,
+    _baked,
+    _jit,
+    _cache_settings,
+    _cache_limit,
+    _old_cudnn,
+    _compat_driver,
+    _frameworks,
+    _other_libraries,
+    _unreadable,
+)

@@ -1,0 +1,251 @@
+"""Read a start-up log: where it fell silent, and which known messages it holds."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from warmcontainer.doctor import findings
+from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding
+from warmcontainer.doctor.log_times import line_times
+from warmcontainer.text.printable import printable, strip_escapes
+from warmcontainer.text.units import format_duration
+
+MIN_STALL_SECONDS = 2
+MAX_STALLS = 10
+# Opening a GPU takes a few seconds with nothing to compile.
+_MIN_BLAMED_SECONDS = 10
+_NEW_RUN_SECONDS = 3600
+_CONTEXT_LINES = 3
+_QUOTED_CHARACTERS = 300
+_QUOTED_MATCHES = 3
+# Logs copied from a web page or a chat have no-break spaces.
+_ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
+
+_KEEP_THE_CACHE = (
+    "Start the container with `warmcontainer run` in place of `docker run`, so that it compiles "
+    "once. `warmcontainer doctor IMAGE` names the libraries and the lasting fix."
+)
+
+
+class _Message(NamedTuple):
+    phrases: tuple[str, ...]
+    """In lower case."""
+    finding: Finding
+    explains_silence: bool = False
+    needs_silence: bool = False
+    """Healthy starts print it too."""
+
+
+_MESSAGES = (
+    _Message(
+        (
+            "adding visible gpu devices",
+            "successfully opened dynamic library libcublas",
+            "successfully opened dynamic library libcudnn",
+            "loaded cudnn version",
+        ),
+        Finding(
+            "tensorflow-jit-pause",
+            WARNING,
+            "TensorFlow paused where it loads its GPU code. That is almost always the driver "
+            "compiling PTX, because a library has no native code for this GPU.",
+            (),
+            _KEEP_THE_CACHE,
+            cache_helps=True,
+        ),
+        explains_silence=True,
+        needs_silence=True,
+    ),
+    _Message(
+        ("jit-compiled from ptx",),
+        Finding(
+            "tensorflow-jit-warning",
+            WARNING,
+            "TensorFlow has no native code for this GPU, so the driver compiles its PTX. It "
+            "prints this warning even when the cache is warm.",
+            (),
+            _KEEP_THE_CACHE,
+            cache_helps=True,
+        ),
+        explains_silence=True,
+    ),
+    _Message(
+        ("running performance tests to find the best convolution",),
+        findings.convolution_search(),
+        explains_silence=True,
+    ),
+    _Message(
+        (
+            "no kernel image",
+            "cuda_error_no_binary_for_gpu",
+            "cudaerrornokernelimagefordevice",
+            "is not compatible with the current pytorch installation",
+        ),
+        Finding(
+            "no-kernel-image",
+            ERROR,
+            "A library has neither native code nor PTX for this GPU, so there is nothing to "
+            "compile or to cache.",
+            (),
+            "`warmcontainer doctor IMAGE` names the library. Install a build of it for this GPU.",
+            cache_helps=False,
+        ),
+    ),
+    _Message(
+        (
+            "unsupported ptx version",
+            "unsupported_ptx_version",
+            "cudaerrorunsupportedptxversion",
+            "compiled with an unsupported toolchain",
+            "unsupported .version",
+        ),
+        Finding(
+            "ptx-too-new",
+            ERROR,
+            "The PTX is newer than the driver, which cannot compile it. A cache cannot help.",
+            (),
+            "Upgrade the host's NVIDIA driver, or use an image built with an older CUDA.",
+            cache_helps=False,
+        ),
+    ),
+    _Message(
+        ("samples/s", "images/s", "img/s", "imgs/s", "examples/s", "tokens/s"),
+        findings.steady_state(),
+    ),
+)
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Stall:
+    seconds: float
+    before: tuple[Line, ...]
+    """Ends with the last line that has a time."""
+    after: tuple[Line, ...]
+    """Starts with the next line that has one."""
+    cause: Finding | None
+
+
+@dataclass(frozen=True)
+class LogReport:
+    lines: int
+    timed_lines: int
+    stalls: tuple[Stall, ...]
+    findings: tuple[Finding, ...]
+
+
+class _Silence(NamedTuple):
+    seconds: float
+    start: int
+    end: int
+
+
+def read_log(text: str) -> LogReport:
+    lines = _split(text)
+    times = line_times(lines)
+    silences = sorted(_silences(times), key=lambda silence: -silence.seconds)
+    causes = {s: _cause(lines, s) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS}
+    stalls = tuple(
+        Stall(
+            silence.seconds,
+            before=_quote(lines, silence.start + 1 - _CONTEXT_LINES, silence.start + 1),
+            after=_quote(lines, silence.end, silence.end + _CONTEXT_LINES),
+            cause=causes.get(silence),
+        )
+        for silence in silences[:MAX_STALLS]
+    )
+    found = [*_known_messages(lines, causes), *_gaps_in_knowledge(stalls, len(lines), len(times))]
+    return LogReport(len(lines), len(times), stalls, findings.worst_first(found))
+
+
+def _split(text: str) -> list[str]:
+    # Among line feeds, a lone carriage return is a progress bar redrawing its line.
+    text = _ODD_SPACE.sub(" ", strip_escapes(text)).replace("\ufeff", "").rstrip()
+    lines = text.split("\n" if "\n" in text else "\r") if text else []
+    return [line.rstrip().replace("\r", " ") for line in lines]
+
+
+def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
+    if not times:
+        return
+    start, latest = times[0]
+    for index, time in times:
+        if (seconds := round(time - latest, 3)) >= MIN_STALL_SECONDS:
+            yield _Silence(seconds, start, index)
+        # Buffered output arrives late with an old time. Only a long way back is another run.
+        if time >= latest or latest - time > _NEW_RUN_SECONDS:
+            start, latest = index, time
+
+
+def _cause(lines: Sequence[str], silence: _Silence) -> Finding | None:
+    said = " ".join(lines[silence.start : silence.end]).lower()
+    for message in _MESSAGES:
+        if message.explains_silence and any(phrase in said for phrase in message.phrases):
+            return message.finding
+    return None
+
+
+def _known_messages(
+    lines: Sequence[str], causes: dict[_Silence, Finding | None]
+) -> Iterator[Finding]:
+    lower = "\n".join(lines).lower()
+    for message in _MESSAGES:
+        evidence = [
+            f"silent for {format_duration(silence.seconds)} after {_cite(lines, silence.start)}"
+            for silence, cause in causes.items()
+            if cause is message.finding
+        ]
+        if not message.needs_silence:
+            evidence = evidence or [_cite(lines, i) for i in _lines_with(lower, message.phrases)]
+        elif lines and any(phrase in lines[-1].lower() for phrase in message.phrases):
+            evidence.append(f"the log ends at {_cite(lines, len(lines) - 1)}")
+        if evidence:
+            yield replace(message.finding, evidence=tuple(evidence[:_QUOTED_MATCHES]))
+    if several := re.search(r"adding visible gpu devices: \d+, \d", lower):
+        yield findings.expose_fewer_gpus(
+            "TensorFlow sets up every GPU that it can see.",
+            _cite(lines, lower.count("\n", 0, several.start())),
+        )
+
+
+def _lines_with(lower: str, phrases: Sequence[str]) -> list[int]:
+    """The first line with each phrase."""
+    positions = (lower.find(phrase) for phrase in phrases)
+    return sorted({lower.count("\n", 0, position) for position in positions if position >= 0})
+
+
+def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) -> Iterator[Finding]:
+    if timed_lines < 2:
+        yield Finding(
+            "no-timestamps",
+            INFO,
+            "The log has too few timestamps to show where the time went.",
+            (f"{timed_lines} of {findings.counted(lines, 'line')} with a time",),
+            "Use `docker logs -t CONTAINER 2>&1 | warmcontainer doctor --log -`.",
+        )
+    if stalls and not stalls[0].cause and stalls[0].seconds >= _MIN_BLAMED_SECONDS:
+        seconds, line = format_duration(stalls[0].seconds), stalls[0].before[-1]
+        yield Finding(
+            "unexplained-stall",
+            INFO,
+            "No known message explains the longest silence. The driver compiles without a word, "
+            "but so do downloads and data loading.",
+            (f"silent for {seconds} after line {line.number}: {line.text}",),
+            "`warmcontainer doctor IMAGE` says whether the driver has anything to compile.",
+        )
+
+
+def _quote(lines: Sequence[str], start: int, end: int) -> tuple[Line, ...]:
+    return tuple(
+        Line(index + 1, printable(lines[index][:_QUOTED_CHARACTERS]))
+        for index in range(max(start, 0), min(end, len(lines)))
+    )
+
+
+def _cite(lines: Sequence[str], index: int) -> str:
+    return f"line {index + 1}: {printable(lines[index][:_QUOTED_CHARACTERS])}"

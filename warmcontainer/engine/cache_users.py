@@ -1,0 +1,64 @@
+"""Which containers have a cache mounted."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmcontainer.engine.client import Engine
+from warmcontainer.errors import EngineError
+from warmcontainer.planner.container import is_within
+from warmcontainer.store import mounts
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
+from warmcontainer.system import locks
+
+# A failed start, or a CLI killed before it, leaves a container "created" for good. `run` holds
+# the cache's lock until its own container has started.
+_AT_REST = ("created", "exited", "stopped", "dead", "removing")
+
+
+class Users(NamedTuple):
+    """Host paths and volume names."""
+
+    running: frozenset[str]
+    stopped: frozenset[str]
+
+    def are_running_on(self, cache: CacheFolder) -> bool:
+        volumes = f"warmcontainer-{cache.folder_name}-"
+        return any(is_within(s, cache.path) or s.startswith(volumes) for s in self.running)
+
+
+def of_engine(engine: Engine) -> Users:
+    running: set[str] = set()
+    stopped: set[str] = set()
+    for container in engine.containers(stopped_too=True):
+        at_rest = container.get("State") in _AT_REST
+        for mount in container.get("Mounts") or ():
+            (stopped if at_rest else running).add(mount.get("Name") or mount.get("Source") or "")
+    return Users(frozenset(running), frozenset(stopped))
+
+
+def find(engine: Engine, store: Store) -> Users:
+    """The kernel also knows other engines' containers, and those that outlive their engine."""
+    users = Users(frozenset(), frozenset())
+    with contextlib.suppress(EngineError):
+        users = of_engine(engine)
+    return users._replace(running=users.running | mounts.mounted_below(store.caches_path))
+
+
+def is_held(cache: CacheFolder) -> bool:
+    """Whether a command is working on the cache, or about to start a container on it."""
+    with contextlib.suppress(OSError):
+        if os.path.exists(cache.lock_path):
+            with locks.holding(cache.lock_path, wait=False) as free:
+                return not free
+    return False
+
+
+@contextlib.contextmanager
+def exclusively(engine: Engine, cache: CacheFolder) -> Iterator[Users | None]:
+    """Keep everyone off an idle cache. Yields None if it is in use."""
+    with locks.holding(cache.lock_path, wait=False) as free:
+        users = find(engine, cache.store) if free else None
+        yield None if users is None or users.are_running_on(cache) else users

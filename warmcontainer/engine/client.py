@@ -1,0 +1,214 @@
+"""A small Engine API client for the steps before `docker run`.
+
+Importing the SDK takes as long as starting a container, so the start-up path cannot use it.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import time
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+from warmcontainer.engine import podman
+from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.errors import EngineError
+from warmcontainer.planner.facts import Image
+from warmcontainer.store.root import Store
+
+TIMEOUT_S = 20
+_INFO_LIFETIME_S = 3600
+_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._/:@")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    """By lower-case name."""
+    body: IO[bytes]
+
+
+class EngineInfo(NamedTuple):
+    local: bool
+    """Whether a path here means the same to the engine."""
+    default_runtime: str = ""
+    rootless: bool = False
+    selinux: bool = False
+
+
+def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
+    """Tell apart not installed, not running, no permission and not answering."""
+    url = endpoint.url
+    if isinstance(error, PermissionError):
+        return EngineError(
+            f"no permission to use the container engine at {url}",
+            fix="add yourself to the docker group and log in again",
+        )
+    if isinstance(error, TimeoutError):
+        return EngineError(
+            f"the container engine at {url} is not answering", fix="check its log, or restart it"
+        )
+    if isinstance(error, FileNotFoundError) and not endpoint.cli:
+        return EngineError(
+            f"Docker is not installed: there is no docker command and no engine at {url}",
+            fix="install Docker or Podman, or set DOCKER_HOST",
+        )
+    return EngineError(
+        f"the container engine at {url} is not running",
+        fix="start it (`sudo systemctl start docker`), or set DOCKER_HOST",
+    )
+
+
+def quote(text: str) -> str:
+    return "".join(chr(b) if b in _PLAIN else f"%{b:02X}" for b in os.fsencode(text))
+
+
+class Engine:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._in_sight = True
+
+    @contextlib.contextmanager
+    def request(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Any = None,
+        timeout_s: float | None = TIMEOUT_S,
+    ) -> Iterator[Reply]:
+        """`body` is JSON, or a tar archive as bytes. The caller judges the status."""
+        target = quote(path) + "?" + "&".join(f"{k}={quote(v)}" for k, v in (query or {}).items())
+        kind = "x-tar" if isinstance(body, bytes) else "json"
+        data = (
+            body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
+        )
+        with contextlib.ExitStack() as stack:
+            try:
+                reply = self._send(stack, method, target, f"application/{kind}", data, timeout_s)
+            except (OSError, ValueError, IndexError) as error:
+                raise unreachable(self.endpoint, error) from error
+            try:
+                yield reply
+            except (ConnectionError, TimeoutError) as error:
+                raise unreachable(self.endpoint, error) from error
+
+    def _send(
+        self,
+        stack: contextlib.ExitStack,
+        method: str,
+        target: str,
+        content_type: str,
+        data: bytes,
+        timeout_s: float | None,
+    ) -> Reply:
+        connection = self._connect(stack)
+        connection.settimeout(timeout_s)
+        # HTTP/1.0 replies are never chunked: the body simply runs to the end of the stream.
+        head = f"{method} {target} HTTP/1.0\r\nHost: docker\r\nContent-Type: {content_type}\r\n"
+        connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
+        stream = stack.enter_context(connection.makefile("rb"))
+        status = int(stream.readline().split()[1])
+        headers = {}
+        while line := stream.readline().decode("latin-1").strip():
+            name, _, value = line.partition(":")
+            headers[name.lower()] = value.strip()
+        return Reply(status, headers, stream)
+
+    def _connect(self, stack: contextlib.ExitStack) -> socket.socket:
+        if path := self.endpoint.socket_path:
+            if podman.is_on_demand(path):
+                podman.ensure_service(self.endpoint.cli, path)
+            connection = stack.enter_context(socket.socket(socket.AF_UNIX))
+            connection.settimeout(TIMEOUT_S)
+            connection.connect(path)
+            if hasattr(socket, "SO_PEERCRED"):
+                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                # Pid 0: we are in a container that was lent the socket of an engine outside it.
+                self._in_sight = struct.unpack("3i", peer)[0] != 0
+            return connection
+        import subprocess
+
+        # The CLI knows the TLS files, SSH options and contexts; this lends us its connection.
+        connection, theirs = socket.socketpair()
+        with theirs:
+            bridge = subprocess.Popen(
+                self.endpoint.command("system", "dial-stdio"),
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+            )
+        stack.callback(bridge.wait)
+        stack.callback(bridge.kill)
+        return stack.enter_context(connection)
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Any = None,
+        timeout_s: float | None = TIMEOUT_S,
+    ) -> Any:
+        """The reply's JSON: {} for an empty reply, and None for what does not exist."""
+        with self.request(method, path, query, body, timeout_s) as reply:
+            text = reply.body.read().decode(errors="replace")
+        if reply.status == 404:
+            return None
+        try:
+            answer = json.loads(text.strip() or "{}")
+        except ValueError:
+            answer = {"message": text.strip()[:200] or "no reason given"}
+            if reply.status < 400:
+                raise unreachable(self.endpoint, ConnectionResetError()) from None
+        if reply.status >= 400:
+            raise EngineError(
+                f"the container engine refused: {answer.get('message', text)}",
+                fix="correct what it names, or see the engine's log",
+            )
+        return answer
+
+    def image(self, reference: str) -> Image | None:
+        details = self.call("GET", f"/images/{reference}/json")
+        return (
+            Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
+        )
+
+    def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
+        query = {"all": str(int(stopped_too)), "filters": json.dumps({"label": [label]})}
+        return list(
+            self.call("GET", "/containers/json", query if label else {"all": query["all"]}) or ()
+        )
+
+    def remove_container(self, container: str) -> None:
+        # It may be removing itself already, which the engine reports as a conflict.
+        with self.request("DELETE", f"/containers/{container}", {"force": "1", "v": "1"}):
+            pass
+
+    def info(self, store: Store) -> EngineInfo:
+        """Remembered for an hour, or until the engine makes a new socket."""
+        identity: list[object] = [self.endpoint.url, os.uname().nodename]
+        path = self.endpoint.socket_path
+        if path and not podman.is_on_demand(path):
+            with contextlib.suppress(OSError):
+                identity.append(os.stat(path).st_ctime_ns)
+        with contextlib.suppress(TypeError, KeyError):
+            memo = store.recall(f"engine-{self.endpoint.url}")
+            if memo["identity"] == identity and abs(time.time() - memo["time"]) < _INFO_LIFETIME_S:
+                return self._as_seen(EngineInfo(*memo["info"]))
+        details = self.call("GET", "/info") or {}
+        security = " ".join(details.get("SecurityOptions") or ())
+        info = EngineInfo(
+            local=bool(path) and details.get("Name") == os.uname().nodename,
+            default_runtime=details.get("DefaultRuntime") or "",
+            rootless="name=rootless" in security,
+            selinux="name=selinux" in security,
+        )
+        memo = {"identity": identity, "time": time.time(), "info": list(info)}
+        store.remember(f"engine-{self.endpoint.url}", memo)
+        return self._as_seen(info)
+
+    def _as_seen(self, info: EngineInfo) -> EngineInfo:
+        return info._replace(local=info.local and self._in_sight)

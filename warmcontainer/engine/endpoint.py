@@ -1,0 +1,72 @@
+"""Which engine the user's CLI would talk to, and which CLI that is."""
+
+import hashlib
+import os
+from typing import NamedTuple
+
+from warmcontainer.engine import podman
+from warmcontainer.errors import EngineError
+from warmcontainer.store.root import read_json
+from warmcontainer.system import processes
+
+_DEFAULT = "unix:///var/run/docker.sock"
+
+
+class Endpoint(NamedTuple):
+    url: str
+    cli: tuple[str, ...]
+    """The words before `run` or `pull`. Empty if no CLI is installed."""
+
+    @property
+    def socket_path(self) -> str | None:
+        return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
+
+    def command(self, *words: str) -> list[str]:
+        """A CLI command. With no CLI, a stand-in takes `run` and `pull` through the SDK."""
+        return [
+            *(self.cli or processes.python_command("warmcontainer.engine.sdk_cli", "main")),
+            *words,
+        ]
+
+
+def find_cli(engine: str = "auto") -> tuple[str, ...]:
+    names = ("docker", "podman") if engine == "auto" else (engine,)
+    return tuple(filter(None, map(processes.find_program, names)))[:1]
+
+
+def locate(engine: str = "auto") -> Endpoint:
+    """`engine` is the setting of that name."""
+    cli = find_cli(engine)
+    if engine == "podman" and not cli:
+        raise EngineError("Podman is not installed", fix="install it, or set `engine` to auto")
+    if cli and podman.is_podman(cli[0]):
+        return Endpoint(podman.api_url(), cli)
+    return Endpoint(os.environ.get("DOCKER_HOST") or _context_url(), cli)
+
+
+def context_files() -> tuple[str, str]:
+    """The CLI's config file, and the description of the context in use."""
+    hashed = hashlib.sha256(os.fsencode(_context_name())).hexdigest()
+    return _in_config("config.json"), _in_config("contexts", "meta", hashed, "meta.json")
+
+
+def _in_config(*names: str) -> str:
+    return os.path.join(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), *names)
+
+
+def _context_name() -> str:
+    config = read_json(_in_config("config.json"))
+    current = config.get("currentContext") if isinstance(config, dict) else None
+    return str(os.environ.get("DOCKER_CONTEXT") or current or "default")
+
+
+def _context_url() -> str:
+    if (name := _context_name()) == "default":
+        return _DEFAULT
+    try:
+        return str(read_json(context_files()[1])["Endpoints"]["docker"]["Host"])
+    except (TypeError, KeyError) as error:
+        raise EngineError(
+            f"the Docker context {name!r} does not exist",
+            fix="choose one from `docker context ls`",
+        ) from error

@@ -1,0 +1,51 @@
+"""Read `--env-file` arguments without taking them away from Docker."""
+
+import os
+import stat
+
+from warmcontainer.errors import InputError
+from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.text import text_files
+
+MAX_BYTES = 16 << 20
+
+
+def rereadable(args: RunArgs) -> RunArgs:
+    """Replace pipes, as in `--env-file <(...)`, by nameless copies that children inherit."""
+    flags = [
+        Flag(flag.name, _copy(flag.value)) if flag.name == "--env-file" and flag.value else flag
+        for flag in args.flags
+    ]
+    return args if tuple(flags) == args.flags else args.with_flags(flags)
+
+
+def _copy(path: str) -> str:
+    try:
+        mode = os.stat(path).st_mode
+    except OSError:
+        return path
+    if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+        return path
+    import tempfile
+
+    # Conda's Python has no `os.memfd_create`.
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with open(path, "rb") as pipe, tempfile.TemporaryFile(dir=folder) as copy:
+        copy.write(pipe.read())
+        fd = os.dup(copy.fileno())
+    os.set_inheritable(fd, True)
+    # By pid, so that our child processes can open it too. `exec` keeps the pid and the descriptor.
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def read_env_files(args: RunArgs) -> list[str]:
+    texts = []
+    for path in args.values("--env-file"):
+        try:
+            texts.append(text_files.read_bytes(os.path.join(".", path), MAX_BYTES).decode())
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"the env file {path} is not UTF-8, the only encoding that Docker reads",
+                fix="save it as UTF-8",
+            ) from error
+    return texts

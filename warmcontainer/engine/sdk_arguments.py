@@ -1,0 +1,161 @@
+"""Translate between `docker run` flags, the SDK's keyword arguments and our own records."""
+
+import csv
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from docker.types import DeviceRequest, Mount
+from docker.utils.ports import build_port_bindings
+
+from warmcontainer.engine.env_files import read_env_files
+from warmcontainer.errors import UsageError
+from warmcontainer.planner import container as containers
+from warmcontainer.planner.container import Container, UserMount, clean_path
+from warmcontainer.planner.run_args import RunArgs, is_true
+
+_TEXTS = {
+    "--name": "name",
+    "--user": "user",
+    "--workdir": "working_dir",
+    "--hostname": "hostname",
+    "--network": "network_mode",
+    "--runtime": "runtime",
+    "--ipc": "ipc_mode",
+    "--shm-size": "shm_size",
+    "--memory": "mem_limit",
+    "--platform": "platform",
+}
+_LISTS = {"--device": "devices", "--cap-add": "cap_add", "--cap-drop": "cap_drop"}
+_SWITCHES = {
+    "--interactive": "stdin_open",
+    "--tty": "tty",
+    "--read-only": "read_only",
+    "--init": "init",
+    "--privileged": "privileged",
+}
+_OTHERS = (
+    *("--env", "--env-file", "--volume", "--mount", "--tmpfs", "--label", "--publish", "--gpus"),
+    *("--entrypoint", "--cpus", "--restart", "--rm", "--detach", "--pull", "--quiet"),
+)
+_SUPPORTED = (*_TEXTS, *_LISTS, *_SWITCHES, *_OTHERS)
+_INSTALL = "install the docker CLI, which takes every flag"
+
+
+def refuse_unsupported(args: RunArgs) -> None:
+    others = [flag.name for flag in args.flags if flag.name not in _SUPPORTED]
+    if others or not args.understood:
+        raise UsageError(
+            f"with no docker CLI installed, {', '.join(others) or 'this flag'} is not supported",
+            fix=f"{_INSTALL}, or keep to {' '.join(sorted(_SUPPORTED))}",
+        )
+    if not args.image:
+        raise UsageError("no image was given", fix="write it after the options")
+
+
+def create_arguments(args: RunArgs) -> dict[str, Any]:
+    """For `containers.create`."""
+    refuse_unsupported(args)
+    wanted = containers.from_args(args, read_env_files(args), os.environ)
+    found: dict[str, Any] = {key: args.last(flag) for flag, key in _TEXTS.items()}
+    found |= {key: args.values(flag) for flag, key in _LISTS.items()}
+    found |= {key: args.is_on(flag) for flag, key in _SWITCHES.items()}
+    policy, _, retries = (args.last("--restart") or "no").partition(":")
+    try:
+        found |= {
+            "detach": args.is_on("--detach"),
+            "environment": dict(wanted.env),
+            "volumes": [
+                os.path.abspath(v) if v.startswith(".") else v for v in args.values("--volume")
+            ],
+            "mounts": [_mount(spec) for spec in args.values("--mount")],
+            "tmpfs": dict(spec.partition(":")[::2] for spec in args.values("--tmpfs")),
+            "labels": dict(label.partition("=")[::2] for label in args.values("--label")),
+            "ports": build_port_bindings(args.values("--publish")),
+            "device_requests": [_gpu_request(spec) for spec in args.values("--gpus")],
+            "entrypoint": None if wanted.entrypoint is None else list(wanted.entrypoint) or [""],
+            "nano_cpus": int(float(args.last("--cpus") or 0) * 1e9),
+            "restart_policy": {"Name": policy, "MaximumRetryCount": int(retries or 0)},
+        }
+    except ValueError as error:
+        raise UsageError(f"cannot read a flag's value: {error}", fix=_INSTALL) from error
+    return {key: value for key, value in found.items() if value}
+
+
+def _mount(spec: str) -> Mount:
+    fields = containers.mount_fields(spec)
+    if others := set(fields) - {"type", "source", "target", "readonly"}:
+        raise ValueError(f"--mount with {', '.join(sorted(others))}")
+    return Mount(
+        fields.get("target") or "",
+        fields.get("source"),
+        fields.get("type") or "volume",  # type: ignore[arg-type]
+        read_only="readonly" in fields and is_true(fields["readonly"]),
+    )
+
+
+def _gpu_request(spec: str) -> DeviceRequest:
+    fields = {}
+    for field in next(csv.reader([spec]), []):
+        name, equals, value = field.partition("=")
+        fields[name if equals else "count"] = value if equals else name
+    if others := set(fields) - {"count", "device", "capabilities", "driver"}:
+        raise ValueError(f"--gpus with {', '.join(sorted(others))}")
+    count = fields.get("count", "0" if "device" in fields else "1")
+    return DeviceRequest(
+        driver=fields.get("driver", ""),
+        count=-1 if count == "all" else int(count),
+        device_ids=re.findall(r"[^,]+", fields.get("device", "")),
+        capabilities=[[*re.findall(r"[^,]+", fields.get("capabilities", "")), "gpu"]],
+    )
+
+
+def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Container:
+    """What a call of `containers.run` asks for."""
+    entrypoint = arguments.get("entrypoint")
+    return Container(
+        image=image,
+        user="" if arguments.get("user") is None else str(arguments["user"]),
+        env=environment_from(arguments),
+        mounts=(
+            *map(containers.parse_volume, binds_from(arguments)),
+            *(
+                UserMount(clean_path(m["Target"]), m.get("Source") or "", bool(m.get("ReadOnly")))
+                for m in arguments.get("mounts") or ()
+            ),
+            *(UserMount(clean_path(path.split(":")[0])) for path in arguments.get("tmpfs") or ()),
+        ),
+        workdir=arguments.get("working_dir") or "",
+        entrypoint=None if entrypoint is None else tuple(filter(None, _words(entrypoint))),
+        command=_words(command),
+        runtime=arguments.get("runtime") or "",
+        asks_for_gpu=bool(arguments.get("device_requests"))
+        or any(containers.is_gpu_device(str(device)) for device in arguments.get("devices") or ()),
+        volumes_from=tuple(arguments.get("volumes_from") or ()),
+    )
+
+
+def environment_from(arguments: Mapping[str, Any]) -> dict[str, str | None]:
+    given = arguments.get("environment") or {}
+    if not isinstance(given, Mapping):
+        given = {line.partition("=")[0]: (line.split("=", 1) + [None])[1] for line in given}  # noqa: RUF005
+    return {
+        name: os.fsdecode(value)
+        if isinstance(value, bytes)
+        else value
+        if value is None
+        else str(value)
+        for name, value in given.items()
+    }
+
+
+def binds_from(arguments: Mapping[str, Any]) -> list[str]:
+    from docker.utils import convert_volume_binds
+
+    return list(convert_volume_binds(arguments.get("volumes") or []))
+
+
+def _words(command: str | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(shlex.split(command) if isinstance(command, str) else command or ())

@@ -1,0 +1,78 @@
+"""Engine volumes, which stand in for the store's folders when the engine is remote."""
+
+import io
+import json
+import os
+from collections.abc import Iterable
+
+from warmcontainer.engine.client import Engine
+from warmcontainer.engine.scratch import idle_container
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import volume_name
+from warmcontainer.planner.plan import CachePlan, Slot
+from warmcontainer.store import driver_cache
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import read_json, write_json
+
+LABEL = "io.warmcontainer.cache"
+
+
+def prepare(engine: Engine, cache: CacheFolder, plan: CachePlan, image_id: str) -> bool:
+    """Create the plan's volumes, writable by any uid. Returns whether any was there already."""
+    filters = json.dumps({"label": [f"{LABEL}={cache.folder_name}"]})
+    listed = (engine.call("GET", "/volumes", {"filters": filters}) or {}).get("Volumes") or ()
+    existing = {volume["Name"] for volume in listed}
+    unready: dict[str, list[Slot]] = {}
+    for target, part in plan.mounts.items():
+        name = volume_name(cache.name, part)
+        if name not in existing:
+            cache.forget(part)
+            labels = {LABEL: cache.folder_name}
+            engine.call("POST", "/volumes/create", body={"Name": name, "Labels": labels})
+        cache.describe(part)
+        slots = [slot for slot in plan.slots if slot.part == part]
+        if read_json(_ready_path(cache, slots)) != [slot.subfolder for slot in slots]:
+            unready[f"{name}:{target}"] = slots
+    if unready:
+        # Creating this container also fills each new volume with what the image has at its path.
+        with idle_container(engine, cache.store, image_id, {"Binds": list(unready)}) as container:
+            archive = _skeleton(slot for slots in unready.values() for slot in slots)
+            engine.call("PUT", f"/containers/{container}/archive", {"path": "/"}, archive)
+        for slots in unready.values():
+            write_json(_ready_path(cache, slots), [slot.subfolder for slot in slots])
+    return any(volume_name(cache.name, part) in existing for part in plan.mounts.values())
+
+
+def sizes(engine: Engine) -> dict[str, int]:
+    listed = (engine.call("GET", "/system/df", {"type": "volume"}, None, 300) or {}).get("Volumes")
+    return {v["Name"]: max(0, (v.get("UsageData") or {}).get("Size", 0)) for v in listed or ()}
+
+
+def remove(engine: Engine, name: str) -> bool:
+    """False if a container, even a stopped one, still has the volume."""
+    with engine.request("DELETE", f"/volumes/{name}", timeout_s=300) as reply:
+        return reply.status in (200, 204, 404)
+
+
+def _ready_path(cache: CacheFolder, slots: list[Slot]) -> str:
+    return os.path.join(cache.part_path(slots[0].part), "volume-folders.json")
+
+
+def _skeleton(slots: Iterable[Slot]) -> bytes:
+    import tarfile
+
+    members: dict[str, bytes | None] = {}
+    for slot in slots:
+        members |= {slot.mount_target: None, slot.path: None}
+        if slot.part.scope == kinds.DRIVER:
+            for folder in driver_cache.FOLDERS:
+                members |= {f"{slot.path}/{folder[0]}": None, f"{slot.path}/{folder}": None}
+            members[f"{slot.path}/{driver_cache.INDEX}"] = driver_cache.index_bytes()
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for path, content in members.items():
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
+            member.mode, member.size = (0o777, 0) if content is None else (0o666, len(content))
+            archive.addfile(member, io.BytesIO(content or b""))
+    return buffer.getvalue()

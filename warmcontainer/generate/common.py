@@ -1,0 +1,148 @@
+"""What `generate compose`, `dockerfile` and `k8s` share: the facts, the plan and the output."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warmcontainer.errors import EngineError, InputError, UsageError
+from warmcontainer.generate import deployment
+from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
+from warmcontainer.planner.container import Container
+from warmcontainer.planner.facts import Image
+from warmcontainer.prepare.plan_container import plan_for
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.scan.shared_scan import inventory_of
+from warmcontainer.store.root import write_atomically
+from warmcontainer.text.templates import Templates
+from warmcontainer.text.warm_up_command import WarmUp, parse_warm_up
+from warmcontainer.transfer import cache_image
+from warmcontainer.workload import profiles
+from warmcontainer.workload.built_in import programs_in
+
+
+class Options(NamedTuple):
+    framework: str
+    cache_image: str
+    tools_image: str
+    templates: Templates
+    say: Say
+
+    def checked(self) -> "Options":
+        if self.framework:
+            profiles.named(self.framework)
+        if self.tools_image:
+            cache_image.parse_reference(self.tools_image)
+        if self.cache_image and not cache_image.parse_reference(self.cache_image)[1]:
+            raise UsageError(
+                f"--cache-image: {self.cache_image} has no tag or digest",
+                fix="give the full name that `warmcontainer cache push` printed",
+            )
+        return self
+
+
+class Target(NamedTuple):
+    """One container that a file is generated for."""
+
+    setup: Setup
+    deployment: Deployment
+    programs: list[str] | None
+    """Which of `profiles.PROGRAMS` it has, or None if that is unknown."""
+    has_shell: bool
+    """Whether the image by itself has one. It is taken to, unless it was seen not to."""
+    knows_framework: bool
+
+    def steps(self, options: Options) -> list[Step]:
+        needs_tools = options.cache_image or not self.has_shell
+        tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
+        script = options.templates.read("prepare.sh")
+        return deployment.steps(self.deployment, script, tools_image, options.cache_image)
+
+
+def target_for_image(container: Container, options: Options, *, rebuilt: bool = False) -> Target:
+    """For the IMAGE argument. `rebuilt` is whether the file is for an image made from it."""
+    cache_image.parse_reference(container.image)
+    pinned = deployment.is_pinned(container.image) and not rebuilt
+    return target_for(container, options, container.image, pinned, must_know=True)
+
+
+def target_for(
+    container: Container, options: Options, reference: str, pinned: bool, *, must_know: bool = False
+) -> Target:
+    """Looks into the image `reference` if the engine has it, and never pulls it."""
+    setup = Setup.load(image=container.image)
+    image, problem = _find_image(setup, reference)
+    if image is None:
+        if must_know and not options.framework:
+            raise EngineError(
+                f"cannot tell the framework of {reference}: {problem}",
+                fix=f"pull or build the image, or give --framework ({', '.join(profiles.NAMES)})",
+            )
+        options.say(
+            f"note: {container.image} was not looked into ({problem}), so it is taken to have "
+            f"{profiles.SHELL} and to set no cache variable of its own"
+        )
+        facts, programs, has_shell = deployment.facts_without_image(container), None, True
+    else:
+        setup.open()
+        if not options.framework or pinned:
+            inventory_of(setup.engine, setup.store, image.id)
+        facts = plan_for(setup, container, image).facts
+        programs = programs_in(setup, facts)
+        alone = programs_in(setup, facts._replace(container=Container(container.image)))
+        has_shell = alone is None or profiles.SHELL in alone
+    chosen = profiles.choose(facts.frameworks, options.framework)
+    planned = deployment.deploy(facts, setup.settings, chosen, pinned)
+    for warning in (*setup.settings.warnings, *planned.plan.warnings):
+        options.say(f"warning: {container.image}: {warning}")
+    return Target(setup, planned, programs, has_shell, bool(image or options.framework))
+
+
+def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
+    try:
+        cache_image.parse_reference(reference)
+        return setup.engine.image(reference), "the engine does not have it"
+    except (EngineError, UsageError) as error:
+        return None, error.problem
+
+
+def command_of(text: str, flag: str) -> WarmUp:
+    try:
+        return parse_warm_up(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}", fix="correct that value") from error
+
+
+def check_output(path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:
+    if path in (None, "-") or not os.path.lexists(path):
+        return
+    if os.path.exists(path) and any(p != "-" and os.path.samefile(p, path) for p in inputs):
+        raise UsageError(
+            f"{path} is one of your own files, and is never changed", fix="give -o another name"
+        )
+    if not force:
+        raise InputError(f"{path} exists already", fix="add --force to replace it")
+
+
+def write_output(text: str, path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:
+    """Always UTF-8, whatever the terminal's encoding is, because the readers of these files are."""
+    check_output(path, force, inputs)
+    if path is None or path == "-":
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+    elif os.path.isfile(path):
+        # The old file stays whole if the disk is full.
+        real_path, mode = os.path.realpath(path), os.stat(path).st_mode
+        write_atomically(real_path, text.encode())
+        os.chmod(real_path, mode & 0o777)
+    else:
+        is_new = not os.path.lexists(path)
+        try:
+            with open(path, "xb" if is_new else "wb") as file:
+                file.write(text.encode())
+        except OSError as error:
+            if is_new and not isinstance(error, FileExistsError):
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            raise

@@ -1,0 +1,214 @@
+"""`generate compose`: a whole file for an image, or an override for a project."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from warmcontainer.config.settings import nearest
+from warmcontainer.errors import InputError, UsageError
+from warmcontainer.generate import deployment
+from warmcontainer.generate.common import Options, Target, command_of, target_for, target_for_image
+from warmcontainer.generate.compose_project import Project
+from warmcontainer.generate.compose_services import Service
+from warmcontainer.generate.deployment import TOOLS, WORKPLACE
+from warmcontainer.planner.container import Container
+from warmcontainer.text.quoting import for_compose, yaml_line, yaml_text, yaml_words
+from warmcontainer.text.warm_up_command import AUTO, WarmUp
+from warmcontainer.workload import profiles
+
+# A second container with these would clash with the service, or be taken for it.
+_IDENTITY = (
+    *("build", "container_name", "develop", "labels", "label_file", "mac_address"),
+    *("ports", "post_start", "pre_stop", "scale"),
+)
+_DEPLOY_IDENTITY = ("labels", "replicas", "restart_policy")
+_PURPOSES = {
+    "tools": "Lends a shell to images that have none.",
+    "prepare": "Opens the volumes to any user, and adds the cache entries that the image has.",
+    "seed": "Adds the entries of the cache image.",
+}
+_FILTERS = {"yaml": yaml_text, "words": yaml_words}
+
+
+def whole_file(
+    image: str, name: str, user: str, command: str, warm_up: str | None, options: Options
+) -> str:
+    if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9._-]*", name):
+        raise UsageError(
+            f"--service: Compose does not accept the name {name!r}",
+            fix="use letters, digits, dots, dashes and underscores",
+        )
+    if not re.fullmatch(r"([\w.-]+(:[\w.-]+)?)?", user):
+        raise UsageError(f"--user: {user!r} is not a user", fix="write NAME, UID or UID:GID")
+    words = command_of(command, "--command").command if command else ()
+    target = target_for_image(Container(image, user), options)
+    service = _service(name, target, {"image": image}, {}, warm_up, options)
+    service |= {
+        "settings": {"image": image} | ({"user": user} if user else {}),
+        "command": [for_compose(word) for word in words],
+    }
+    profile = target.deployment.profile
+    return options.templates.render(
+        "compose.yaml.j2", profile.name, _FILTERS, service=service, framework=profile.title
+    )
+
+
+def override(project: Project, names: Sequence[str], warm_up: str | None, options: Options) -> str:
+    services = []
+    for service in _chosen(project, names):
+        container, spellings = project.container_of(service)
+        # Compose names the image of a service that it builds after the project and the service.
+        spelled = service.spelled("image") or f"${{COMPOSE_PROJECT_NAME}}-{service.name}"
+        reference = service.text("image") or f"{project.name}-{service.name}"
+        pinned = deployment.is_pinned(spelled) and "build" not in service.values
+        target = target_for(container, options, reference, pinned)
+        shared = _shared_with_steps(service, spelled)
+        found = _service(service.name, target, shared, spellings, warm_up, options)
+        if not (found["steps"] or found["environment"] or found["warm_up"]):
+            options.say(f"note: {service.name} sets all its caches itself, and is left as it is")
+            continue
+        _check_names(found, project)
+        if "build" in service.values:
+            options.say(
+                f"note: `docker compose run {service.name}` now needs its image to exist; "
+                "`docker compose up` or `docker compose build` makes it"
+            )
+        found["profiles"] = list(dict.fromkeys(_spelled_items(service, "profiles")))
+        if found["warm_up"]:
+            found["warm_up"] |= _apart_from(service, shared, project)
+        services.append(found)
+    for warning in dict.fromkeys(project.warnings):
+        options.say(f"warning: {warning}")
+    if not services:
+        raise InputError(f"there is nothing to add to {project.path}", fix="use it as it is")
+    return options.templates.render(
+        "compose.override.yaml.j2",
+        profiles.choose((), options.framework)[0].name,
+        _FILTERS,
+        services=services,
+        volumes=list(dict.fromkeys(name for found in services for name in found["volumes"])),
+    )
+
+
+def _chosen(project: Project, names: Sequence[str]) -> list[Service]:
+    for name in names:
+        if name not in project.service_names:
+            raise UsageError(
+                f"{project.path} has no service {name!r}",
+                fix=f"did you mean {nearest(name, project.service_names)!r}?",
+            )
+    services = [project.service(name) for name in dict.fromkeys(names or project.service_names)]
+    services = [service for service in services if names or service.asks_for_gpu]
+    if not services:
+        raise InputError(
+            f"no service in {project.path} asks for a GPU", fix="name some with --service"
+        )
+    for service in services:
+        if not service.spelled("image") and "build" not in service.values:
+            raise InputError(f"{service.where} has neither `image` nor `build`", fix="add one")
+    return services
+
+
+def _shared_with_steps(service: Service, image: str) -> dict[str, str]:
+    """What makes another service start the very same image, in the file's own spelling."""
+    shared = {key: service.spelled(key) for key in ("platform", "pull_policy")}
+    if "build" in service.values:
+        shared["pull_policy"] = "never"
+    return {"image": image} | {key: value for key, value in shared.items() if value}
+
+
+def _spelled_items(service: Service, key: str) -> list[str]:
+    service.texts(key)  # Refuses items that are not text.
+    return service.items(key)
+
+
+def _service(
+    name: str,
+    target: Target,
+    shared: Mapping[str, str],
+    spellings: Mapping[str, str],
+    warm_up: str | None,
+    options: Options,
+) -> dict[str, Any]:
+    """What the templates show of one service. Every text in it is escaped for Compose."""
+
+    def spell(path: str) -> str:
+        return spellings.get(path) or for_compose(path)
+
+    volumes, tools = target.deployment.volumes, f"{name}-warm-tools"
+    steps: list[dict[str, Any]] = []
+    for step in target.steps(options):
+        mounts = [f"{v.name}:{WORKPLACE}/{v.name}" for v in volumes if step.folders]
+        steps.append(
+            {
+                "name": f"{name}-warm-{step.role}",
+                "purpose": _PURPOSES[step.role],
+                "settings": {"image": step.image} if step.image else shared,
+                "entrypoint": [for_compose(word) for word in step.command],
+                "folders": [[kind, spell(source), place] for kind, source, place in step.folders],
+                "mounts": [*mounts, f"{tools}:{TOOLS}"] if step.needs_tools else mounts,
+                "waits_for": [step["name"] for step in steps[-1:]],
+            }
+        )
+    workload = _workload(name, target, warm_up, options)
+    return {
+        "name": name,
+        "environment": {k: for_compose(v) for k, v in target.deployment.plan.environment.items()},
+        "mounts": [_mount(v.name, spell(v.target), ":" in v.target) for v in volumes],
+        "volumes": [v.name for v in volumes] + [s["name"] for s in steps if s["name"] == tools],
+        "steps": steps,
+        "waits_for": [step["name"] for step in steps[-1:]],
+        "warm_up": workload
+        and {
+            "name": f"{name}-warm-up",
+            "entrypoint": workload.entrypoint,
+            "command": [for_compose(word) for word in workload.command],
+        },
+    }
+
+
+def _mount(volume: str, target: str, has_colon: bool) -> str:
+    """The engine's own copying is off: it skips a used volume, and races on a shared one."""
+    if has_colon:
+        where = f"source: {volume}, target: {yaml_line(target)}"
+        return f"{{type: volume, {where}, volume: {{nocopy: true}}}}"
+    spec = f"{volume}:{target}:nocopy"
+    return yaml_line(spec) if "\n" in spec else yaml_text(spec)
+
+
+def _workload(name: str, target: Target, text: str | None, options: Options) -> WarmUp | None:
+    text = (target.setup.settings.get("warm_up") if text is None else text).strip()
+    word, _, framework = text.partition(":")
+    if word != AUTO:
+        return command_of(text, "--warm-up") if text else None
+    if not framework and not target.knows_framework:
+        raise UsageError(
+            f"--warm-up auto: cannot tell the framework of {name} without its image",
+            fix="pull or build the image, or give --framework",
+        )
+    profile = profiles.named(framework) if framework else target.deployment.profile
+    workload = profiles.workload(profile, target.programs, options.templates.read)
+    if workload is None:
+        options.say(f"warning: no built-in warm-up can run in {name}; give --warm-up a command")
+    return workload
+
+
+def _apart_from(service: Service, shared: Mapping[str, str], project: Project) -> dict[str, Any]:
+    """The warm-up extends the service, so that none of its settings or secrets are written out."""
+    return {
+        "file": for_compose(os.path.basename(project.path)),
+        "settings": shared if "build" in service.values else {},
+        "resets": [key for key in _IDENTITY if key in service.values],
+        "deploy_resets": [k for k in _DEPLOY_IDENTITY if service.nested("deploy", k) is not None],
+        "networks": list(service.values.get("networks", ())),
+    }
+
+
+def _check_names(found: Mapping[str, Any], project: Project) -> None:
+    for added in filter(None, [*found["steps"], found["warm_up"]]):
+        if added["name"] in project.service_names:
+            raise InputError(
+                f"{project.path} has a service called {added['name']} already",
+                fix="rename it, or generate from the file that does not have it",
+            )

@@ -1,0 +1,137 @@
+"""Read a compose project: its file, those that it extends, and its env files."""
+
+import os
+import re
+from typing import Any
+
+from warmcontainer.engine import env_files
+from warmcontainer.errors import InputError
+from warmcontainer.generate import compose_services
+from warmcontainer.generate.compose_services import Service, merged, normalised
+from warmcontainer.generate.compose_values import interpolate, parse_env_file
+from warmcontainer.planner.container import Container, UserMount
+from warmcontainer.text import text_files, yaml_files, yaml_nodes
+from warmcontainer.text.yaml_nodes import expect
+
+MAX_EXTENDS = 20
+_MAX_VARIABLES_CHARS = 64 << 20
+
+
+class Project:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.warnings: list[str] = []
+        self.paths_read: list[str] = []
+        self._files: dict[str, list[dict[str, Any]]] = {}
+        documents = self._documents(path)
+        self._variables = self._read_variables()
+        names = (name for document in documents for name in self._services(document, path))
+        self.service_names = list(dict.fromkeys(names))
+        if any("include" in document for document in documents):
+            self.warnings.append(f"{path} has `include`; services from there are not covered")
+        if not self.service_names:
+            raise InputError(
+                f"{path} defines no services", fix="give the compose file that has `services:`"
+            )
+        folder_name = os.path.basename(os.path.dirname(os.path.abspath(path)))
+        given = interpolate(
+            expect(documents[-1].get("name"), str, f"{path}: name"), self._variables
+        )
+        name = self._variables.get("COMPOSE_PROJECT_NAME") or given or folder_name
+        self.name = re.sub(r"[^a-z0-9_-]", "", name.lower()).lstrip("_-")
+        self._variables["COMPOSE_PROJECT_NAME"] = self.name
+
+    def service(self, name: str) -> Service:
+        where = f"{self.path}: service {name}"
+        return Service(name, where, self._resolved(self.path, name, ()), self._variables)
+
+    def container_of(self, service: Service) -> tuple[Container, dict[str, str]]:
+        from_files: dict[str, str | None] = {}
+        for path, is_raw, is_required in service.items("env_file"):
+            if os.path.isfile(path):
+                from_files |= parse_env_file(self._read(path, env_files.MAX_BYTES), path, is_raw)
+            elif is_required:
+                self.warnings.append(
+                    f"{service.where}: the env file {path} is not here; if it sets a cache "
+                    "variable, remove that variable from the override"
+                )
+        borrowed: list[UserMount] = []
+        for name, _, mode in (spec.partition(":") for spec in service.texts("volumes_from")):
+            for mount in self.service(name).mounts if name in self.service_names else ():
+                borrowed.append(mount._replace(read_only=mount.read_only or mode == "ro"))
+        return compose_services.container_of(service, from_files, borrowed)
+
+    def _read(self, path: str, max_bytes: int) -> str:
+        self.paths_read.append(path)
+        return text_files.decode(text_files.read_bytes(path, max_bytes), path)
+
+    def _documents(self, path: str) -> list[dict[str, Any]]:
+        if path not in self._files:
+            nodes = yaml_files.parse(self._read(path, yaml_files.MAX_BYTES), path)
+            found = (yaml_nodes.data_of(yaml_nodes.expanded(node, path)) for node in nodes)
+            self._files[path] = [expect(data, dict, f"{path}: the top level") for data in found]
+        return self._files[path]
+
+    def _services(self, document: dict[str, Any], path: str) -> dict[str, Any]:
+        return dict(expect(document.get("services"), dict, f"{path}: services"))
+
+    def _read_variables(self) -> dict[str, str]:
+        """The shell's variables beat those of the `.env` beside the file."""
+        variables, size = dict(os.environ), 0
+        path = os.path.join(os.path.dirname(self.path), ".env")
+        text = self._read(path, env_files.MAX_BYTES) if os.path.isfile(path) else ""
+        for name, value in parse_env_file(text, path).items():
+            if value is not None:
+                size += len(variables.setdefault(name, interpolate(value, variables)))
+            if size > _MAX_VARIABLES_CHARS:
+                raise InputError(
+                    f"{path} expands to more than the limit of {_MAX_VARIABLES_CHARS >> 20} MiB",
+                    fix="use fewer variables inside variables",
+                )
+        return variables
+
+    def _resolved(self, path: str, name: str, seen: tuple[str, ...]) -> dict[str, Any]:
+        where = f"{path}: service {name}"
+        if where in seen or len(seen) > MAX_EXTENDS:
+            raise InputError(
+                f"{where} extends itself, or more than {MAX_EXTENDS} services in a row",
+                fix="break the chain of `extends`",
+            )
+        holders = [self._services(document, path) for document in self._documents(path)]
+        definitions = [services[name] for services in holders if name in services]
+        if not definitions:
+            raise InputError(f"{where} is extended but not defined", fix="correct the `extends`")
+        values: dict[str, Any] = {}
+        tags: dict[str, str] = {}
+        for definition in definitions:
+            own, own_tags = normalised(definition, where), getattr(definition, "tags", {})
+            if "env_file" in own:
+                listed = expect(own["env_file"], list, f"{where}: env_file")
+                own["env_file"] = [self._env_file(item, path, where) for item in listed]
+            values, tags = merged(values, own, own_tags), tags | own_tags
+        extends = values.pop("extends", None)
+        if extends is None:
+            return values
+        if isinstance(extends, str):
+            extends = {"service": extends}
+        extends = expect(extends, dict, f"{where}: extends")
+        file, base = (
+            self._text(extends.get(key), f"{where}: extends") for key in ("file", "service")
+        )
+        base_values = self._resolved(self._beside(path, file), base, (*seen, where))
+        return dict(merged(base_values, values, tags))
+
+    def _env_file(self, item: Any, path: str, where: str) -> tuple[str, bool, bool]:
+        entry = item if isinstance(item, dict) else {"path": item}
+        keys = ("path", "format", "required")
+        name, form, required = (self._text(entry.get(key), f"{where}: env_file") for key in keys)
+        return self._beside(path, name), form == "raw", required.lower() != "false"
+
+    def _text(self, value: Any, where: str) -> str:
+        return interpolate(expect(value, str, where), self._variables)
+
+    def _beside(self, path: str, name: str) -> str:
+        if "\0" in name:
+            raise InputError(f"{path}: {name!r} is not a file name", fix="correct it")
+        found = os.path.join(os.path.dirname(path) or ".", os.path.expanduser(name))
+        return found if name else path

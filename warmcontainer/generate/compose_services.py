@@ -1,0 +1,146 @@
+"""What a compose service asks of its container. Its values are still as the file spells them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from warmcontainer.generate.compose_values import has_variables, interpolate
+from warmcontainer.planner import kinds
+from warmcontainer.planner.container import (
+    Container,
+    UserMount,
+    clean_path,
+    is_gpu_device,
+    parse_volume,
+)
+from warmcontainer.text.yaml_nodes import expect
+
+_CACHE_VARIABLES = {kind.variable for kind in kinds.KINDS}
+
+
+class Service(NamedTuple):
+    name: str
+    where: str
+    """For messages."""
+    values: Mapping[str, Any]
+    """With `extends` applied, in the forms that `normalised` gives."""
+    variables: Mapping[str, str]
+
+    def spelled(self, key: str) -> str:
+        return str(expect(self.values.get(key), str, f"{self.where}: {key}"))
+
+    def text(self, key: str) -> str:
+        return interpolate(self.spelled(key), self.variables)
+
+    def texts(self, key: str) -> list[str]:
+        return [self._text(item, key) for item in self.items(key)]
+
+    def items(self, key: str) -> list[Any]:
+        return list(expect(self.values.get(key), list, f"{self.where}: {key}"))
+
+    def nested(self, *keys: str) -> Any:
+        value: Any = self.values
+        for depth, key in enumerate(keys):
+            value = expect(value, dict, f"{self.where}: {'.'.join(keys[:depth])}").get(key)
+        return value
+
+    def _text(self, value: Any, key: str) -> str:
+        return interpolate(expect(value, str, f"{self.where}: an item of {key}"), self.variables)
+
+    @property
+    def asks_for_gpu(self) -> bool:
+        reserved = ("deploy", "resources", "reservations")
+        requests = [self.nested(*reserved, key) for key in ("devices", "generic_resources")]
+        words = [self._text(word, "deploy") for word in _scalars(requests)]
+        devices = [self._text(word, "devices") for word in _scalars(self.items("devices"))]
+        return (
+            bool(self.values.get("gpus"))
+            or "nvidia" in self.text("runtime")
+            or any("gpu" in word.lower() or "nvidia" in word.lower() for word in words)
+            or any(map(is_gpu_device, devices))
+        )
+
+    @property
+    def mounts(self) -> list[UserMount]:
+        found = [UserMount(clean_path(spec.split(":")[0])) for spec in self.texts("tmpfs")]
+        for item in self.items("volumes"):
+            if isinstance(item, dict):
+                keys = ("target", "source", "read_only")
+                target, source, read_only = (self._text(item.get(k), "volumes") for k in keys)
+                found.append(UserMount(clean_path(target), source, read_only.lower() == "true"))
+            else:
+                # A source from a variable that only production sets is still a source.
+                spec = self._text(item, "volumes")
+                found.append(parse_volume(f"?{spec}" if spec.startswith(":") else spec))
+        return list({mount.target: mount for mount in found}.values())
+
+
+def normalised(values: Any, where: str) -> dict[str, Any]:
+    """One form for each key that has several, without those that are `!reset`."""
+    tags = getattr(values, "tags", {})
+    found = {k: v for k, v in expect(values, dict, where).items() if tags.get(k) != "!reset"}
+    for key in ("tmpfs", "env_file"):
+        if isinstance(found.get(key), str):
+            found[key] = [found[key]]
+    for key in ("environment", "networks"):
+        if isinstance(found.get(key), list):
+            items = (expect(item, str, f"{where}: an item of {key}") for item in found[key])
+            pairs = (item.partition("=") for item in items)
+            found[key] = {name: value if equals else None for name, equals, value in pairs}
+        elif key in found:
+            found[key] = expect(found[key], dict, f"{where}: {key}")
+    return found
+
+
+def merged(base: Any, over: Any, tags: Mapping[str, str] | None = None) -> Any:
+    """Mappings merge and lists grow, but for the keys that `tags` marks."""
+    if isinstance(base, list) and isinstance(over, list):
+        return base + over
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    tags = getattr(over, "tags", {}) if tags is None else tags
+    result = {key: value for key, value in base.items() if key not in tags}
+    for key, value in over.items():
+        if tags.get(key) != "!reset":
+            result[key] = merged(result.get(key), value)
+    return result
+
+
+def container_of(
+    service: Service, from_env_files: Mapping[str, str | None], borrowed: list[UserMount]
+) -> tuple[Container, dict[str, str]]:
+    """The container, and the file's own spelling of each cache path that comes from a variable.
+
+    Other values that come from variables are None: they are the user's, and unknown to us.
+    """
+    env: dict[str, str | None] = {}
+    spellings = {}
+    inline = service.values.get("environment", {})
+    for name, value in {**from_env_files, **inline}.items():
+        env[name] = None
+        if value is None:
+            continue
+        text = interpolate(expect(value, str, f"{service.where}: {name}"), service.variables)
+        if not has_variables(value):
+            env[name] = text
+        elif name in _CACHE_VARIABLES:
+            # An env file's variables may be ones that only that file defines.
+            if name in inline and text.startswith("/"):
+                env[name], spellings[clean_path(text)] = text, value
+        elif name.startswith("CUDA_CACHE_"):
+            env[name] = text or None
+    container = Container(
+        image=service.text("image") or service.name,
+        user=service.text("user"),
+        env=env,
+        mounts=(*borrowed, *service.mounts),
+        workdir=service.text("working_dir"),
+    )
+    return container, spellings
+
+
+def _scalars(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [word for item in value for word in _scalars(item)]
+    return [] if value is None else [value]

@@ -1,0 +1,216 @@
+"""`generate k8s`: a manifest for an image, or the user's own with the caches added."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import yaml
+
+from warmcontainer.config.settings import nearest
+from warmcontainer.errors import InputError, UsageError
+from warmcontainer.generate import deployment, k8s_pods
+from warmcontainer.generate.common import Options, Target, command_of, target_for, target_for_image
+from warmcontainer.generate.deployment import TOOLS, TOOLS_IMAGE, WORKPLACE
+from warmcontainer.generate.k8s_pods import Part, label_for
+from warmcontainer.planner import kinds
+from warmcontainer.planner.container import Container, clean_path, covering
+from warmcontainer.planner.keys import digest, folder_name, split_reference
+from warmcontainer.text import text_files, yaml_files, yaml_nodes
+from warmcontainer.text.quoting import for_kubernetes, yaml_text, yaml_words
+from warmcontainer.text.yaml_nodes import Addition, data_of, expanded
+
+NODE_FOLDER = "/var/lib/warmcontainer"
+_ANY_UID = "65532"
+_FILTERS = {"yaml": yaml_text, "words": yaml_words}
+
+
+def manifest(
+    image: str, user: str, command: str, daemonset: bool, restricted: bool, options: Options
+) -> str:
+    if not re.fullmatch(r"(0|[1-9][0-9]{0,9})?", user) or int(user or 0) >= 1 << 31:
+        raise UsageError(f"--user: {user!r} is not a uid", fix="Kubernetes takes only a number")
+    if restricted and user == "0":
+        raise UsageError("--restricted does not allow uid 0", fix="give --user another uid")
+    user = user or (_ANY_UID if restricted else "")
+    words = command_of(command, "--command").command if command else ()
+    target = target_for_image(Container(image, user), options)
+    name = label_for(split_reference(image)[0].rpartition("/")[2])
+    variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
+    text = options.templates.render(
+        f"k8s.{variant}.yaml.j2",
+        target.deployment.profile.name,
+        _FILTERS,
+        framework=target.deployment.profile.title,
+        name=name,
+        image=image,
+        tools_image=options.tools_image or TOOLS_IMAGE,
+        user=user,
+        command=[for_kubernetes(word) for word in words],
+    )
+    source = f"the template k8s.{variant}.yaml.j2"
+    documents = yaml_files.parse(text, source)
+    for index, document in enumerate(documents):
+        for found in k8s_pods.objects_in(data_of(expanded(document, source)), source):
+            if (pod := k8s_pods.pod_of(found)) and pod.children("containers"):
+                container = pod.children("containers")[0]
+                additions = _additions(pod, container, target, restricted, options)
+                # The DaemonSet's own container only keeps the pod alive.
+                additions = [a for a in additions if not daemonset or a.path == pod.path]
+                return _changed(text, documents, {index: additions}, source, options)
+    raise InputError(f"{source} holds no pod", fix="correct the template")
+
+
+def changed_manifest(path: str, names: Sequence[str], restricted: bool, options: Options) -> str:
+    text = text_files.decode(text_files.read_bytes(path, yaml_files.MAX_BYTES), path)
+    text += "" if text.endswith("\n") else "\n"
+    documents = yaml_files.parse(text, path)
+    held = [list(k8s_pods.objects_in(data_of(expanded(d, path)), path)) for d in documents]
+    objects = [found for in_document in held for found in in_document]
+    candidates = [
+        (index, found, pod, container)
+        for index, in_document in enumerate(held)
+        for found in in_document
+        if (pod := k8s_pods.pod_of(found))
+        for container in pod.children("containers")
+    ]
+    if not candidates:
+        raise InputError(
+            f"{path} holds no Deployment, StatefulSet, DaemonSet, Job, CronJob or Pod",
+            fix="give the manifest that has the containers",
+        )
+    known = [container.text("name") for *_, container in candidates]
+    for name in sorted(set(names) - set(known)):
+        raise UsageError(
+            f"{path} has no container {name!r}", fix=f"did you mean {nearest(name, known)!r}?"
+        )
+    chosen = [
+        (index, found, pod, container)
+        for index, found, pod, container in candidates
+        if (container.text("name") in names if names else k8s_pods.asks_for_gpu(pod, container))
+    ]
+    if not chosen:
+        raise InputError(f"no container in {path} asks for a GPU", fix="name some with --container")
+    additions: dict[int, list[Addition]] = {}
+    for index, found, pod, container in chosen:
+        name = container.text("name")
+        if _prefix(container) in k8s_pods.volume_types(pod):
+            options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
+            continue
+        target = _target_for(found, pod, container, objects, options)
+        added = _additions(pod, container, target, restricted, options)
+        additions.setdefault(index, []).extend(added)
+    return _changed(text, documents, additions, path, options)
+
+
+def _target_for(
+    owner: Part, pod: Part, container: Part, objects: Sequence[Part], options: Options
+) -> Target:
+    asked, unseen = k8s_pods.container_of(owner, pod, container, objects)
+    if not asked.image:
+        raise InputError(
+            f"{owner.where}: the container {container.text('name')} has no image",
+            fix="give the whole manifest, not a patch",
+        )
+    for source in unseen:
+        options.say(
+            f"warning: {owner.where}: {source} is not in this file; if it sets a cache variable, "
+            "remove that variable from the result, where `env` would beat it"
+        )
+    target = target_for(asked, options, asked.image, deployment.is_pinned(asked.image))
+    plan, types = target.deployment.plan, k8s_pods.volume_types(pod)
+    env = target.deployment.facts.env | dict(plan.environment)
+    ours = [slot.kind for slot in plan.slots]
+    for kind in kinds.KINDS:
+        if kind not in ours and kind.scope != kinds.DOWNLOADS and env.get(kind.variable):
+            mount = covering(clean_path(env[kind.variable]), asked.mounts)
+            if mount and mount.source and types.get(mount.source) not in k8s_pods.LOCAL_VOLUMES:
+                options.say(
+                    f"warning: {owner.where}: {kind.variable} points into the volume "
+                    f"{mount.source}; nodes that share it can corrupt each other's caches"
+                )
+    return target
+
+
+def _prefix(container: Part) -> str:
+    """Starts the name of everything that is added for this container."""
+    name = container.text("name")
+    label = label_for(name)
+    return f"warmcontainer-{label}" if label == name else f"warmcontainer-{digest(name)}"
+
+
+def _additions(
+    pod: Part, container: Part, target: Target, restricted: bool, options: Options
+) -> list[Addition]:
+    planned, prefix = target.deployment, _prefix(container)
+    steps = target.steps(options)
+    own = {"image": planned.facts.container.image}
+    if policy := container.text("imagePullPolicy"):
+        own["imagePullPolicy"] = policy
+    user = k8s_pods.user_of(pod, container)
+    text = options.templates.render(
+        "k8s.additions.yaml.j2",
+        planned.profile.name,
+        _FILTERS,
+        environment={k: for_kubernetes(v) for k, v in planned.plan.environment.items()},
+        volume=prefix,
+        mounts=planned.volumes,
+        node_folder=f"{NODE_FOLDER}/{folder_name(planned.plan.name)}",
+        needs_tools=any(step.needs_tools for step in steps),
+        restricted=restricted,
+        user=user if user.isdigit() and int(user) else _ANY_UID,
+        steps=[
+            {
+                "name": f"{prefix}-{step.role}",
+                "settings": {"image": step.image} if step.image else own,
+                "command": [for_kubernetes(word) for word in step.command],
+                "folders": [list(map(for_kubernetes, folder)) for folder in step.folders],
+                "mounts": ({prefix: WORKPLACE} if step.folders else {})
+                | ({f"{prefix}-tools": TOOLS} if step.needs_tools else {}),
+            }
+            for step in steps
+        ],
+    )
+    source = "the template k8s.additions.yaml.j2"
+    paths = dict.fromkeys(("env", "volumeMounts"), container.path)
+    if steps:
+        paths |= dict.fromkeys(("initContainers", "volumes"), pod.path)
+    return [
+        Addition(paths[key.value], key.value, items.value)
+        for document in yaml_files.parse(text, source)
+        if isinstance(document, yaml.MappingNode)
+        for key, items in document.value
+        if key.value in paths and isinstance(items, yaml.SequenceNode)
+    ]
+
+
+def _changed(
+    text: str,
+    documents: Sequence[yaml.Node],
+    additions: dict[int, list[Addition]],
+    source: str,
+    options: Options,
+) -> str:
+    """Only adds lines where that gives the right result. If not, it rewrites that one document."""
+    starts = [text.rfind("\n", 0, d.start_mark.index) + 1 for d in documents]
+    for index in sorted(additions, reverse=True):
+        document, joined = documents[index], yaml_nodes.joined(additions[index])
+        wanted = expanded(document, source)
+        yaml_nodes.add_to_nodes(wanted, joined)
+        start, end = starts[index], document.end_mark.index
+        longer = yaml_nodes.add_to_text(text, document, joined)
+        with contextlib.suppress(InputError):
+            own_text = longer and longer[start : end + len(longer) - len(text)]
+            results = [
+                data_of(expanded(d, source)) for d in yaml_files.parse(own_text or "", source)
+            ]
+            if longer and results == [data_of(wanted)]:
+                text = longer
+                continue
+        options.say(
+            f"note: {source}, line {document.start_mark.line + 1}: lines cannot be added to its "
+            "aliases or brackets, so this document was written out anew, without its comments"
+        )
+        before = text[: document.start_mark.index]
+        before += "\n" if before and not before.endswith("\n") else ""
+        text = before + yaml_nodes.serialize(wanted) + text[end:]
+    return text

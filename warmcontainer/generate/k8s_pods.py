@@ -1,0 +1,136 @@
+"""Find the pods in Kubernetes manifests, and what each of their containers asks for."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from warmcontainer.planner.container import Container, UserMount, clean_path
+from warmcontainer.text.yaml_nodes import expect
+
+Path = tuple[str | int, ...]
+
+_TEMPLATE = ("spec", "template", "spec")
+# By API group too, because custom resources reuse these names for other layouts.
+_POD_PATHS: dict[tuple[str, str], Path] = {
+    ("", "Pod"): ("spec",),
+    ("apps", "Deployment"): _TEMPLATE,
+    ("apps", "StatefulSet"): _TEMPLATE,
+    ("apps", "DaemonSet"): _TEMPLATE,
+    ("apps", "ReplicaSet"): _TEMPLATE,
+    ("batch", "Job"): _TEMPLATE,
+    ("batch", "CronJob"): ("spec", "jobTemplate", *_TEMPLATE),
+}
+_READ_ONLY_VOLUMES = {"configMap", "secret", "projected", "downwardAPI", "image"}
+LOCAL_VOLUMES = {"emptyDir", "hostPath", *_READ_ONLY_VOLUMES}
+
+
+class Part(NamedTuple):
+    """A mapping in a manifest, whose fields are checked as they are read."""
+
+    values: Mapping[str, Any]
+    where: str
+    path: Path = ()
+
+    def text(self, key: str) -> str:
+        return str(expect(self.values.get(key), str, f"{self.where}: {key}"))
+
+    def child(self, *keys: str | int) -> "Part":
+        if not keys:
+            return self
+        values = expect(self.values.get(str(keys[0])), dict, f"{self.where}: {keys[0]}")
+        return Part(values, self.where, (*self.path, keys[0])).child(*keys[1:])
+
+    def children(self, key: str) -> list["Part"]:
+        items = expect(self.values.get(key), list, f"{self.where}: {key}")
+        return [
+            Part(
+                expect(item, dict, f"{self.where}: an item of {key}"),
+                self.where,
+                (*self.path, key, index),
+            )
+            for index, item in enumerate(items)
+        ]
+
+
+def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Part]:
+    if isinstance(document, dict):
+        found = Part(document, source, path)
+        if found.text("kind") == "List":
+            for item in found.children("items"):
+                yield from objects_in(item.values, source, item.path)
+        else:
+            name = found.child("metadata").text("name")
+            yield found._replace(where=f"{source}: {found.text('kind')} {name}".rstrip())
+
+
+def pod_of(found: Part) -> Part | None:
+    path = _POD_PATHS.get((found.text("apiVersion").rpartition("/")[0], found.text("kind")))
+    return found.child(*path) if path else None
+
+
+def asks_for_gpu(pod: Part, container: Part) -> bool:
+    resources = container.child("resources")
+    amounts = {**resources.child("requests").values, **resources.child("limits").values}
+    variables = [entry.text("name") for entry in container.children("env")]
+    return (
+        any(name.startswith("nvidia.com/") and amount != "0" for name, amount in amounts.items())
+        or any("gpu" in claim.text("name").lower() for claim in resources.children("claims"))
+        or ("nvidia" in pod.text("runtimeClassName") and "NVIDIA_VISIBLE_DEVICES" in variables)
+    )
+
+
+def user_of(pod: Part, container: Part) -> str:
+    own, shared = (part.child("securityContext").text("runAsUser") for part in (container, pod))
+    return own or shared
+
+
+def volume_types(pod: Part) -> dict[str, str]:
+    return {
+        volume.text("name"): next((key for key in volume.values if key != "name"), "emptyDir")
+        for volume in pod.children("volumes")
+    }
+
+
+def container_of(
+    owner: Part, pod: Part, container: Part, objects: Iterable[Part]
+) -> tuple[Container, list[str]]:
+    """Also returns the sources of `envFrom` that are not among `objects`."""
+    namespace = owner.child("metadata").text("namespace")
+    known = {
+        (found.text("kind"), found.child("metadata").text("name")): found
+        for found in objects
+        if found.child("metadata").text("namespace") == namespace
+    }
+    env: dict[str, str | None] = {}
+    unseen = []
+    for source in container.children("envFrom"):
+        kind = "Secret" if "secretRef" in source.values else "ConfigMap"
+        name = source.child("secretRef" if kind == "Secret" else "configMapRef").text("name")
+        if (holder := known.get((kind, name))) is None:
+            unseen.append(f"{kind} {name}")
+            continue
+        for data in (holder.child("data"), holder.child("stringData")):
+            # A secret's values must not reach a generated path or a message.
+            for key in data.values:
+                env[source.text("prefix") + key] = None if kind == "Secret" else data.text(key)
+    for entry in container.children("env"):
+        value = entry.text("value")
+        is_known = "valueFrom" not in entry.values and "$(" not in value.replace("$$", "")
+        env[entry.text("name")] = value.replace("$$", "$") if is_known else None
+    types = volume_types(pod)
+    mounts = [
+        UserMount(
+            clean_path(mount.text("mountPath")),
+            "" if types.get(mount.text("name")) == "emptyDir" else mount.text("name"),
+            mount.text("readOnly").lower() == "true"
+            or types.get(mount.text("name")) in _READ_ONLY_VOLUMES,
+        )
+        for mount in container.children("volumeMounts")
+    ]
+    image, workdir = container.text("image"), container.text("workingDir")
+    return Container(image, user_of(pod, container), env, tuple(mounts), workdir), unseen
+
+
+def label_for(text: str) -> str:
+    """A valid name for an object or container, with room for a suffix."""
+    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "app"

@@ -1,0 +1,93 @@
+"""This host's driver, GPUs and CPU. NVML is asked in a child process, because it can hang."""
+
+import contextlib
+import json
+import os
+import re
+import time
+from typing import Any
+
+from warmcontainer.planner.facts import Gpu, Machine
+from warmcontainer.store.root import Store
+from warmcontainer.system import processes
+
+NVML_TIMEOUT_S = 10
+_NVML_RETRY_S = 60
+_PROC = "/proc/driver/nvidia"
+IDENTITY_FILES = (f"{_PROC}/version", "/proc/sys/kernel/random/boot_id")
+"""While these read the same, so does NVML."""
+
+
+def machine(store: Store | None = None) -> Machine:
+    """Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs."""
+    if store is None:
+        return _from_json(_ask_nvml())
+    identity = [
+        _read(IDENTITY_FILES[0]),
+        sorted(os.listdir(f"{_PROC}/gpus")) if os.path.isdir(f"{_PROC}/gpus") else [],
+        _read(IDENTITY_FILES[1]),
+        # These decide which NVML is loaded.
+        [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH")],
+    ]
+    with contextlib.suppress(TypeError, KeyError):
+        memo = store.recall("machine")
+        if memo["identity"] == identity:
+            known = _from_json(memo["answer"])
+            failed_lately = known.gpu_problem and abs(time.time() - memo["time"]) < _NVML_RETRY_S
+            if is_remembered(known) or failed_lately:
+                return known
+    answer = _ask_nvml()
+    if answer["problem"]:
+        # The same driver a moment ago had these GPUs; a hiccup must not change the cache's key.
+        with contextlib.suppress(TypeError, KeyError):
+            if memo["identity"][:2] == identity[:2] and identity[0]:
+                answer["gpus"] = [gpu._asdict() for gpu in _from_json(memo["answer"]).gpus]
+    store.remember("machine", {"identity": identity, "answer": answer, "time": time.time()})
+    return _from_json(answer)
+
+
+def is_remembered(found: Machine) -> bool:
+    """False also under WSL, where nothing but NVML shows that the driver has changed."""
+    return not found.gpu_problem and (not found.driver or os.path.exists(IDENTITY_FILES[0]))
+
+
+def _from_json(answer: Any) -> Machine:
+    gpus = tuple(Gpu(**fields) for fields in answer["gpus"])
+    return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"])
+
+
+def _ask_nvml() -> dict[str, Any]:
+    import subprocess
+
+    loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _read(f"{_PROC}/version"))
+    answer: dict[str, Any] = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": ""}
+    answer["cpu"] = _cpu_model()
+    child = subprocess.Popen(
+        processes.python_command("warmcontainer.gpu.nvml_report", "main"),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        return answer | dict(json.loads(child.communicate(timeout=NVML_TIMEOUT_S)[0]))
+    except subprocess.TimeoutExpired:
+        child.kill()  # No wait: a process stuck in the driver may never end.
+        return answer | {"problem": f"NVML did not answer within {NVML_TIMEOUT_S} s"}
+    except ValueError:
+        return answer | {"problem": "NVML crashed"}
+
+
+def _cpu_model() -> str:
+    """Hypervisors give different CPUs one name, so the family and model numbers are added."""
+    first = _read("/proc/cpuinfo").partition("\n\n")[0]
+    fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", first))
+    names = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
+    return " ".join(fields[name] for name in names if name in fields) or os.uname().machine
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(8192)
+    except OSError:
+        return ""

@@ -1,1 +1,0 @@
-"""Side effects, one outside system a file."""

@@ -1,0 +1,97 @@
+"""Measure what the store holds."""
+
+import contextlib
+import os
+
+from warmcontainer.engine import cache_users, volumes
+from warmcontainer.engine.reclaim import reclaim
+from warmcontainer.errors import WarmcontainerError
+from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage, PartUsage, run_windows
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part, volume_name
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import driver_cache
+from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, RUNS, CacheFolder
+from warmcontainer.system import tree
+
+# Frameworks touch these on a hit too.
+_BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "build.ninja", ".pyc")
+
+
+def is_entry(part: Part | None, file: tree.File) -> bool:
+    """Whether a file is the result of compiling something."""
+    if part and part.scope == kinds.DRIVER:
+        return file.path != driver_cache.INDEX
+    return not file.path.endswith(_BOOKKEEPING)
+
+
+def measure_store(setup: Setup) -> list[CacheUsage]:
+    """The most recently used first."""
+    caches = list(CacheFolder.all_in(setup.store))
+    meter = Meter(setup) if caches else None
+    measured = [meter.measure(cache) for cache in caches if meter]
+    return sorted(measured, key=lambda usage: -usage.last_used)
+
+
+class Meter:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._users = cache_users.find(setup.engine, setup.store)
+        self._volume_sizes: dict[str, int] | None = None
+
+    def measure(self, cache: CacheFolder) -> CacheUsage:
+        usage = self._measure(cache)
+        if not usage.complete:
+            with contextlib.suppress(WarmcontainerError):
+                reclaim(self._setup.engine, self._setup.store, cache.path)
+                return self._measure(cache)
+        return usage
+
+    def _measure(self, cache: CacheFolder) -> CacheUsage:
+        windows = run_windows(cache.latest(RUNS, GROWING_RUNS), cache.latest(FILLS, 100))
+        compiled = [False] * len(windows)
+        shut_out: list[OSError] = []
+        parts = []
+        for folder, part in cache.parts().items():
+            path = os.path.join(cache.path, folder)
+            sizes: dict[str, int] = {}
+            try:
+                with tree.folder(path, "data") as fd:
+                    for file in tree.walk(fd, lambda _, error: shut_out.append(error)):
+                        if not is_entry(part, file) and file.path == driver_cache.INDEX:
+                            continue
+                        kind = (part.kind or file.path.partition("/")[0]) if part else "unknown"
+                        sizes[kind] = sizes.get(kind, 0) + file.disk_bytes
+                        for position, (start, end) in enumerate(windows):
+                            if start <= file.status.st_mtime < end and is_entry(part, file):
+                                compiled[position] = True
+            except OSError as error:
+                shut_out.append(error)
+            if part and part.field("engine"):
+                sizes = {part.kind or part.scope: self._volume_size(cache, part)}
+            parts.append(PartUsage(folder, part, _last_used(path), sizes))
+        return CacheUsage(
+            cache.name,
+            cache.folder_name,
+            tuple(parts),
+            cache.count(RUNS),
+            () if any(p.part and p.part.field("engine") for p in parts) else tuple(compiled),
+            in_use=self._users.are_running_on(cache) or cache_users.is_held(cache),
+            complete=not any(isinstance(error, PermissionError) for error in shut_out),
+        )
+
+    def _volume_size(self, cache: CacheFolder, part: Part) -> int:
+        if part.field("engine") != self._setup.engine.endpoint.url:
+            return 0
+        if self._volume_sizes is None:
+            self._volume_sizes = {}
+            with contextlib.suppress(WarmcontainerError):
+                self._volume_sizes = volumes.sizes(self._setup.engine)
+        return self._volume_sizes.get(volume_name(cache.name, part), 0)
+
+
+def _last_used(part_path: str) -> float:
+    for path in (os.path.join(part_path, DESCRIPTION), part_path):
+        with contextlib.suppress(OSError):
+            return os.stat(path).st_mtime
+    return 0

@@ -1,0 +1,152 @@
+"""Remove caches: one by name, those that are stale, or enough to fit the size limit."""
+
+import contextlib
+import glob
+import os
+import time
+from collections.abc import Collection
+
+from warmcontainer.engine import cache_users, temporary_images, volumes
+from warmcontainer.engine.reclaim import reclaiming
+from warmcontainer.engine.scratch import scratch, sweep
+from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.gpu import detect
+from warmcontainer.housekeeping.measure import measure_store
+from warmcontainer.housekeeping.usage import Eviction, choose_evictions
+from warmcontainer.planner.keys import volume_name
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.system import locks, tree
+
+_HALF_WRITTEN = f"*.{'[0-9a-f]' * 8}.tmp"
+_LIFETIMES_S = {"memos/*": 90 * 86400} | {
+    folder + _HALF_WRITTEN: 60 for folder in ("", "memos/", "caches/*/", "caches/*/*/")
+}
+
+
+class InUse(StoreError):
+    """A container or a command is using the cache."""
+
+
+def remove(setup: Setup, cache: CacheFolder, folders: Collection[str] | None = None) -> None:
+    """Remove the parts in `folders`, or the whole cache."""
+    store, engine, _ = setup
+    with scratch(store, engine) as space:
+        # Deleting takes long and can be interrupted; a rename takes the parts away at once.
+        trash = os.path.join(
+            space.path if space.path.startswith(store.root) else cache.path, "trash"
+        )
+        with contextlib.suppress(FileNotFoundError):
+            reclaiming(engine, store, cache.path, lambda: _take_away(setup, cache, folders, trash))
+        reclaiming(engine, store, trash, lambda: tree.remove(trash))
+
+
+def _take_away(
+    setup: Setup, cache: CacheFolder, folders: Collection[str] | None, trash: str
+) -> None:
+    with cache_users.exclusively(setup.engine, cache) as users:
+        if users is None:
+            raise InUse(
+                f"the cache {cache.name} is in use by a container or another command",
+                fix="stop that container (see `docker ps`), then try again",
+            )
+        parts = cache.parts()
+        doomed = {name: part for name, part in parts.items() if folders is None or name in folders}
+        for part in filter(None, doomed.values()):
+            if part.field("engine"):
+                _remove_volume(setup, volume_name(cache.name, part), str(part.field("engine")))
+        kept_for_restart = {
+            part: _subfolders(cache.data_path(part))
+            for part in filter(None, doomed.values())
+            if cache.data_path(part) in users.stopped
+        }
+        names = os.listdir(cache.path) if len(doomed) == len(parts) else list(doomed)
+        try:
+            os.makedirs(trash, 0o700, exist_ok=True)
+        except OSError:  # The disk is too full even for a folder, so delete in place.
+            for name in doomed:
+                tree.remove(os.path.join(cache.path, name))
+            os.makedirs(trash, 0o700, exist_ok=True)
+        for name in set(names) - {"lock", "trash"}:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(os.path.join(cache.path, name), os.path.join(trash, name))
+        # The engine would remake these for a stopped container, but writable by root alone.
+        for part, subfolders in kept_for_restart.items():
+            cache.prepare(part, subfolders)
+        if os.listdir(cache.path) == ["lock"]:
+            os.rename(cache.path, os.path.join(trash, "cache"))
+
+
+def _subfolders(path: str) -> list[str]:
+    with os.scandir(path) as entries:
+        return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)][:100]
+
+
+def _remove_volume(setup: Setup, name: str, engine_url: str) -> None:
+    if engine_url != setup.engine.endpoint.url:
+        raise InUse(
+            f"the volume {name} is on another engine",
+            fix=f"run this command with DOCKER_HOST={engine_url}",
+        )
+    if not volumes.remove(setup.engine, name):
+        raise InUse(
+            f"a container on the remote engine still has the volume {name}",
+            fix=f"remove it (see `docker ps -a --filter volume={name}`), then try again",
+        )
+
+
+def prune(
+    setup: Setup, older_than_s: float | None, max_bytes: int | None, *, dry_run: bool = False
+) -> list[Eviction]:
+    """Returns what was removed, or with `dry_run` what would be."""
+    if not dry_run and setup.store.check():
+        _clear_leftovers(setup)
+    evictions = choose_evictions(
+        measure_store(setup),
+        driver=detect.machine(setup.store).driver,
+        used_before=None if older_than_s is None else time.time() - older_than_s,
+        max_bytes=max_bytes,
+    )
+    return evictions if dry_run else [e for e in evictions if _evict(setup, e)]
+
+
+def _evict(setup: Setup, eviction: Eviction) -> bool:
+    cache = CacheFolder(setup.store, eviction.cache.name, eviction.cache.folder_name)
+    try:
+        remove(setup, cache, [part.folder_name for part in eviction.parts])
+    except InUse:
+        return False
+    return True
+
+
+def tidy() -> None:
+    """Keep the store under its size limit. `run` starts this in the background when it is due."""
+    os.nice(19)
+    with contextlib.suppress(WarmcontainerError, OSError):
+        setup = Setup.load()
+        with locks.holding(os.path.join(setup.store.root, "tidy.lock"), wait=False) as ours:
+            if not ours:
+                return
+            started = time.process_time()
+            caches = measure_store(setup)
+            took_s = time.process_time() - started
+            size_bytes = sum(cache.size_bytes for cache in caches)
+            # The cache used last stays even if it alone is too large: it would only fill again.
+            caches[:1] = [cache._replace(in_use=True) for cache in caches[:1]]
+            for eviction in choose_evictions(caches, max_bytes=setup.settings.get("max_size")):
+                size_bytes -= eviction.size_bytes if _evict(setup, eviction) else 0
+            setup.store.mark_tidied(size_bytes, took_s)
+            _clear_leftovers(setup)
+
+
+def _clear_leftovers(setup: Setup) -> None:
+    """What killed commands left, and memos that nobody has read for long."""
+    store, engine, _ = setup
+    sweep(store, engine)
+    temporary_images.sweep(engine, store)
+    for pattern, lifetime_s in _LIFETIMES_S.items():
+        for path in glob.iglob(os.path.join(glob.escape(store.root), pattern)):
+            with contextlib.suppress(OSError):
+                status = os.lstat(path)
+                if time.time() - max(status.st_atime, status.st_mtime) > lifetime_s:
+                    os.unlink(path)

@@ -1,0 +1,113 @@
+"""Everything between a plan and the start of the user's container, for `run` and the Python API."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.precompile import companion_request
+from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.prepare.ready_cache import Prepared, image_record_path, warnings_for
+from warmcontainer.prepare.setup import Say
+from warmcontainer.store.cache_folder import RUNS
+from warmcontainer.store.root import write_json
+from warmcontainer.system import processes
+from warmcontainer.text.warm_up_command import WarmUp
+from warmcontainer.workload import warm_up
+
+NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
+
+
+class Ready(NamedTuple):
+    planned: Planned
+    companion: bytes
+    is_settled: bool
+    """Whether the same start again would do and say just the same."""
+
+
+@contextlib.contextmanager
+def ready_to_start(
+    planned: Planned, runner: warm_up.Runner, say: Say, *, detached: bool
+) -> Iterator[Ready]:
+    """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
+
+    The holds survive an `exec` inside the block, and so last as long as the new program.
+    """
+    settings = planned.setup.settings
+    if warm_up.should_scan_first(planned):
+        planned = warm_up.with_frameworks(planned)
+    with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
+        for warning in warnings_for(planned):
+            say(f"warning: {warning}")
+        warmth = prepared.warmth()
+        pulls = not warmth.warm and settings.get("from") and planned.info.local
+        if pulls:
+            from warmcontainer.transfer.pull_if_cold import pull_if_cold
+
+            pull_if_cold(planned, say)
+            warmth = prepared.warmth()
+        workload = _due_warm_up(planned, say)
+        say(f"{warmth}; running the warm-up first" if workload else str(warmth))
+        record_image(planned)
+        held_fds = [prepared.lock_fd]
+        if companion := companion_request.companion_request(planned, detached):
+            held_fds.append(processes.start_companion(companion, planned.facts.container.command))
+            descriptors.callback(os.close, held_fds[-1])
+        if workload:
+            warm_up.run_once(planned, workload, runner, say)
+        if settings.get("strict"):
+            _refuse_a_known_miss(prepared)
+            environment = {**planned.plan.environment, **NO_JIT}
+            planned = planned._replace(plan=planned.plan._replace(environment=environment))
+        planned.cache.log(RUNS)
+        _tidy_if_due(planned)
+        for fd in held_fds:
+            os.set_inheritable(fd, True)
+        # The next run of a cold cache has something else to say, whatever this one does.
+        is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
+        yield Ready(
+            planned, companion, not (pulls or workload or prepared.awaits_repair or is_news)
+        )
+
+
+def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
+    try:
+        workload = warm_up.chosen(planned, say)
+    except WarmcontainerError as error:
+        say(f"warning: skipping the warm-up: {error}")
+        return None
+    return None if workload is None or warm_up.is_done(planned, workload) else workload
+
+
+def record_image(planned: Planned) -> None:
+    """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
+    container, path = planned.facts.container, image_record_path(planned)
+    record = {
+        "image": container.image,
+        "id": planned.facts.image.id,
+        "user": container.user,
+        "name": planned.setup.settings.get("name"),
+        "program": next(iter(planned.facts.argv), ""),
+    }
+    write_json(path, record)
+    os.utime(path)
+
+
+def _refuse_a_known_miss(prepared: Prepared) -> None:
+    """An empty cache may be all that a workload needs; one that is filled for others is not."""
+    warmth = prepared.warmth()
+    if warmth.certain_miss:
+        raise WarmcontainerError(
+            f"--warm-strict: the cache is {warmth}",
+            fix="fill it with `warmcontainer warm`, or run without --warm-strict",
+        )
+
+
+def _tidy_if_due(planned: Planned) -> None:
+    store, _, settings = planned.setup
+    with contextlib.suppress(OSError, StoreError):
+        if store.claim_tidying(settings.get("max_size")):
+            processes.start_detached(
+                processes.python_command("warmcontainer.housekeeping.prune", "tidy")
+            )

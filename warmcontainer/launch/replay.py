@@ -1,0 +1,115 @@
+"""Repeat a `run` whose every input is as it was, without loading the code that decides.
+
+Loading that code takes a quarter as long as starting a container. So a run that had nothing to
+do but launch leaves a recipe: the command, and everything that it depended on. Nothing is
+decided here, and on any doubt the ordinary path runs. Every import here costs each warm start.
+"""
+
+from __future__ import annotations
+
+import _socket
+import marshal
+import os
+import sys
+import time
+from _blake2 import blake2b
+
+from warmcontainer import __version__
+from warmcontainer.store import paths
+from warmcontainer.system import locks, processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+_SETTINGS = ("WARMCONTAINER_", "DOCKER_", "CONTAINER", "XDG_CACHE_", "XDG_CONFIG_", "XDG_DATA_")
+_VARIABLES = ("HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_RUNTIME_DIR")
+_ENGINE_TIMEOUT_S = 2
+
+
+def fingerprint(*values: object) -> bytes:
+    """Arguments and variables may hold secrets, so a recipe keeps only this of them."""
+    return blake2b(ascii(values).encode(), digest_size=16).digest()
+
+
+def key_for(words: list[str]) -> bytes:
+    env = [(k, v) for k, v in os.environ.items() if k.startswith(_SETTINGS) or k in _VARIABLES]
+    return fingerprint(__version__, sys.version, __file__, os.getcwd(), words, sorted(env))
+
+
+def recipe_path(root: str, key: bytes) -> str:
+    """One of 256 places, so that ever-changing command lines cannot fill the store."""
+    return os.path.join(root, "memos", f"replay-{key[0]:02x}")
+
+
+def observe(paths: Iterable[str], texts: Iterable[str], variables: Iterable[str]) -> bytes:
+    """The state of `paths`, the content of `texts` and the values of `variables`."""
+    seen: list[object] = [os.environ.get(name) for name in variables]
+    for path in paths:
+        try:
+            status = os.stat(path)
+            seen.append((status.st_ino, status.st_ctime_ns, status.st_size))
+        except OSError:
+            seen.append(None)
+    for path in texts:
+        try:
+            with open(path, "rb") as file:
+                seen.append(file.read())
+        except OSError:
+            seen.append(None)
+    return fingerprint(seen)
+
+
+def replay(words: list[str]) -> None:
+    """Become the container's `docker run`, or return having changed nothing."""
+    lock_fd = None
+    try:
+        key, root = key_for(words), paths.store_root()
+        with open(recipe_path(root, key), "rb") as file:
+            status = os.fstat(file.fileno())
+            if not root or status.st_uid != os.geteuid() or file.read(len(key)) != key:
+                return
+            recipe = marshal.loads(file.read())
+        lock_fd = locks.acquire(recipe["lock"], shared=True)
+        if lock_fd is not None and _still_holds(recipe, root):
+            _launch(recipe, words, lock_fd)
+    except (OSError, EOFError, ValueError, TypeError, LookupError):
+        pass
+    if lock_fd is not None:
+        os.close(lock_fd)
+
+
+def _still_holds(recipe: dict[str, Any], root: str) -> bool:
+    return (
+        recipe["made"] <= time.time() < recipe["expires"]
+        and observe(*recipe["inputs"]) == recipe["observed"]
+        and not os.listdir(os.path.join(root, "scratch"))
+        and paths.has_room(root)
+        and recipe["image_id"] in _ask(recipe["socket"], recipe["inspect"])
+    )
+
+
+def _ask(socket_path: str, request: bytes) -> bytes:
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.settimeout(_ENGINE_TIMEOUT_S)
+        connection.connect(socket_path)
+        connection.sendall(request)
+        return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    finally:
+        connection.close()
+
+
+def _launch(recipe: dict[str, Any], words: list[str], lock_fd: int) -> None:
+    now = time.time()
+    for path in recipe["used"]:
+        os.utime(path, (now, now))
+    paths.append_stamp(recipe["runs"])
+    os.set_inheritable(lock_fd, True)
+    if recipe["companion"]:
+        command = words[len(words) - recipe["command_words"] :]
+        os.set_inheritable(processes.start_companion(recipe["companion"], command), True)
+    if recipe["said"]:
+        os.write(2, recipe["said"])
+    processes.become([words[word] if isinstance(word, int) else word for word in recipe["command"]])

@@ -1,0 +1,98 @@
+"""Leave the recipe from which `replay` repeats a run that had nothing to prepare."""
+
+import contextlib
+import marshal
+import os
+from collections.abc import Sequence
+
+from warmcontainer.config import config_files
+from warmcontainer.engine import endpoint
+from warmcontainer.engine.client import quote
+from warmcontainer.engine.env_files import read_env_files
+from warmcontainer.gpu import detect
+from warmcontainer.launch import replay
+from warmcontainer.launch.before_start import Ready
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare.ready_cache import image_record_path
+from warmcontainer.store import driver_cache, leftovers
+from warmcontainer.store.cache_folder import RUNS
+from warmcontainer.store.root import write_atomically
+
+_LIFETIME_S = 3600
+# File times lag the clock by a tick.
+_CLOCK_SLACK_S = 0.02
+_MAX_WATCHED_ENTRIES = 2000
+
+
+def record(
+    ready: Ready, args: RunArgs, words: list[str], command: Sequence[str], said: bytes, began: float
+) -> None:
+    """`words` is the user's line, and `began` when this run started reading its inputs."""
+    planned = ready.planned
+    store, engine, settings = planned.setup
+    cache, facts = planned.cache, planned.facts
+    if not (ready.is_settled and planned.info.local and detect.is_remembered(facts.machine)):
+        return
+    with contextlib.suppress(OSError):
+        inputs = (_paths(ready, args, command[0]), detect.IDENTITY_FILES, _borrowed_variables(args))
+        observed = replay.observe(*inputs)
+        # What changed while this run was deciding may not be part of its decision.
+        if any(_changed_at(path) > began - _CLOCK_SLACK_S for path in inputs[0]):
+            return
+        parts = planned.plan.mounts.values()
+        recipe = {
+            "made": began,
+            "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.get("max_size"))),
+            "inputs": inputs,
+            "observed": observed,
+            "socket": engine.endpoint.socket_path,
+            "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
+            "image_id": f'"Id":"{facts.image.id}"'.encode(),
+            "lock": cache.lock_path,
+            "used": [*map(cache.description_path, parts), image_record_path(planned)],
+            "runs": os.path.join(cache.path, RUNS),
+            "companion": ready.companion,
+            "command_words": len(args.command),
+            "said": said,
+            "command": [words.index(word) if word in words else word for word in command],
+        }
+        key = replay.key_for(words)
+        write_atomically(replay.recipe_path(store.root, key), key + marshal.dumps(recipe))
+
+
+def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
+    planned = ready.planned
+    store, engine, _ = planned.setup
+    cache, image_id = planned.cache, planned.facts.image.id
+    paths = [
+        *(__file__, cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
+        store.memo_path(f"summary-{image_id}"),
+        *config_files.possible_files(),
+        *endpoint.context_files(),
+        *args.values("--env-file"),
+    ]
+    for slot in planned.plan.slots:
+        data = cache.data_path(slot.part)
+        folder = os.path.join(data, slot.subfolder)
+        paths += [data, folder]
+        if slot == planned.plan.driver_slot and planned.ledger:
+            paths.append(os.path.join(data, driver_cache.INDEX))
+            paths += [planned.ledger.state_path, planned.ledger.shortfall_path]
+        if slot.kind.name in leftovers.FINDERS:
+            paths += [
+                os.path.join(folder, name) for name in os.listdir(folder)[:_MAX_WATCHED_ENTRIES]
+            ]
+    return list(dict.fromkeys(paths))
+
+
+def _borrowed_variables(args: RunArgs) -> list[str]:
+    """The names given with no value, which take this host's."""
+    lines = [line for text in read_env_files(args) for line in text.lstrip("\ufeff").splitlines()]
+    return [name.strip() for name in (*args.values("--env"), *lines) if name.strip().isidentifier()]
+
+
+def _changed_at(path: str) -> float:
+    try:
+        return os.stat(path).st_ctime
+    except OSError:
+        return 0

@@ -1,0 +1,134 @@
+"""`warmcontainer run`: add the caches to a `docker run` line, then become that command."""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from warmcontainer.config import settings as settings_table
+from warmcontainer.config.settings import Settings, read_switch
+from warmcontainer.engine import endpoint, env_files
+from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.launch import replay_recipe
+from warmcontainer.launch.before_start import NO_JIT, ready_to_start
+from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.prepare.plan_container import Planned, plan_for_args
+from warmcontainer.prepare.ready_cache import warnings_for
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.system import processes
+from warmcontainer.workload.warm_up import cli_runner
+
+
+def run(args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]) -> None:
+    """Returns only from a dry run.
+
+    `cli_options` are Docker's own, from before `run`. `render` gives a message's line on stderr.
+    """
+    _Run(args, cli_options, render).start()
+
+
+class _Run:
+    def __init__(
+        self, args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]
+    ) -> None:
+        self.args = self.typed = args
+        self.cli_options = cli_options
+        self._render, self._said = render, b""
+        self.began = time.time()
+        self.dry = _switch(args, "--warm-dry-run")
+        self.throwaway = _switch(args, "--warm-cold")
+        self.settings = Settings(settings_table.flag_layers(args.own))
+
+    def say(self, text: str) -> None:
+        if text.startswith("warning:") or not self.settings.get("quiet"):
+            self._said += self._render(text)
+            with contextlib.suppress(OSError):  # A closed stderr must not stop a run.
+                os.write(2, self._render(text))
+
+    def start(self) -> None:
+        self._refuse_what_the_sdk_cannot_do()
+        with contextlib.ExitStack() as held:
+            try:
+                added = self._additions(held)
+            except Exception as error:
+                # Whatever went wrong, even a fault of ours, the user's container must still run.
+                if self.settings.get("strict"):
+                    raise
+                reason = error if isinstance(error, WarmcontainerError) else repr(error)
+                self.say(f"warning: running without a cache: {reason}")
+                held.close()
+                added = []
+            self._launch(added)
+
+    def _additions(self, held: contextlib.ExitStack) -> list[str]:
+        from_environment = settings_table.environment_layers(os.environ)
+        self.settings = Settings([*self.settings.layers, *from_environment])
+        if self.args.understood and not self.args.image:
+            return []  # Docker's own complaint says it best.
+        if self.args.understood:
+            self.args = env_files.rereadable(self.args)
+        setup = Setup.load(self.args, dry=self.dry)
+        self.settings = setup.settings
+        setup.engine.endpoint = self._with_options(setup.engine.endpoint)
+        planned = plan_for_args(setup.open(), self.args)
+        if self.args.last("--pull") == "always" and not self.dry:
+            self.args = self.args.with_flags([*self.args.flags, Flag("--pull", "missing")])
+        if not self.dry and not self.throwaway:
+            return self._cache_flags(planned, held)
+        for warning in warnings_for(planned):
+            self.say(f"warning: {warning}")
+        strict = [f"--env={k}={v}" for k, v in NO_JIT.items() if self.settings.get("strict")]
+        return [
+            *(self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()),
+            *strict,
+        ]
+
+    def _cache_flags(self, planned: Planned, held: contextlib.ExitStack) -> list[str]:
+        args, detached = self.args, self.args.is_on("--detach")
+        ready = held.enter_context(
+            ready_to_start(planned, cli_runner(args), self.say, detached=detached)
+        )
+        flags = ready.planned.docker_flags()
+        # A recipe cannot repeat a pull, a pipe or a look at other containers.
+        if args == self.typed and sys.argv[1:2] == ["run"] and not args.values("--volumes-from"):
+            command = self._cli().command("run", *args.words(flags))
+            replay_recipe.record(ready, args, sys.argv[1:], command, self._said, self.began)
+        return flags
+
+    def _throwaway_flags(self, planned: Planned) -> list[str]:
+        """Memory that ends with the container, so nothing is left however that happens."""
+        skipped = "; the warm-up is skipped" if self.settings.get("warm_up") else ""
+        self.say(f"cold: --warm-cold gives an empty throwaway cache{skipped}")
+        mounts = [f"--tmpfs={slot.path}:rw,exec,mode=777" for slot in planned.plan.slots]
+        return mounts + planned.environment_flags()
+
+    def _with_options(self, found: Endpoint) -> Endpoint:
+        return found._replace(cli=(*found.cli, *self.cli_options)) if found.cli else found
+
+    def _cli(self) -> Endpoint:
+        return self._with_options(Endpoint("", endpoint.find_cli(self.settings.get("engine"))))
+
+    def _refuse_what_the_sdk_cannot_do(self) -> None:
+        if not self._cli().cli:
+            from warmcontainer.engine.sdk_arguments import refuse_unsupported
+
+            refuse_unsupported(self.args)
+
+    def _launch(self, added: Sequence[str]) -> None:
+        words = ["run", *self.args.words(added)]
+        if self.dry:
+            program = os.path.basename(next(iter(self._cli().cli), "docker"))
+            os.write(1, os.fsencode(shlex.join([program, *self.cli_options, *words]) + "\n"))
+        else:
+            processes.become(self._cli().command(*words))
+
+
+def _switch(args: RunArgs, name: str) -> bool:
+    values = [flag.value for flag in args.own if flag.name == name]
+    try:
+        return bool(values) and (values[-1] is None or read_switch(values[-1]))
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}", fix=f"write just {name}") from error

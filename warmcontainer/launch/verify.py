@@ -1,0 +1,155 @@
+"""`warmcontainer verify`: prove that a workload compiles nothing."""
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from warmcontainer.engine import docker_cli
+from warmcontainer.engine.reclaim import reclaiming
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import UsageError
+from warmcontainer.housekeeping.measure import is_entry
+from warmcontainer.launch.before_start import NO_JIT
+from warmcontainer.planner.kinds import CUDA
+from warmcontainer.planner.plan import Slot, driver_cache_defeat
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.planner.warmth import why_unused
+from warmcontainer.prepare.plan_container import Planned, plan_for_args
+from warmcontainer.prepare.ready_cache import Prepared, warnings_for
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.store.cache_folder import FILLS
+from warmcontainer.system import tree
+from warmcontainer.workload.warm_up import with_frameworks
+
+WARM, MISS, WORKLOAD_FAILED = "warm", "miss", "workload-failed"
+# A workload may swallow the driver's refusal and fall back to the CPU.
+_REFUSAL = re.compile(
+    rb"JIT_COMPILATION_DISABLED|JitCompilationDisabled|JIT compilation was disabled"
+)
+_REBUILT = (".o", ".so", ".cubin")
+
+_Snapshot = set[tuple[str, str, int, int]]
+
+
+class Miss(NamedTuple):
+    kind: str
+    reason: str
+
+
+class Verdict(NamedTuple):
+    verdict: str
+    status: int
+    """The workload's exit status with the driver's JIT disabled."""
+    misses: tuple[Miss, ...]
+    filled: tuple[str, ...]
+    """The kinds that held entries beforehand."""
+
+
+def verify(setup: Setup, args: RunArgs, say: Say) -> Verdict:
+    planned = with_frameworks(plan_for_args(setup.open(), args))
+    if not planned.info.local:
+        raise UsageError(
+            "verify watches the cache's folders, and cannot see those of a remote engine",
+            fix="run it on the engine's host, or use `run --warm-strict`",
+        )
+    for warning in warnings_for(planned):
+        say(f"warning: {warning}")
+    slots = planned.plan.slots
+    with Prepared(planned):
+        planned.cache.log(FILLS)
+        filled = tuple(planned.cache.filled_kinds(slots))
+        reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
+        before = _snapshot(planned, slots)
+        status, was_refused = _run_without_jit(planned, args)
+        missed = {kind for kind, *_ in _snapshot(planned, slots) - before}
+        fails_anyway = False
+        if status and not was_refused:
+            say(f"the workload exited with {status}; running it with the JIT on, to tell why")
+            was_refused = _needs_jit(planned, args)
+            fails_anyway = not was_refused
+    defeat = driver_cache_defeat(planned.facts.env)
+    if was_refused or (defeat and not filled and not fails_anyway):
+        missed.add(CUDA.name)
+    if defeat or CUDA.name not in reasons:
+        unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
+        reasons[CUDA.name] = f"it is disabled by {defeat}" if defeat else unkept
+    misses = tuple(Miss(kind, reasons[kind]) for kind in sorted(missed))
+    return Verdict(
+        WORKLOAD_FAILED if fails_anyway else MISS if misses else WARM, status, misses, filled
+    )
+
+
+def _run_without_jit(planned: Planned, args: RunArgs) -> tuple[int, bool]:
+    store, engine, _ = planned.setup
+    flags = [*planned.docker_flags(), *(f"--env={name}={value}" for name, value in NO_JIT.items())]
+    with scratch(store) as space, open(os.path.join(space.path, "output"), "w+b") as output:
+        status = docker_cli.run_beside(engine, store, args, flags, output.fileno())
+        output.seek(0)
+        shutil.copyfileobj(output, sys.stderr.buffer)
+        sys.stderr.buffer.flush()
+        output.seek(0)
+        return status, any(
+            _REFUSAL.search(line) for line in iter(lambda: output.readline(1 << 20), b"")
+        )
+
+
+def _needs_jit(planned: Planned, args: RunArgs) -> bool:
+    """The first new entry settles it, so a cold cache does not cost the whole compile."""
+    store, engine, _ = planned.setup
+    driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
+    before = _snapshot(planned, driver)
+    added: _Snapshot = set()
+
+    def has_compiled() -> bool:
+        # Once we stop the workload for an entry, it counts even if it is gone by the next look.
+        added.update(_snapshot(planned, driver) - before)
+        return bool(added)
+
+    with open(os.devnull, "wb") as nowhere:
+        flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
+        status = docker_cli.run_beside(engine, store, args, flags, nowhere.fileno(), has_compiled)
+    return status == 0 or has_compiled()
+
+
+def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
+    if slot.kind.name in filled:
+        return (
+            "it holds entries, but not all that this workload needs: the code, inputs or "
+            "environment differ from the runs that filled it, or entries were evicted"
+        )
+    cache = planned.cache
+    others = [
+        part
+        for part in filter(None, cache.parts().values())
+        if part.scope == slot.part.scope
+        and part != slot.part
+        and cache.is_filled(part, slot.subfolder)
+    ]
+    return why_unused([slot.part], others) or "it was empty; fill it with `warmcontainer warm`"
+
+
+def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
+    def stop_if_shut_out(_path: str, error: OSError) -> None:
+        if isinstance(error, PermissionError):
+            raise error
+
+    def take() -> _Snapshot:
+        found = set()
+        for slot in slots:
+            with (
+                contextlib.suppress(FileNotFoundError, NotADirectoryError),
+                tree.folder(planned.cache.data_path(slot.part), slot.subfolder) as fd,
+            ):
+                for file in tree.walk(fd, stop_if_shut_out):
+                    if is_entry(slot.part, file):
+                        # Frameworks rewrite small records on a hit, but never their build outputs.
+                        mtime = file.status.st_mtime_ns if file.path.endswith(_REBUILT) else 0
+                        found.add((slot.kind.name, file.path, file.status.st_size, mtime))
+        return found
+
+    store, engine, _ = planned.setup
+    return reclaiming(engine, store, planned.cache.path, take)

@@ -1,0 +1,165 @@
+"""`warmcontainer warm`: fill a cache ahead of time."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from warmcontainer.cuda.inventory import Inventory, Library
+from warmcontainer.cuda.library_choice import likely_libraries
+from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.launch.before_start import record_image
+from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.precompile import companion_request, schedule, split_compile
+from warmcontainer.precompile.host_pool import DriverUnusable
+from warmcontainer.precompile.precompiler import Failure, Progress, Target, precompiler
+from warmcontainer.prepare.plan_container import Planned, plan_for_args
+from warmcontainer.prepare.ready_cache import Prepared, warnings_for
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.scan.shared_scan import inventory_of
+from warmcontainer.store import ledger
+from warmcontainer.store.cache_folder import FILLS, CacheFolder
+from warmcontainer.store.root import Store, read_json
+from warmcontainer.text.units import format_duration, format_size
+from warmcontainer.text.warm_up_command import WarmUp
+from warmcontainer.workload import warm_up
+
+RECENT_S = 30 * 86400
+
+
+Watch = Callable[[Progress], None]
+
+
+class WarmOptions(NamedTuple):
+    libraries: tuple[str, ...] = ()
+    all_libraries: bool = False
+    program: str = ""
+    """What the container will execute, where the arguments do not say."""
+
+
+class WarmResult(NamedTuple):
+    planned: Planned
+    compiled: int = 0
+    cached: int = 0
+    failures: tuple[Failure, ...] = ()
+    not_precompiled: str = ""
+    """Why precompiling was left out."""
+    ran_warm_up: bool = False
+
+
+def warm(
+    setup: Setup,
+    args: RunArgs,
+    options: WarmOptions = WarmOptions(),  # noqa: B008
+    say: Say = lambda text: None,
+    watch: Watch | None = None,
+) -> WarmResult:
+    """Precompile, then run the warm-up: `--warm-up`, else the command, else the configured one."""
+    planned = plan_for_args(setup.open(), args)
+    machine = planned.facts.machine
+    if setup.settings.get("split") and not companion_request.obstacle(planned):
+        for arch in machine.archs:  # A new driver is tried while the image is scanned.
+            threading.Thread(target=split_compile.works, args=(setup.store, machine, arch)).start()
+    planned = warm_up.with_frameworks(planned)
+    for warning in warnings_for(planned):
+        say(f"warning: {warning}")
+    by_flag = any(flag.name == "--warm-up" for flag in args.own)
+    workload = (
+        WarmUp(args.command) if args.command and not by_flag else warm_up.chosen(planned, say)
+    )
+    with Prepared(planned):
+        record_image(planned)
+        planned.cache.log(FILLS)
+        try:
+            result = _precompile(planned, options, say, watch or (lambda progress: None))
+        except DriverUnusable as error:
+            result = WarmResult(planned, not_precompiled=error.problem)
+        if result.not_precompiled:
+            say(f"did not precompile: {result.not_precompiled}")
+        if workload is None:
+            return result
+        if planned.facts.machine.gpus and not planned.has_gpu:
+            say("warning: the warm-up has no GPU; add your usual options, such as --gpus all")
+        say("running the warm-up")
+        if status := warm_up.run_now(planned, workload, warm_up.cli_runner(args)):
+            raise WarmcontainerError(
+                f"the warm-up exited with status {status}",
+                fix="see its output above; what was compiled so far is kept",
+            )
+    return result._replace(ran_warm_up=True)
+
+
+def _precompile(planned: Planned, options: WarmOptions, say: Say, watch: Watch) -> WarmResult:
+    facts, slot, machine = planned.facts, planned.plan.driver_slot, planned.facts.machine
+    if (reason := companion_request.obstacle(planned)) or not slot:
+        return WarmResult(planned, not_precompiled=reason)
+    inventory = inventory_of(planned.setup.engine, planned.setup.store, facts.image.id)
+    if compat := schedule.active_compat_driver(inventory, facts.env, machine.driver):
+        reason = (
+            f"the image's own {compat} replaces the host's driver, and would not use its entries"
+        )
+        return WarmResult(planned, not_precompiled=reason)
+    for path, reason in inventory.unreadable:
+        say(f"warning: could not read {path}: {reason}")
+    libraries = _choose(planned, inventory, options, say)
+    target = Target(planned.setup, machine, facts.image.id, planned.cache, slot.part)
+    with precompiler(target) as compiler:
+        compiler.add(libraries)
+        if todo := compiler.unfinished:
+            say(
+                f"compiling {len(todo)} modules ({format_size(sum(j.ptx_bytes for j in todo))} of "
+                f"PTX) for {machine.arch_names} on {compiler.budget.cores} cores, estimated "
+                f"{format_duration(compiler.progress().left_s)}"
+            )
+        while compiler.unfinished:
+            compiler.step(0.1)
+            watch(compiler.progress())
+    if libraries and not options.libraries:
+        target.ledger.settle(ledger.DONE)
+    return WarmResult(
+        planned, len(compiler.compiled), len(compiler.cached), tuple(compiler.failures)
+    )
+
+
+def _choose(
+    planned: Planned, inventory: Inventory, options: WarmOptions, say: Say
+) -> list[Library]:
+    facts, archs = planned.facts, planned.facts.machine.archs
+    every = schedule.needing_jit(inventory.libraries, archs)
+    if options.libraries:
+        for pattern in options.libraries:
+            if not schedule.named(inventory.libraries, pattern):
+                raise UsageError(
+                    f"no CUDA library in the image matches {pattern!r}",
+                    fix=f"see `warmcontainer doctor {facts.container.image}` for their names",
+                )
+        return [lib for lib in every if any(schedule.named([lib], p) for p in options.libraries)]
+    if options.all_libraries or not every:
+        return every
+    words = (*facts.argv, options.program, planned.setup.settings.get("warm_up"))
+    likely = likely_libraries(inventory, words, facts.env, facts.workdir)
+    if not likely:
+        say("cannot tell which libraries the command loads, so taking all; --library chooses")
+        return every
+    chosen = schedule.needing_jit(likely, archs)
+    if len(chosen) < len(every):
+        left_out = len(every) - len(chosen)
+        say(f"leaving out {left_out} not seen to be loaded; --all-libraries adds them")
+    return chosen
+
+
+def recent(store: Store, options: RunArgs) -> Iterator[tuple[RunArgs, str]]:
+    """For each recently used image, the arguments that warm it and the program it ran."""
+    for cache in CacheFolder.all_in(store):
+        for name in sorted(os.listdir(cache.path)):
+            path = os.path.join(cache.path, name)
+            with contextlib.suppress(OSError, TypeError, KeyError):
+                if name.startswith("used-") and time.time() - os.stat(path).st_mtime < RECENT_S:
+                    record = read_json(path)
+                    user = [Flag("--user", record["user"])] if record["user"] else []
+                    flags = [*user, Flag("--pull", "never"), *options.flags]
+                    own = (Flag("--warm-name", record["name"]), *options.own)
+                    args = options.with_flags(flags)._replace(operands=(record["image"],), own=own)
+                    yield args, record["program"]

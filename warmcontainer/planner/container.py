@@ -1,0 +1,130 @@
+"""What a user asks of a container, whether by flags, SDK arguments or a deployment file."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from warmcontainer.planner.run_args import RunArgs, is_true
+
+_CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")
+
+
+class UserMount(NamedTuple):
+    target: str
+    source: str = ""
+    """A host path or a volume's name. Empty for what ends with the container."""
+    read_only: bool = False
+
+
+class Container(NamedTuple):
+    image: str
+    user: str = ""
+    env: Mapping[str, str | None] = {}
+    """None removes the image's value, as a bare `-e NAME` does when the host lacks NAME."""
+    mounts: tuple[UserMount, ...] = ()
+    workdir: str = ""
+    entrypoint: tuple[str, ...] | None = None
+    command: tuple[str, ...] = ()
+    runtime: str = ""
+    asks_for_gpu: bool = False
+    volumes_from: tuple[str, ...] = ()
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def clean_path(path: str, workdir: str = "/") -> str:
+    return "/" + posixpath.normpath(posixpath.join(workdir or "/", path)).lstrip("/")
+
+
+def covering(path: str, mounts: Iterable[UserMount]) -> UserMount | None:
+    """The mount that `path` really lies on."""
+    above = [mount for mount in mounts if is_within(path, mount.target)]
+    return max(above, key=lambda mount: len(mount.target), default=None)
+
+
+def is_gpu_device(device: str) -> bool:
+    """`device` is a CDI name or `HOST[:CONTAINER[:MODE]]`."""
+    return (
+        device.startswith("/dev/nvidia") or ":/dev/nvidia" in device or bool(_CDI_GPU.match(device))
+    )
+
+
+def has_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
+    """Whether the container will see a GPU. `env` includes the image's variables."""
+    if container.asks_for_gpu or "nvidia" in container.runtime:
+        return True
+    if container.runtime or "nvidia" not in default_runtime:
+        return False
+    # A default NVIDIA runtime hands GPUs only to images that ask; old ones ask by CUDA_VERSION.
+    devices = env.get("NVIDIA_VISIBLE_DEVICES", "all" if "CUDA_VERSION" in env else "")
+    return devices not in ("", "void", "none")
+
+
+def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, str]) -> Container:
+    """`env_files` holds the text of each `--env-file`, in order."""
+    env: dict[str, str | None] = {}
+    for text in env_files:
+        env |= parse_env_file(text, host_env)
+    for assignment in args.values("--env"):
+        name, equals, value = assignment.partition("=")
+        env[name] = value if equals else host_env.get(name)
+    entrypoint = args.last("--entrypoint")
+    return Container(
+        image=args.image,
+        user=args.last("--user") or "",
+        env=env,
+        mounts=(
+            *map(parse_volume, args.values("--volume")),
+            *map(_parse_mount, args.values("--mount")),
+            *(UserMount(clean_path(spec.split(":")[0])) for spec in args.values("--tmpfs")),
+        ),
+        workdir=args.last("--workdir") or "",
+        entrypoint=None if entrypoint is None else tuple(filter(None, [entrypoint])),
+        command=args.command,
+        runtime=args.last("--runtime") or "",
+        asks_for_gpu=bool(args.values("--gpus"))
+        or any(map(is_gpu_device, args.values("--device"))),
+        volumes_from=tuple(args.values("--volumes-from")),
+    )
+
+
+def parse_env_file(text: str, host_env: Mapping[str, str]) -> dict[str, str]:
+    """Docker's own reading: no quoting, and a bare name takes the host's value if there is one."""
+    env = {}
+    for line in text.removeprefix("\ufeff").split("\n"):
+        name, equals, value = line.removesuffix("\r").lstrip().partition("=")
+        if name and not name.startswith("#") and (equals or name in host_env):
+            env[name] = value if equals else host_env[name]
+    return env
+
+
+def parse_volume(spec: str) -> UserMount:
+    """Read `[SOURCE:]TARGET[:OPTIONS]`."""
+    fields = spec.split(":")
+    if len(fields) == 1:
+        return UserMount(clean_path(spec))
+    return UserMount(clean_path(fields[1]), fields[0], "ro" in ",".join(fields[2:]).split(","))
+
+
+def mount_fields(spec: str) -> dict[str, str | None]:
+    """Read a `--mount` value, which is one line of CSV, under the fields' main names."""
+    import csv
+
+    names = {"src": "source", "dst": "target", "destination": "target", "ro": "readonly"}
+    fields: dict[str, str | None] = {}
+    for field in next(csv.reader([spec]), []):
+        name, equals, value = field.partition("=")
+        fields[names.get(name.lower(), name.lower())] = value if equals else None
+    return fields
+
+
+def _parse_mount(spec: str) -> UserMount:
+    fields = mount_fields(spec)
+    return UserMount(
+        clean_path(fields.get("target") or ""),
+        fields.get("source") or "",
+        "readonly" in fields and is_true(fields["readonly"]),
+    )

@@ -1,0 +1,121 @@
+"""What is known before a container starts. `plan.make_plan` decides from these alone."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from warmcontainer.planner.container import Container
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: int
+    """90 for sm_90."""
+    uuid: str = ""
+    memory_bytes: int = 0
+    persistence: bool | None = None
+
+
+class Machine(NamedTuple):
+    """The host that containers run on. Empty where it has no GPU, or is out of sight."""
+
+    driver: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    cpu_model: str = ""
+    gpu_problem: str = ""
+    """Why a host with a driver lists no GPU."""
+    remote: str = ""
+    """The engine's address, if it cannot see this host's folders."""
+
+    @property
+    def archs(self) -> list[int]:
+        return sorted({gpu.arch for gpu in self.gpus})
+
+    @property
+    def arch_names(self) -> str:
+        return "+".join(f"sm_{arch}" for arch in self.archs)
+
+    @property
+    def names_by_arch(self) -> dict[int, str]:
+        return {gpu.arch: gpu.name for gpu in self.gpus}
+
+    @property
+    def gpu_models(self) -> str:
+        return "+".join(sorted({gpu.name for gpu in self.gpus}))
+
+
+class Image(NamedTuple):
+    id: str = ""
+    tags: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+    user: str = ""
+    workdir: str = ""
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    labels: Mapping[str, str] = {}
+
+    @classmethod
+    def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
+        config = details.get("Config") or {}
+        return cls(
+            id=details["Id"],
+            tags=tuple(details.get("RepoTags") or ()),
+            env=dict(line.split("=", 1) for line in config.get("Env") or () if "=" in line),
+            user=config.get("User") or "",
+            workdir=config.get("WorkingDir") or "",
+            entrypoint=tuple(config.get("Entrypoint") or ()),
+            command=tuple(config.get("Cmd") or ()),
+            labels=config.get("Labels") or {},
+        )
+
+
+class Account(NamedTuple):
+    uid: str = "0"
+    name: str = "root"
+    """Empty if the image's passwd file lacks the uid."""
+    home: str = "/root"
+
+
+# What an image holds at a path, where it holds anything.
+FILES, DRIVER_ENTRIES, NOT_A_CACHE = "files", "driver-entries", "not-a-cache"
+
+
+class Facts(NamedTuple):
+    container: Container
+    image: Image = Image()
+    machine: Machine = Machine()
+    account: Account = Account()
+    shipped: Mapping[str, str] = {}
+    """Of `plan.paths_to_probe`, those that hold something in the image, and what."""
+    frameworks: Mapping[str, str] = {}
+    """Versions by framework, once the image has been scanned."""
+    old_math: str = ""
+    """See `Inventory.old_math`."""
+
+    @property
+    def env(self) -> dict[str, str]:
+        merged = {**self.image.env, **self.container.env}
+        return {name: value for name, value in merged.items() if value is not None}
+
+    @property
+    def user(self) -> str:
+        """The name or number that the container starts as, without a group."""
+        return (self.container.user or self.image.user).partition(":")[0] or "0"
+
+    @property
+    def workdir(self) -> str:
+        return self.container.workdir or self.image.workdir or "/"
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """What the container executes. A new entrypoint also drops the image's command."""
+        if self.container.entrypoint is not None:
+            return self.container.entrypoint + self.container.command
+        return self.image.entrypoint + (self.container.command or self.image.command)
+
+
+def find_account(user: str, passwd: str) -> Account:
+    for line in passwd.splitlines():
+        fields = line.split(":")
+        if len(fields) >= 6 and user in (fields[0], fields[2]):
+            return Account(fields[2], fields[0], fields[5] or "/")
+    return Account() if user in ("0", "root") else Account(user, "", "/")

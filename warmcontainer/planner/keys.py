@@ -1,0 +1,113 @@
+"""What a cache is kept per. A cache is one name; its parts are folders with a key each.
+
+Folder names are a stored format: changing how they are derived strands every user's cache.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from warmcontainer.planner import kinds
+from warmcontainer.planner.facts import Facts, Image, Machine
+
+_DEFAULT_REGISTRY = re.compile(r"^((index\.|registry-1\.)?docker\.io/)?(library/(?=[^/]+$))?")
+
+
+class Part(NamedTuple):
+    scope: str
+    key: tuple[tuple[str, str], ...]
+    kind: str = ""
+    """Set if the part is one kind's folder. Otherwise it holds a folder for each kind."""
+
+    @property
+    def folder_name(self) -> str:
+        return f"{self.scope}-{digest([self.kind, sorted(self.key)])}"
+
+    def field(self, name: str) -> str | None:
+        return dict(self.key).get(name)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"scope": self.scope, "kind": self.kind, "key": dict(self.key)}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Part":
+        """Raises ValueError for anything that `to_json` could not have written."""
+        try:
+            part = cls(data["scope"], tuple(sorted(data["key"].items())), data["kind"])
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError("not the description of a cache part") from error
+        texts = [part.kind, *(text for pair in part.key for text in pair)]
+        if part.scope not in kinds.SCOPES or not all(isinstance(text, str) for text in texts):
+            raise ValueError("not the description of a cache part")
+        return part
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def folder_name(name: str) -> str:
+    """Readable, safe on any filesystem, and different for different names."""
+    return f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[-48:].strip('-') or 'cache'}-{digest(name)}"
+
+
+def split_reference(reference: str, image: Image = Image()) -> tuple[str, str]:  # noqa: B008
+    """The repository and the tag (or digest) of an image, in one spelling."""
+    image_id, wanted_id = image.id.removeprefix("sha256:"), reference.removeprefix("sha256:")
+    if image_id and image_id.startswith(wanted_id) and f"{reference}:latest" not in image.tags:
+        return split_reference(image.tags[0]) if image.tags else (image_id[:12], "")
+    name, _, pinned = reference.partition("@")
+    repository, colon, tag = name.rpartition(":")
+    if not colon or "/" in tag:
+        repository, tag = name, pinned or "latest"
+    return _DEFAULT_REGISTRY.sub("", repository), tag
+
+
+def machine_key(machine: Machine) -> dict[str, str]:
+    """This host's value for each key field that depends on the host."""
+    return {
+        "driver": machine.driver,
+        "arch": machine.arch_names,
+        "gpu": machine.gpu_models,
+        "cpu": machine.cpu_model,
+        "engine": machine.remote,
+    }
+
+
+_KEY_FIELDS = {
+    kinds.DRIVER: ("driver", "arch"),
+    kinds.TAG: ("tag", "user", "arch"),
+    kinds.CPU: ("tag", "user", "arch", "cpu"),
+    kinds.IMAGE: ("image", "user", "gpu"),
+    kinds.DOWNLOADS: ("user",),
+}
+
+
+def part_for(scope: str, facts: Facts, named: bool, kind: str = "", path: str = "") -> Part:
+    """`named` is whether the user chose the cache, which shares it between tags."""
+    values = machine_key(facts.machine) | {
+        "tag": "" if named else split_reference(facts.container.image, facts.image)[1],
+        "user": facts.account.uid,
+        "image": facts.image.id.removeprefix("sha256:"),
+    }
+    key = {field: values[field] for field in _KEY_FIELDS[scope]} | ({"path": path} if path else {})
+    # Inductor's autograd entries do not notice a changed backward, so they end with their build.
+    # TORCHINDUCTOR_AUTOGRAD_CACHE=0 is no way out: vLLM refuses to start with it.
+    if scope == kinds.CPU and values["image"]:
+        key["image"] = values["image"]
+    if facts.machine.remote:
+        key["engine"] = facts.machine.remote
+    return Part(scope, tuple(sorted(key.items())), kind)
+
+
+def volume_name(cache_name: str, part: Part) -> str:
+    """The engine volume for a remote part: the same however a client reaches that engine."""
+    anywhere = part._replace(key=tuple(pair for pair in part.key if pair[0] != "engine"))
+    return f"warmcontainer-{folder_name(cache_name)}-{anywhere.folder_name}"
+
+
+def differences(part: Part, wanted: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    """The key fields in which `part` is not as wanted: what it has, and what was wanted."""
+    return {f: (value, wanted[f]) for f, value in part.key if f in wanted and wanted[f] != value}

@@ -1,0 +1,128 @@
+"""Every cache that warmcontainer keeps, one row each."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from warmcontainer.text.units import version_tuple
+
+# Paths inside containers never change: Triton stores full paths, and JAX hashes its own.
+ROOT = "/var/cache/warmcontainer"
+DRIVER_MAX_BYTES = 4 << 30
+
+# A scope says what a cache is kept per; see keys.part_for.
+DRIVER, TAG, CPU, IMAGE, DOWNLOADS = SCOPES = ("driver", "tag", "cpu", "image", "downloads")
+
+# Setting these would move access tokens into the cache, or hide the image's own files.
+NEVER_SET = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "PYTHONPYCACHEPREFIX")
+
+
+class Kind(NamedTuple):
+    name: str
+    variable: str
+    """Names the folder. Empty for a row that only changes settings."""
+    scope: str
+    default_place: str = ""
+    """Where the library caches by itself. `{home}` and `{user}` are the container user's."""
+    settings: Mapping[str, str] = {}
+    flag: str = ""
+    """Set if `variable` holds command-line flags, of which this one names the folder."""
+    needs: tuple[str, str] | None = None
+    """A framework and its first version that accepts the setting. Earlier ones die of it."""
+    also_read_by: tuple[str, str] | None = None
+    """The same for a framework that need not be there, but reads the variable if it is."""
+    opt_in: bool = False
+
+    @property
+    def path(self) -> str:
+        return f"{ROOT}/{self.name}" if self.scope == DRIVER else f"{ROOT}/{self.scope}/{self.name}"
+
+
+CUDA = Kind(
+    "cuda",
+    "CUDA_CACHE_PATH",
+    DRIVER,
+    "{home}/.nv/ComputeCache",
+    {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)},
+)
+KINDS = (
+    CUDA,
+    # Inductor builds CPU code with -march=native, and vLLM keeps Inductor's cache inside its own.
+    Kind(
+        "inductor",
+        "TORCHINDUCTOR_CACHE_DIR",
+        CPU,
+        "/tmp/torchinductor_{user}",
+        {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1"},
+    ),
+    Kind("vllm", "VLLM_CACHE_ROOT", CPU, "{home}/.cache/vllm"),
+    Kind(
+        "triton", "TRITON_CACHE_DIR", TAG, "{home}/.triton/cache", {"TRITON_CACHE_AUTOTUNING": "1"}
+    ),
+    Kind("jiterator", "PYTORCH_KERNEL_CACHE_PATH", TAG, "{home}/.cache/torch/kernels"),
+    Kind(
+        "jax",
+        "JAX_COMPILATION_CACHE_DIR",
+        TAG,
+        settings={"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
+    ),
+    Kind("cupy", "CUPY_CACHE_DIR", TAG, "{home}/.cupy/kernel_cache"),
+    Kind("deepgemm", "DG_JIT_CACHE_DIR", TAG, "{home}/.deep_gemm"),
+    Kind("torch-extensions", "TORCH_EXTENSIONS_DIR", IMAGE, "{home}/.cache/torch_extensions"),
+    # Numba misses changes to callees in other files, so a rebuilt image could run stale code.
+    Kind("numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba"),
+    Kind("sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang"),
+    Kind("flashinfer", "FLASHINFER_WORKSPACE_BASE", IMAGE, "{home}/.cache/flashinfer"),
+    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp"),
+    Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}"),
+    Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen"),
+    Kind(
+        "tensorflow-xla",
+        "TF_XLA_FLAGS",
+        IMAGE,
+        flag="--tf_xla_persistent_cache_directory",
+        needs=("tensorflow", "2.9.3"),
+    ),
+    Kind(
+        "xla-autotune",
+        "XLA_FLAGS",
+        IMAGE,
+        flag="--xla_gpu_per_fusion_autotune_cache_dir",
+        needs=("tensorflow", "2.18.1"),
+        also_read_by=("jax", "0.4.36"),
+    ),
+    Kind("huggingface", "HF_HUB_CACHE", DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True),
+    Kind("torch-hub", "TORCH_HOME", DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
+    Kind("mxnet-models", "MXNET_HOME", DOWNLOADS, "{home}/.mxnet", opt_in=True),
+    Kind(
+        "onnx-tensorrt",
+        "ORT_TENSORRT_CACHE_PATH",
+        IMAGE,
+        settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"},
+        opt_in=True,
+    ),
+    Kind(
+        "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
+    ),
+    Kind("tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True),
+)
+
+
+def select(
+    enable: Iterable[str] = (), disable: Iterable[str] = (), custom: Iterable[Kind] = ()
+) -> tuple[Kind, ...]:
+    wanted, unwanted = set(enable), set(disable)
+    return tuple(
+        kind
+        for kind in (*KINDS, *custom)
+        if (kind.name in wanted or not kind.opt_in) and kind.name not in unwanted
+    )
+
+
+def is_safe(kind: Kind, frameworks: Mapping[str, str]) -> bool:
+    """Whether the frameworks known to be in the image all accept this kind's setting."""
+    rules = [kind.needs] if kind.needs else []
+    if kind.also_read_by and kind.also_read_by[0] in frameworks:
+        rules.append(kind.also_read_by)
+    return all(
+        version_tuple(frameworks.get(name, "")) >= version_tuple(first) for name, first in rules
+    )

@@ -1,0 +1,32 @@
+"""The entry point of the process beside a container. Most containers need nothing of it.
+
+So it first waits, with next to nothing imported, to see whether the container lasts.
+"""
+
+import json
+import os
+import time
+
+from warmcontainer.precompile import user_terminal
+
+_NICENESS = 10
+_START_UP_S = 0.2
+_BEFORE_COMPILING_S, _BEFORE_SCANNING_S = 0.3, 1.0
+
+
+def main() -> None:
+    started = time.time() - _START_UP_S
+    os.nice(_NICENESS)
+    os.chdir("/")
+    message, *command = os.read(user_terminal.WATCH_FD, 1 << 17).split(b"\0")
+    request = json.loads(message)
+    request["argv"] += map(os.fsdecode, command)
+    if request["detached"]:
+        user_terminal.let_go()
+    wait_s = _BEFORE_COMPILING_S if request["part"] else _BEFORE_SCANNING_S
+    if user_terminal.is_released(wait_s) and not request["detached"]:
+        return
+    user_terminal.let_go_when_released()
+    from warmcontainer.precompile.accompanying import accompany
+
+    accompany(request, started)

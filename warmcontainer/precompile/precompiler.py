@@ -1,0 +1,254 @@
+"""Compile an image's modules into its driver cache, on every core."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from warmcontainer.binary.fatbin import read_ptx
+from warmcontainer.binary.region import FormatError
+from warmcontainer.cuda.inventory import Library
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.planner.facts import Machine
+from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
+from warmcontainer.precompile import schedule, split_compile
+from warmcontainer.precompile.budget import Budget, Start, is_worth_splitting
+from warmcontainer.precompile.host_pool import Outcome, Pool
+from warmcontainer.precompile.schedule import Job
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.scan import image_scan
+from warmcontainer.store import driver_cache
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.ledger import Ledger
+from warmcontainer.system import locks, resources, tree
+from warmcontainer.text.units import format_duration
+
+NEEDED, EXPECTED, GUESSED = range(3)
+"""Ranks: asked for or seen to be loaded, a framework's own, and merely likely."""
+_TRUST_ESTIMATES_FOR_S = 30
+
+
+class Target(NamedTuple):
+    setup: Setup
+    machine: Machine
+    image_id: str
+    cache: CacheFolder
+    part: Part
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.cache, self.part, self.image_id)
+
+
+class Progress(NamedTuple):
+    done_modules: int
+    total_modules: int
+    done_share: float
+    left_s: float
+
+    def __str__(self) -> str:
+        left = f", about {format_duration(self.left_s)} left"
+        return f"{self.done_modules}/{self.total_modules} modules{left * (self.done_share < 1)}"
+
+
+class Failure(NamedTuple):
+    library: str
+    offset: int
+    reason: str
+
+
+@contextlib.contextmanager
+def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
+    """The cache must be prepared and held."""
+    with (
+        scratch(target.setup.store) as space,
+        tree.folder(target.cache.data_path(target.part)) as fd,
+    ):
+        compiler = Precompiler(target, fd, space.path, niceness)
+        try:
+            yield compiler
+        finally:
+            compiler.rest()
+
+
+class Precompiler:
+    """Add libraries, then call `step` while there is `unfinished` work."""
+
+    def __init__(self, target: Target, fd: int, workspace: str, niceness: int) -> None:
+        self.pool = Pool(target.machine, workspace, niceness)
+        self.compiled: list[Job] = []
+        self.cached: list[Job] = []
+        self.failures: list[Failure] = []
+        self.written: set[str] = set()
+        """The paths of the entries that we added."""
+        self.spare_cores = 0
+        """To leave to the workload."""
+        self._target, self._fd, self._workspace = target, fd, workspace
+        self._jobs: dict[str, list[Job]] = {}
+        self._copies: dict[str, str] = {}
+        self._ranks: dict[str, int] = {}
+        self._pending: list[Job] = []
+        self._splits: dict[int, bool] = {}
+        self._lock_fd: int | None = None
+        self._cores = resources.usable_cores()
+        self._memory_bytes = self._room_bytes = 0
+        self._spent_s = self._foreseen_s = float(_TRUST_ESTIMATES_FOR_S)
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [start.job for start in self.pool.running] + self._pending
+
+    @property
+    def budget(self) -> Budget:
+        jobs = self._target.setup.settings.get("jobs")
+        cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
+        archs = [arch for arch, splits in self._splits.items() if splits]
+        return Budget(cores, self._memory_bytes, archs)
+
+    def progress(self) -> Progress:
+        """Of the needed modules. Estimates give way to the pace of those that are done."""
+        pending = [job for job in self._pending if self._ranks[job.id] == NEEDED]
+        running = [r for r in self.pool.measure() if self._ranks[r.start.job.id] == NEEDED]
+        done = [job for job in self.compiled if self._ranks[job.id] == NEEDED]
+        left = [*pending, *(other.start.job for other in running)]
+        share = 1 - sum(j.cost_s for j in left) / (sum(j.cost_s for j in (*done, *left)) or 1)
+        left_s = self.budget.estimate_s(pending, running) * self._spent_s / self._foreseen_s
+        return Progress(len(done), len(done) + len(left), share, left_s)
+
+    def jobs_in(self, libraries: Collection[Library]) -> dict[str, list[Job]]:
+        """Every module that needs JIT, by library. The first call for one copies it out."""
+        new = [library for library in libraries if library.path not in self._jobs]
+        if new:
+            store, engine, _ = self._target.setup
+            folder = os.path.join(self._workspace, f"libraries-{len(self._copies)}")
+            os.mkdir(folder)
+            paths = [library.path for library in new]
+            self._copies |= image_scan.copy_out(engine, store, self._target.image_id, paths, folder)
+            self._jobs |= {library.path: list(self._read_jobs(library)) for library in new}
+        return {library.path: self._jobs[library.path] for library in libraries}
+
+    def add(self, libraries: Collection[Library], rank: int = NEEDED) -> None:
+        """Lower ranks go first, and within a rank the largest, which decides when all is done."""
+        before = len(self._pending)
+        for jobs in self.jobs_in(libraries).values():
+            for job in jobs:
+                if job.id not in self._ranks:
+                    self._pending.append(job)
+                self._ranks[job.id] = min(rank, self._ranks.get(job.id, rank))
+        self._pending.sort(key=lambda job: (self._ranks[job.id], -job.cost_s))
+        if len(self._pending) > before:
+            self._skip_cached()
+        for job in filter(is_worth_splitting, self._pending):
+            store, _, settings = self._target.setup
+            if settings.get("split") and job.arch not in self._splits:
+                self._splits[job.arch] = split_compile.works(store, self._target.machine, job.arch)
+        self._note_shortfall()
+
+    def skip(self, module_ids: Collection[str]) -> None:
+        self.cached += [job for job in self._pending if job.id in module_ids]
+        self._pending = [job for job in self._pending if job.id not in module_ids]
+
+    def step(self, timeout_s: float) -> None:
+        if self._pending and self._has_turn():
+            while start := self._next_start():
+                self._pending.remove(start.job)
+                self.pool.start(start, self._copies[start.job.library])
+        for outcome in self.pool.collect(timeout_s):
+            self._install(outcome)
+
+    def rest(self) -> None:
+        """End the workers, list the new entries in the index, and give others their turn."""
+        if self._lock_fd is not None:
+            self._note_shortfall()
+        self.pool.stop()
+        if self._lock_fd is not None:
+            try:
+                if self.written:
+                    driver_cache.rebuild_index(self._fd, self._workspace)
+            finally:
+                os.close(self._lock_fd)
+                self._lock_fd = None
+
+    def _next_start(self) -> Start | None:
+        """The jobs of the best rank are planned to end together, since they are waited for."""
+        best = [j for j in self._pending if self._ranks[j.id] == self._ranks[self._pending[0].id]]
+        return self.budget.next_start(best, self.pool.measure())
+
+    def _note_shortfall(self) -> None:
+        total = sum(rank < GUESSED for rank in self._ranks.values())
+        if total:
+            left = sum(self._ranks[job.id] < GUESSED for job in self.unfinished)
+            self._target.ledger.note_shortfall(left, total)
+
+    def _has_turn(self) -> bool:
+        """One process compiles for a cache at a time, so that no module is compiled twice."""
+        if self._lock_fd is None:
+            folder = self._target.cache.part_path(self._target.part)
+            self._lock_fd = locks.acquire(os.path.join(folder, "compile.lock"), wait=False)
+            if self._lock_fd is not None:
+                self._memory_bytes = resources.free_memory_bytes() * 3 // 4
+                self._skip_cached()
+        return self._lock_fd is not None
+
+    def _read_jobs(self, library: Library) -> Iterable[Job]:
+        with open(self._copies[library.path], "rb") as file:
+            for arch in self._target.machine.archs:
+                for module, entry, is_relocatable in schedule.jit_modules(library, arch):
+                    try:
+                        ptx = read_ptx(os.pread(file.fileno(), module.size, module.offset), entry)
+                    except FormatError as error:
+                        self.failures.append(Failure(library.path, module.offset, str(error)))
+                        continue
+                    options = b"-c" * is_relocatable + entry.options.encode("latin-1")
+                    name = driver_cache.Source(arch, ptx, options).id
+                    place = (library.path, module.offset, module.size)
+                    kernels = max(1, ptx.count(b".entry "))
+                    yield Job(name, arch, *place, entry.size, kernels, is_relocatable)
+
+    def _skip_cached(self) -> None:
+        ledger = self._target.ledger.modules()
+        found, self._room_bytes = set(), DRIVER_MAX_BYTES
+        for entry in driver_cache.entries(self._fd):
+            self._room_bytes -= entry.disk_bytes
+            if known := ledger.get((entry.path, entry.status.st_size)):
+                found |= known
+            elif source := driver_cache.read_source(entry):
+                found.add(source.id)
+        self.skip(found)
+
+    def _install(self, outcome: Outcome) -> None:
+        (job, threads), folder, error, cpu_s = outcome
+        if threads > 1 and not error:
+            try:
+                for path in _entries_in(folder):
+                    split_compile.refile(folder, path, threads)
+            except ValueError as fault:
+                error = str(fault)
+        entries = _entries_in(folder)
+        self._room_bytes -= 0 if error else sum(entries.values())
+        if not error and not entries:
+            error = "the driver stored nothing for it"
+        elif not error and self._room_bytes < 0:
+            error = "the cache would outgrow the driver's limit; choose fewer libraries"
+        for path, size_bytes in entries.items():
+            source = os.path.join(folder, path)
+            if error:
+                os.unlink(source)
+                continue
+            self._target.ledger.add(path, size_bytes, job.id, cpu_s / len(entries))
+            os.chmod(source, 0o666)
+            tree.move_in(source, self._fd, path)
+            self.written.add(path)
+        if not error:
+            self.compiled.append(job)
+            self._spent_s, self._foreseen_s = self._spent_s + cpu_s, self._foreseen_s + job.cost_s
+        elif threads > 1:
+            self._pending.insert(0, job._replace(kernels=1))  # Once more, plainly.
+        else:
+            self.failures.append(Failure(job.library, job.offset, error))
+
+
+def _entries_in(folder: str) -> dict[str, int]:
+    with tree.folder(folder) as fd:
+        return {entry.path: entry.status.st_size for entry in driver_cache.entries(fd)}

@@ -1,0 +1,141 @@
+"""Compile one module on several cores, and file it where a plain look-up finds it.
+
+The driver appends the option to the entry's key, and names an entry by its key's FNV-1a hash.
+NVIDIA documents neither, so each driver must first show that it behaves so.
+"""
+
+import contextlib
+import os
+
+from warmcontainer.binary import elf
+from warmcontainer.binary.region import FormatError, Region
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import WarmcontainerError
+from warmcontainer.planner.facts import Machine
+from warmcontainer.precompile.budget import Start
+from warmcontainer.precompile.host_pool import Outcome, Pool
+from warmcontainer.precompile.schedule import Job
+from warmcontainer.store import driver_cache
+from warmcontainer.store.driver_cache import ENTRY_HEADER
+from warmcontainer.store.root import Store
+from warmcontainer.system import locks, tree
+
+_FNV_INVERSE = pow(0x100000001B3, -1, 1 << 64)
+_PROBE_THREADS = 4
+_PROBE = ".version 6.0\n.target sm_50\n.address_size 64\n" + "".join(
+    f""".visible .entry probe{n}(.param .u64 place) {{
+  .reg .u64 %at; .reg .f32 %x, %y; .reg .pred %more;
+  ld.param.u64 %at, [place]; ld.global.f32 %x, [%at];
+AGAIN:
+  fma.rn.f32 %y, %x, %x, {n}.5; div.rn.f32 %x, %y, %x; sqrt.rn.f32 %x, %x;
+  setp.gt.f32 %more, %x, {n + 2}.0; @%more bra AGAIN;
+  st.global.f32 [%at], %x; ret;
+}}
+"""
+    for n in range(8)
+)
+
+
+def refile(folder: str, path: str, threads: int) -> str:
+    """Give a split compile's entry the plain key. Returns its new path, or raises ValueError."""
+    option = b"--split-compile=%d" % threads
+    key, cubin, checksum, magic = read_entry(os.path.join(folder, path))
+    if not key.endswith(option):
+        raise ValueError("its entries do not end their key with the option")
+    name = int(path[0] + path[2] + path[4:].zfill(14), 16)
+    for byte in reversed(option):  # FNV-1a, backwards.
+        name = (name * _FNV_INVERSE % (1 << 64)) ^ byte
+    digits = f"{name:016x}"
+    plain = f"{digits[0]}/{digits[1]}/{digits[2:]}"
+    os.unlink(os.path.join(folder, path))
+    os.makedirs(os.path.join(folder, plain[:3]), exist_ok=True)
+    with open(os.path.join(folder, plain), "wb") as file:
+        header = ENTRY_HEADER.pack(magic, len(key) - len(option), len(cubin), checksum)
+        file.writelines([header, key[: -len(option)], cubin])
+    return plain
+
+
+def read_entry(path: str) -> tuple[bytes, bytes, int, int]:
+    """Its key, cubin, checksum and magic number. Only for what our own workers wrote."""
+    with open(path, "rb") as file:
+        header = file.read(ENTRY_HEADER.size).ljust(ENTRY_HEADER.size)
+        magic, key_bytes, cubin_bytes, checksum = ENTRY_HEADER.unpack(header)
+        if len(header) + key_bytes + cubin_bytes != os.fstat(file.fileno()).st_size:
+            raise ValueError("its entries are laid out in an unknown way")
+        return file.read(key_bytes), file.read(), checksum, magic
+
+
+def machine_code(cubin: bytes) -> dict[bytes, bytes]:
+    """Each kernel's code and constants. The notes beside them record the option."""
+    return {
+        name: section.read(0, section.size, "a kernel")
+        for name, section in elf.sections(Region.of_bytes(cubin))
+        if name.startswith((b".text.", b".nv.constant"))
+    }
+
+
+def remembered_fault(store: Store, machine: Machine, arch: int) -> str | None:
+    """Why splitting is off for this driver: empty if it works, and None if it is untried."""
+    fault = store.recall(f"split-{machine.driver}-{arch}")
+    return fault if isinstance(fault, str) else None
+
+
+def works(store: Store, machine: Machine, arch: int) -> bool:
+    """Tries the driver if nobody has. That takes about a second."""
+    key = f"split-{machine.driver}-{arch}"
+    # A failure of these kinds says nothing of splitting, so it is tried again.
+    with (
+        contextlib.suppress(OSError, WarmcontainerError),
+        locks.holding(f"{store.memo_path(key)}.lock"),
+    ):
+        if remembered_fault(store, machine, arch) is None:
+            with scratch(store) as space:
+                pool = Pool(machine, space.path, 0)
+                try:
+                    _prove(pool, arch, space.path)
+                    store.remember(key, "")
+                except (ValueError, FormatError) as error:
+                    store.remember(key, str(error))
+                finally:
+                    pool.stop()
+    return remembered_fault(store, machine, arch) == ""
+
+
+def _prove(pool: Pool, arch: int, workspace: str) -> None:
+    source = os.path.join(workspace, "probe.ptx")
+    with open(source, "w") as file:
+        file.write(_PROBE)
+    job = Job("probe", arch, source, 0, len(_PROBE), len(_PROBE))
+
+    def finished() -> list[Outcome]:
+        outcomes = []
+        while pool.running:
+            outcomes += pool.collect(1)
+        return sorted(outcomes, key=lambda outcome: outcome.start.threads)
+
+    pool.start(Start(job), source)
+    pool.start(Start(job, _PROBE_THREADS), source)
+    plain, split = finished()
+    if plain.error:
+        raise OSError(plain.error)
+    if split.error:
+        raise ValueError(f"it refuses the option: {split.error}")
+    plain_path, path = _only_entry(plain), refile(split.folder, _only_entry(split), _PROBE_THREADS)
+    wanted, got = read_entry(f"{plain.folder}/{plain_path}"), read_entry(f"{split.folder}/{path}")
+    if (path, got[0]) != (plain_path, wanted[0]):
+        raise ValueError("a refiled entry differs from a plain one in its name or key")
+    if not machine_code(wanted[1]) or machine_code(got[1]) != machine_code(wanted[1]):
+        raise ValueError("a split compile gives other machine code")
+    with tree.folder(split.folder) as fd:
+        driver_cache.rebuild_index(fd, workspace)
+    pool.start(Start(job), source, replaying=split.folder)
+    if finished()[0].error:
+        raise ValueError("it does not find a refiled entry")
+
+
+def _only_entry(outcome: Outcome) -> str:
+    with tree.folder(outcome.folder) as fd:
+        paths = [entry.path for entry in driver_cache.entries(fd)]
+    if len(paths) != 1:
+        raise ValueError(f"it stores {len(paths)} entries for one module")
+    return paths[0]

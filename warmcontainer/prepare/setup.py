@@ -1,0 +1,64 @@
+"""What every command works with."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from warmcontainer.config import config_files
+from warmcontainer.config.settings import Settings
+from warmcontainer.engine import endpoint
+from warmcontainer.engine.client import Engine
+from warmcontainer.engine.reclaim import reclaim
+from warmcontainer.engine.scratch import sweep
+from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.gpu import detect
+from warmcontainer.planner.facts import Machine
+from warmcontainer.planner.keys import split_reference
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
+
+Say = Callable[[str], None]
+
+
+class Setup(NamedTuple):
+    store: Store
+    engine: Engine
+    settings: Settings
+
+    @classmethod
+    def load(cls, args: RunArgs | None = None, image: str = "", *, dry: bool = False) -> "Setup":
+        """Touches neither the engine nor the caches."""
+        store = Store.locate(read_only=dry)
+        settings = config_files.load(store, args.image if args else image, args.own if args else ())
+        return cls(store, Engine(endpoint.locate(settings.get("engine"))), settings)
+
+    def open(self) -> "Setup":
+        """Create the store if need be, and clear what killed commands left in it."""
+        if not self.store.read_only and self.store.was_recreated_by_engine():
+            reclaim(self.engine, self.store, self.store.root)
+        sweep(self.store.open(), self.engine)
+        return self
+
+    def machine(self) -> Machine:
+        """The host that containers run on."""
+        if self.engine.info(self.store).local:
+            return detect.machine(self.store)
+        return Machine(remote=self.engine.endpoint.url)
+
+
+def find_cache(setup: Setup, name: str) -> CacheFolder:
+    """The existing cache that an image, a chosen name or a row of `cache ls` stands for."""
+    setup.store.check()
+    names = [setup.settings.get("name"), name, split_reference(name)[0]]
+    for cache in [CacheFolder(setup.store, candidate) for candidate in names if candidate]:
+        if os.path.isdir(cache.path):
+            return cache
+    with contextlib.suppress(WarmcontainerError):
+        if image := setup.engine.image(name):
+            names.append(split_reference(name, image)[0])
+    for cache in CacheFolder.all_in(setup.store):
+        if cache.name in names:
+            return cache
+    raise UsageError(f"there is no cache for {name}", fix="see `warmcontainer cache ls`")

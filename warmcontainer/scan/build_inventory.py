@@ -1,0 +1,137 @@
+"""Boil the files that a scan passes down to an `Inventory`."""
+
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+from warmcontainer.binary import elf, fatbin
+from warmcontainer.binary.region import FormatError, Region
+from warmcontainer.cuda import frameworks, old_math
+from warmcontainer.cuda.inventory import CompatDriver, Inventory, Library, Unreadable, follow_links
+
+START_BYTES = 64
+"""How much of a file `is_worth_reading` needs."""
+
+_DRIVER = re.compile(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)$")
+
+
+def is_worth_reading(start: bytes) -> bool:
+    return elf.is_host_code(start) or start.startswith(fatbin.MAGIC)
+
+
+class Survey:
+    """Told about each file in turn, by absolute path with no links in it."""
+
+    def __init__(self) -> None:
+        self._files: list[Library] = []
+        self._links: dict[str, str] = {}
+        self._clues: set[frameworks.Clue] = set()
+        self._drivers: list[CompatDriver] = []
+        self._unreadable: list[Unreadable] = []
+        self._old_math: list[str] = []
+
+    def add_name(self, path: str) -> None:
+        if clue := frameworks.clue_in(path):
+            self._clues.add(clue)
+
+    def add_link(self, path: str, target: str) -> None:
+        self._links[path] = target
+
+    def add_unreadable(self, path: str, reason: str) -> None:
+        self._unreadable.append(Unreadable(path, reason))
+
+    def add_binary(self, path: str, file: Region) -> None:
+        try:
+            is_bare = file.read(0, len(fatbin.MAGIC), "the file") == fatbin.MAGIC
+            parts = elf.Elf(fatbins=(file,)) if is_bare else elf.read_elf(file)
+            modules = fatbin.read_modules(parts.fatbins)
+            relocatable = fatbin.read_modules(parts.relocatable_fatbins)
+        except FormatError as error:
+            self.add_unreadable(path, str(error))
+            return
+        if all(module.is_stub for module in modules + relocatable):
+            modules = relocatable = ()
+        if outdated := old_math.found_in(path, file, modules):
+            self._old_math.append(outdated)
+        if driver := _DRIVER.search(path):
+            # The driver's own kernels are not the workload's.
+            self._drivers.append(CompatDriver(path, driver[1]))
+        elif modules or relocatable or parts.needed:
+            self._files.append(
+                Library(path, modules, relocatable, parts.soname, parts.needed, parts.search_path)
+            )
+
+    def inventory(self) -> Inventory:
+        files = _with_cudnn_parts(sorted(self._files, key=lambda file: file.path))
+        libraries = [file for file in files if file.modules or file.relocatable]
+        destinations = {path: follow_links(path, self._links) for path in self._links}
+        dependents = _dependents(libraries, files, destinations)
+        versions = self._versions(libraries)
+        return Inventory(
+            libraries=tuple(libraries),
+            dependents=tuple(dependents),
+            links=self._links_to(libraries + dependents, destinations),
+            cuda_version=versions.pop("cuda", ""),
+            cudnn_version=versions.pop("cudnn", ""),
+            frameworks=versions,
+            compat_drivers=tuple(sorted(self._drivers)),
+            unreadable=tuple(sorted(self._unreadable)),
+            old_math=" and ".join(sorted(self._old_math)),
+        )
+
+    def _versions(self, libraries: list[Library]) -> dict[str, str]:
+        """With no CUDA or cuDNN installed, the version that the libraries ask for is next best."""
+        names = {name for library in libraries for name in library.needed}
+        asked_for = frameworks.detect_versions(filter(None, map(frameworks.clue_in, names)))
+        fallback = {name: asked_for[name] for name in ("cuda", "cudnn") if name in asked_for}
+        return fallback | frameworks.detect_versions(self._clues)
+
+    def _links_to(self, files: list[Library], destinations: dict[str, str]) -> dict[str, str]:
+        wanted = set()
+        for file in files:
+            path = file.path
+            while path and path not in wanted:
+                wanted.add(path)
+                path = path.rpartition("/")[0]
+        used: set[str] = set()
+        for path, destination in destinations.items():
+            if destination in wanted:
+                follow_links(path, self._links, used)
+        # A folder link matters too when it only leads to other links, as /bin often does.
+        folders = {posixpath.dirname(path) for path in used}
+        for path, destination in destinations.items():
+            if destination in folders:
+                follow_links(path, self._links, used)
+        return {path: self._links[path] for path in sorted(used)}
+
+
+def _with_cudnn_parts(files: list[Library]) -> list[Library]:
+    """From 8 on, cuDNN is a small front that opens its kernels' libraries by itself."""
+    parts = tuple(sorted({file.name for file in files if file.name.startswith("libcudnn_")}))
+    return [
+        replace(file, needed=file.needed + parts) if file.name.startswith("libcudnn.so") else file
+        for file in files
+    ]
+
+
+def _dependents(
+    libraries: list[Library], files: list[Library], destinations: dict[str, str]
+) -> list[Library]:
+    aliases, needed_by = defaultdict(list), defaultdict(list)
+    for path, destination in destinations.items():
+        aliases[destination].append(posixpath.basename(path))
+    for file in files:
+        for name in file.needed:
+            needed_by[posixpath.basename(name)].append(file)
+    reached = {library.path for library in libraries}
+    pending, found = list(libraries), []
+    while pending:
+        file = pending.pop()
+        for name in (file.name, file.soname, *aliases[file.path]):
+            for user in needed_by.pop(name, ()):
+                if user.path not in reached:
+                    reached.add(user.path)
+                    pending.append(user)
+                    found.append(user)
+    return sorted(found, key=lambda file: file.path)

@@ -1,0 +1,154 @@
+"""One cache in the store: its parts, its lock and its history."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part, folder_name
+from warmcontainer.planner.plan import Slot
+from warmcontainer.store import driver_cache
+from warmcontainer.store.paths import STAMP_BYTES, append_stamp
+from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.system import locks, tree
+
+RUNS, FILLS = "runs", "fills"
+DESCRIPTION = "part.json"
+WAITING = "incoming"
+"""Holds an import that is checked but not yet merged."""
+
+
+class CacheFolder:
+    """Containers can write only below each part's `data`. Everything else here is ours."""
+
+    def __init__(self, store: Store, name: str, folder: str = "") -> None:
+        self.store = store
+        self.name = name
+        self.folder_name = folder or folder_name(name)
+        self.path = os.path.join(store.caches_path, self.folder_name)
+        self.lock_path = os.path.join(self.path, "lock")
+
+    @classmethod
+    def all_in(cls, store: Store) -> Iterator["CacheFolder"]:
+        store.check()
+        for folder in _subfolders(store.caches_path):
+            record = read_json(os.path.join(store.caches_path, folder, "cache.json"))
+            name = record.get("name") if isinstance(record, dict) else None
+            yield cls(store, name if isinstance(name, str) else folder, folder)
+
+    def part_path(self, part: Part) -> str:
+        return os.path.join(self.path, part.folder_name)
+
+    def description_path(self, part: Part) -> str:
+        """Its mtime is the part's last use."""
+        return os.path.join(self.part_path(part), DESCRIPTION)
+
+    def data_path(self, part: Part) -> str:
+        return os.path.join(self.part_path(part), "data")
+
+    def parts(self) -> dict[str, Part | None]:
+        """By folder name. None stands for a damaged description."""
+        found: dict[str, Part | None] = {}
+        for folder in _subfolders(self.path):
+            if folder.partition("-")[0] in kinds.SCOPES:
+                found[folder] = None
+                with contextlib.suppress(ValueError):
+                    part = Part.from_json(read_json(os.path.join(self.path, folder, DESCRIPTION)))
+                    found[folder] = part if part.folder_name == folder else None
+        return found
+
+    def hold(self) -> int:
+        """Create the cache, and keep it from being removed until the descriptor is closed."""
+        while True:
+            os.makedirs(self.path, 0o700, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                fd = locks.acquire(self.lock_path, shared=True)
+                assert fd is not None
+                try:
+                    write_json(os.path.join(self.path, "cache.json"), {"name": self.name})
+                except BaseException:
+                    os.close(fd)
+                    raise
+                return fd
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        fd = self.hold()
+        try:
+            yield
+        finally:
+            os.close(fd)
+
+    def describe(self, part: Part) -> None:
+        os.makedirs(self.part_path(part), 0o700, exist_ok=True)
+        write_json(self.description_path(part), part.to_json())
+
+    def forget(self, part: Part) -> None:
+        """Drop our notes on a part whose data is gone."""
+        tree.remove(self.part_path(part))
+
+    def prepare(self, part: Part, subfolders: Iterable[str] = ()) -> None:
+        """Create what is missing of a part, writable by any uid. Call it with the cache held."""
+        self.describe(part)
+        with tree.folder(self.part_path(part), "data", create=True) as fd:
+            _keep_open(fd)
+            for subfolder in filter(None, subfolders):
+                with tree.folder(fd, subfolder, create=True) as child:
+                    _keep_open(child)
+            if part.scope == kinds.DRIVER:
+                driver_cache.prepare(fd, self.part_path(part))
+
+    def is_filled(self, part: Part, subfolder: str = "") -> bool:
+        try:
+            with tree.folder(self.data_path(part), subfolder) as fd:
+                is_driver = part.scope == kinds.DRIVER
+                if is_driver and driver_cache.lists_entries(fd):
+                    return True
+                shut: list[str] = []
+                files = tree.walk(fd, lambda path, error: shut.append(path))
+                return any(not is_driver or f.path != driver_cache.INDEX for f in files) or any(
+                    shut
+                )
+        except OSError:
+            return False
+
+    def filled_kinds(self, slots: Iterable[Slot]) -> list[str]:
+        return [slot.kind.name for slot in slots if self.is_filled(slot.part, slot.subfolder)]
+
+    def mark_used(self, parts: Iterable[Part]) -> None:
+        now = time.time()
+        for part in parts:
+            os.utime(self.description_path(part), (now, now))
+
+    def log(self, event: str) -> None:
+        """Note the start of a run (RUNS), or of anything else that adds entries (FILLS)."""
+        append_stamp(os.path.join(self.path, event))
+
+    def count(self, event: str) -> int:
+        try:
+            return os.stat(os.path.join(self.path, event)).st_size // STAMP_BYTES
+        except OSError:
+            return 0
+
+    def latest(self, event: str, count: int) -> list[float]:
+        times = []
+        with contextlib.suppress(OSError), open(os.path.join(self.path, event), "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - count * STAMP_BYTES))
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    times.append(float(line))
+        return sorted(times)
+
+
+def _keep_open(fd: int) -> None:
+    if os.fstat(fd).st_mode & 0o777 != 0o777:
+        tree.open_to_all(fd)
+
+
+def _subfolders(path: str) -> list[str]:
+    try:
+        with os.scandir(path) as found:
+            return sorted(entry.name for entry in found if entry.is_dir(follow_symlinks=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,122 @@
+"""The CUDA driver's cache folder. docs/how-it-works.md gives the behaviour that this relies on.
+
+Never take a POSIX lock on `index`: a driver that finds it locked gives up and compiles.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+import stat
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from warmcontainer.system import tree
+
+INDEX = "index"
+FOLDERS = tuple(f"{high:x}/{low:x}" for high in range(16) for low in range(16))
+ENTRY_PATH = re.compile(r"[0-9a-f]/[0-9a-f]/[0-9a-f]{1,14}")
+_MAGIC = 0x41
+_INDEX_HEADER = struct.Struct("<IIQ")
+ENTRY_HEADER = struct.Struct("<IQQQ")
+"""The magic number, the lengths of the key and the cubin, and the cubin's checksum."""
+_MAX_KEY_BYTES = 1 << 30
+
+
+def index_bytes(entries: Iterable[tuple[str, int]] = ()) -> bytes:
+    """A valid index for entries given as (path, file size), the first to be evicted first."""
+    rows = [
+        (int(path[0] + path[2] + path[4:].zfill(14), 16), size_bytes - ENTRY_HEADER.size)
+        for path, size_bytes in entries
+        if ENTRY_PATH.fullmatch(path) and size_bytes > ENTRY_HEADER.size
+    ]
+    total_bytes = min(sum(size_bytes for _, size_bytes in rows), 2**64 - 1)
+    header = _INDEX_HEADER.pack(_MAGIC, len(rows), total_bytes)
+    return header + b"".join(struct.pack("<QQ", *row) for row in rows)
+
+
+def entries(fd: int) -> Iterator[tree.File]:
+    return (file for file in tree.walk(fd) if ENTRY_PATH.fullmatch(file.path))
+
+
+def index_status(fd: int) -> os.stat_result | None:
+    """None if the driver would ignore the cache, or wipe it, for the state of its index."""
+    try:
+        status = os.lstat(INDEX, dir_fd=fd)
+    except FileNotFoundError:
+        return None
+    usable = stat.S_ISREG(status.st_mode) and status.st_mode & 0o666 == 0o666
+    return status if usable and status.st_size >= _INDEX_HEADER.size else None
+
+
+def lists_entries(fd: int) -> bool:
+    status = index_status(fd)
+    return bool(status and status.st_size > _INDEX_HEADER.size)
+
+
+def prepare(fd: int, workspace: str) -> None:
+    """Make the folder usable by every uid. `workspace` is private and on the same filesystem."""
+    if index_status(fd):
+        return
+    # The driver would create these with mode 0700, and shut out every other uid.
+    for path in FOLDERS:
+        with tree.folder(fd, path, create=True):
+            pass
+    rebuild_index(fd, workspace)
+
+
+def rebuild_index(fd: int, workspace: str) -> None:
+    """List every entry, so that all count towards the driver's size limit."""
+    found = sorted(entries(fd), key=lambda file: file.status.st_mtime_ns)
+    temporary = os.path.join(workspace, f"index.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            os.fchmod(file.fileno(), 0o666)
+            file.write(index_bytes((entry.path, entry.status.st_size) for entry in found))
+        try:
+            tree.move_in(temporary, fd, INDEX)
+        except IsADirectoryError:
+            os.rename(INDEX, f"not-an-index-{os.urandom(4).hex()}", src_dir_fd=fd, dst_dir_fd=fd)
+            tree.move_in(temporary, fd, INDEX)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+
+
+class Source(NamedTuple):
+    """What one compilation starts from."""
+
+    arch: int
+    ptx: bytes
+    options: bytes = b""
+
+    @property
+    def id(self) -> str:
+        """Alike from a library's module and from the entry made of it. Options follow a `+`."""
+        name = f"sm_{self.arch}-{hashlib.sha256(self.ptx.strip()).hexdigest()[:32]}"
+        options = b"".join(self.options.strip(b"\0").split())
+        return f"{name}+{hashlib.sha256(options).hexdigest()[:8]}" if options else name
+
+
+def read_source(entry: tree.File) -> Source | None:
+    """What an entry was made from.
+
+    None for an entry that is cut short, or laid out in a way that we do not know.
+    """
+    try:
+        with tree.open_file(entry.folder_fd, entry.name) as file:
+            magic, key_bytes, cubin_bytes, _ = ENTRY_HEADER.unpack(file.read(ENTRY_HEADER.size))
+            whole = ENTRY_HEADER.size + key_bytes + cubin_bytes == entry.status.st_size
+            # The second limit keeps a sparse file from costing more memory than disk.
+            if (
+                magic != _MAGIC
+                or not whole
+                or key_bytes > min(_MAX_KEY_BYTES, 50 * entry.disk_bytes)
+            ):
+                return None
+            key = file.read(key_bytes)
+    except (OSError, struct.error):
+        return None
+    target = re.search(rb"HOST64sm_(\d{2,3})[af]?", key[:256])
+    return Source(int(target[1]), *key[target.end() :].split(b"\0", 1)) if target else None

@@ -1,0 +1,65 @@
+"""What precompiling has put into one driver cache, and what it has left to do."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from warmcontainer.planner.keys import Part, digest
+from warmcontainer.store import driver_cache
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system import tree
+
+NATIVE, GUESSED, DONE = "native", "guessed", "done"
+
+
+class Ledger:
+    def __init__(self, cache: CacheFolder, part: Part, image_id: str) -> None:
+        folder, self._data_path = cache.part_path(part), cache.data_path(part)
+        self._path = os.path.join(folder, "ledger")
+        self.state_path = os.path.join(folder, f"precompiled-{digest(image_id)}")
+        self.shortfall_path = os.path.join(folder, f"shortfall-{digest(image_id)}")
+
+    def modules(self) -> Mapping[tuple[str, int], set[str]]:
+        """Which modules gave each entry, by its path and size. That holds for any driver."""
+        found: dict[tuple[str, int], set[str]] = {}
+        with contextlib.suppress(FileNotFoundError), open(self._path, errors="replace") as file:
+            for fields in map(str.split, file):
+                if len(fields) >= 3 and fields[1].isdecimal():
+                    found.setdefault((fields[0], int(fields[1])), set()).add(fields[2])
+        return found
+
+    def add(self, path: str, size_bytes: int, module_id: str, cpu_s: float) -> None:
+        with open(self._path, "a") as file:
+            file.write(f"{path} {size_bytes} {module_id} {cpu_s:.2f}\n")
+
+    @property
+    def state(self) -> object:
+        """NATIVE or DONE if precompiling has nothing more to give this image.
+
+        GUESSED if only libraries are left that the workload may never call.
+        """
+        return read_json(self.state_path)
+
+    def settle(self, state: str) -> None:
+        write_json(self.state_path, state)
+        self.note_shortfall(0, 0)
+
+    def note_shortfall(self, left: int, total: int) -> None:
+        """Kept as the entries that a full cache will hold, so that anyone may add the rest."""
+        if left:
+            write_json(self.shortfall_path, [self._count_entries() + left, total])
+        else:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.shortfall_path)
+
+    def shortfall(self) -> tuple[int, int] | None:
+        """How many modules are known to be needed and missing, and of how many."""
+        match read_json(self.shortfall_path):
+            case [int(full), int(total)] if (left := full - self._count_entries()) > 0:
+                return min(left, total), total
+        return None
+
+    def _count_entries(self) -> int:
+        with tree.folder(self._data_path) as fd:
+            return sum(1 for _ in driver_cache.entries(fd))

@@ -1,0 +1,56 @@
+"""Find what a killed container leaves in a cache, and what would hang or slow every later one."""
+
+import contextlib
+import os
+import zlib
+from typing import Any, BinaryIO
+
+from warmcontainer.system import tree
+
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_CHUNK_BYTES = 4096
+_MAX_UNPACKED_BYTES = 4 << 30
+
+
+def torch_extension_locks(fd: int, _since: float) -> list[str]:
+    """Torch up to 2.10 waits for ever on the `lock` of a build that was killed."""
+    return [f"{name}/lock" for name in os.listdir(fd) if tree.exists(fd, f"{name}/lock")]
+
+
+def truncated_jax_entries(fd: int, since: float) -> list[str]:
+    """JAX writes in place, and never replaces an entry that is cut short."""
+    found = []
+    with os.scandir(fd) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if (
+                    entry.name.endswith("-cache")
+                    and entry.stat(follow_symlinks=False).st_ctime > since
+                ):
+                    with tree.open_file(fd, entry.name) as file:
+                        found += [entry.name] if _is_cut_short(file) else []
+    return found
+
+
+def _is_cut_short(file: BinaryIO) -> bool:
+    """JAX compresses with zstd if it can, else zlib. Other content is not ours to judge."""
+    chunk = file.read(_CHUNK_BYTES)
+    if _ZSTD_MAGIC.startswith(chunk[:4]):
+        import zstandard
+
+        return _ends_early(chunk, file, zstandard.ZstdDecompressor().decompressobj())
+    return chunk[:1] == b"\x78" and _ends_early(chunk, file, zlib.decompressobj())
+
+
+def _ends_early(chunk: bytes, file: BinaryIO, unpacker: Any) -> bool:
+    unpacked_bytes = 0
+    while chunk and not unpacker.eof and max(unpacked_bytes, file.tell()) < _MAX_UNPACKED_BYTES:
+        try:
+            unpacked_bytes += len(unpacker.decompress(chunk))
+        except Exception:  # Each library has its own error for a damaged stream.
+            return True
+        chunk = file.read(_CHUNK_BYTES)
+    return not chunk and not unpacker.eof
+
+
+FINDERS = {"torch-extensions": torch_extension_locks, "jax": truncated_jax_entries}

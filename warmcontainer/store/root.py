@@ -1,0 +1,140 @@
+"""The folder that holds every cache. docs/formats.md describes its layout."""
+
+import contextlib
+import json
+import os
+import time
+from typing import Any
+
+from warmcontainer.errors import StoreError
+from warmcontainer.planner.keys import folder_name
+from warmcontainer.store.paths import store_root
+
+FORMAT_VERSION = 1
+_FILL_BYTES_PER_S = 20 << 20
+_FOLDERS = ("caches", "memos", "scratch")
+_FIX = "free some space, or set WARMCONTAINER_HOME to a folder you can write to"
+
+
+def write_atomically(path: str, data: bytes) -> None:
+    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def read_json(path: str) -> Any:
+    """None for a missing or damaged file: every record here can be made again."""
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def write_json(path: str, value: Any) -> None:
+    if read_json(path) != value:
+        write_atomically(path, json.dumps(value, sort_keys=True).encode())
+
+
+class Store:
+    def __init__(self, root: str, *, read_only: bool = False) -> None:
+        self.root = os.path.realpath(root)
+        self.read_only = read_only
+        self.format_path = os.path.join(self.root, "format")
+        self._tidied_path = os.path.join(self.root, "tidied.json")
+        self.caches_path, self.memos_path, self.scratch_path = (
+            os.path.join(self.root, name) for name in _FOLDERS
+        )
+
+    @classmethod
+    def locate(cls, *, read_only: bool = False) -> "Store":
+        """The user's store. Nothing is created until `open`, or the first memo."""
+        if root := store_root():
+            return cls(root, read_only=read_only)
+        raise StoreError(
+            "this user has no home folder to keep caches in",
+            fix="set WARMCONTAINER_HOME to a folder you can write to",
+        )
+
+    def check(self) -> bool:
+        """Whether the store is complete. Raises if this program must not touch it."""
+        version = read_json(self.format_path)
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise StoreError(
+                f"the store at {self.root} has format {version}, and this warmcontainer "
+                f"reads up to format {FORMAT_VERSION}",
+                fix="upgrade warmcontainer, or set WARMCONTAINER_HOME to another folder",
+            )
+        with contextlib.suppress(OSError):
+            if (owner := os.stat(self.caches_path).st_uid) != os.geteuid():
+                raise StoreError(
+                    f"the store at {self.root} belongs to uid {owner}",
+                    fix="run as that user, or set WARMCONTAINER_HOME to a folder of your own",
+                )
+        folders = (self.caches_path, self.memos_path, self.scratch_path)
+        return version == FORMAT_VERSION and all(map(os.path.isdir, folders))
+
+    def open(self) -> "Store":
+        """Create or complete the store."""
+        if self.check() or self.read_only:
+            return self
+        try:
+            os.makedirs(self.root, 0o700, exist_ok=True)
+            if set(os.listdir(self.root)) <= set(_FOLDERS):
+                with contextlib.suppress(PermissionError):
+                    os.chmod(self.root, 0o700)
+            # Caches are open to every container uid, so these folders alone keep others out.
+            for path in (self.caches_path, self.memos_path, self.scratch_path):
+                os.makedirs(path, 0o700, exist_ok=True)
+                os.chmod(path, 0o700)
+            self.mark_tidied()
+            write_atomically(self.format_path, b"%d\n" % FORMAT_VERSION)
+        except OSError as error:
+            raise self.failure(error) from error
+        return self
+
+    def failure(self, error: OSError) -> StoreError:
+        return StoreError(f"cannot write to the store at {self.root}: {error.strerror}", fix=_FIX)
+
+    def was_recreated_by_engine(self) -> bool:
+        """Restarting a container remakes its deleted mount folders, and their parents, as root."""
+        with contextlib.suppress(OSError):
+            made_by_root = os.stat(self.caches_path).st_uid == 0 != os.geteuid()
+            return made_by_root and os.listdir(self.root) == ["caches"]
+        return False
+
+    def memo_path(self, key: str) -> str:
+        return os.path.join(self.memos_path, folder_name(key))
+
+    def recall(self, key: str) -> Any:
+        """What was remembered under `key`, or None. Callers must check its shape."""
+        return read_json(self.memo_path(key))
+
+    def remember(self, key: str, value: Any) -> None:
+        """Keep a result that can be worked out again, if the store lets us."""
+        if not self.read_only:
+            with contextlib.suppress(OSError, StoreError):
+                write_json(self.open().memo_path(key), value)
+
+    def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
+        write_json(self._tidied_path, [time.time(), size_bytes, float(took_s)])
+
+    def tidy_due_at(self, max_bytes: int) -> float:
+        """When the room left could be full. Measuring gets at most a hundredth of the time."""
+        match read_json(self._tidied_path):
+            case [float(measured_at), int(size_bytes), float(took_s)] if measured_at <= time.time():
+                return measured_at + max(100 * took_s, (max_bytes - size_bytes) / _FILL_BYTES_PER_S)
+        return 0
+
+    def claim_tidying(self, max_bytes: int) -> bool:
+        """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it."""
+        if time.time() < self.tidy_due_at(max_bytes):
+            return False
+        self.mark_tidied()  # The result replaces this; until then, others leave it to us.
+        return True

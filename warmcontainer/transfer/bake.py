@@ -1,0 +1,144 @@
+"""`bake`: add a cache to an image, as one more layer."""
+
+import os
+from collections.abc import Sequence
+
+from warmcontainer.engine import temporary_images
+from warmcontainer.engine.scratch import idle_container, scratch
+from warmcontainer.errors import InputError, UsageError
+from warmcontainer.planner import kinds
+from warmcontainer.planner.container import Container
+from warmcontainer.planner.plan import Slot
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare.plan_container import Planned, plan_for, require_image
+from warmcontainer.prepare.ready_cache import Prepared, local_warmth
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.transfer import (
+    bake_label,
+    base_image_paths,
+    cache_access,
+    cache_image,
+    load_image,
+)
+from warmcontainer.transfer.layer_writer import Layer, LayerWriter
+from warmcontainer.transfer.read_cache import Outgoing
+
+
+def check_request(setup: Setup, args: RunArgs, tag: str) -> str:
+    """Refuse what can be refused before the long warm. Returns the new image's full name."""
+    require_image(args)
+    if args.command:
+        raise UsageError(
+            f"bake takes no command after the image, but got {args.command[0]!r}",
+            fix="give the workload as --warm-up 'COMMAND'",
+        )
+    repository, version = cache_image.parse_reference(tag)
+    if ":" in version:
+        raise UsageError("--tag cannot be a digest", fix=f"write it like {repository}:warm")
+    cache_access.require_local(setup.open())
+    temporary_images.sweep(setup.engine, setup.store)
+    return cache_image.join_reference(repository, version or "latest")
+
+
+def bake(warmed: Planned, reference: str, say: Say, *, same_hardware: bool = False) -> None:
+    """Bake what the store holds for the container that `warmed` was planned for."""
+    setup, facts = warmed.setup, warmed.facts
+    earlier = _earlier_bakes(warmed)
+    # The new image must be warm with no flags, and must carry no value from this command line.
+    planned = plan_for(setup, Container(facts.container.image, facts.container.user), facts.image)
+    for warning in planned.plan.warnings:
+        if warning not in warmed.plan.warnings:
+            say(f"warning: {warning}")
+    with Prepared(planned), scratch(setup.store) as space:
+        with cache_access.reading(setup, planned.cache, say) as outgoing:
+            slots = _choose(planned, warmed, outgoing, same_hardware, say)
+            layer, grown = _layer(planned, slots, outgoing, space.path)
+        if earlier and not grown:
+            repository, tag = cache_image.parse_reference(reference)
+            setup.engine.call(
+                "POST", f"/images/{facts.image.id}/tag", {"repo": repository, "tag": tag}
+            )
+            say(f"{facts.container.image} has all of this cache already; tagged it {reference}")
+            return
+        record = _record(planned, grown or slots)
+        load_image.load_on_top(
+            setup.engine,
+            reference,
+            facts.image.id,
+            layer,
+            lambda config: bake_label.changed_config(
+                config, planned.plan, slots, [*earlier, record]
+            ),
+        )
+    host = f" for {record.arch} with driver {record.driver}" if record.arch else ""
+    say(f"baked {reference} ({', '.join(record.kinds)}){host}: {outgoing.tally}")
+
+
+def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
+    try:
+        return bake_label.read_label(planned.facts.image.labels)
+    except ValueError as error:
+        raise InputError(
+            f"cannot add to the label {bake_label.LABEL} of {planned.facts.container.image}: "
+            f"{error}",
+            fix="upgrade warmcontainer, or bake the image that this one was made from",
+        ) from error
+
+
+def _choose(
+    planned: Planned, warmed: Planned, outgoing: Outgoing, same_hardware: bool, say: Say
+) -> list[Slot]:
+    def filled(of: Planned) -> list[Slot]:
+        slots = (slot for slot in of.plan.slots if slot.kind.scope != kinds.DOWNLOADS)
+        return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
+
+    slots = filled(planned)
+    for slot in filled(warmed):
+        if all(slot.part != other.part for other in slots):
+            say(
+                f"warning: the {slot.kind.name} cache is left out, because the image does not "
+                f"look for it at {slot.path}; set {slot.kind.variable} in the image, or not at all"
+            )
+    bound = [slot for slot in slots if bake_label.is_bound_to_hardware(slot.kind)]
+    if bound and not same_hardware:
+        slots = [slot for slot in slots if slot not in bound]
+        say(
+            f"warning: left out {', '.join(slot.kind.name for slot in bound)}, which can crash "
+            "on another CPU or GPU model; add --same-hardware if every host is like this one"
+        )
+    if not slots:
+        warmth = local_warmth(planned)
+        raise UsageError(
+            f"there is no cache to bake{'' if warmth.warm else f' ({warmth.detail})'}",
+            fix="give the GPU with --gpus all, and a workload that compiles with --warm-up",
+        )
+    return slots
+
+
+def _layer(
+    planned: Planned, slots: Sequence[Slot], outgoing: Outgoing, workspace: str
+) -> tuple[Layer, list[Slot]]:
+    """The layer, and the slots for which it has more than the base."""
+    store, engine, _ = planned.setup
+    with idle_container(engine, store, planned.facts.image.id) as container:
+        places = [base_image_paths.survey(engine, container, slot.path) for slot in slots]
+    with open(os.path.join(workspace, "layer.tar"), "wb") as file:
+        writer, grown = LayerWriter(file), []
+        for slot, place in zip(slots, places, strict=True):
+            files = outgoing.files(slot.part, slot.subfolder)
+            if writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):
+                grown.append(slot)
+        return writer.finish(), grown
+
+
+def _record(planned: Planned, slots: Sequence[Slot]) -> bake_label.Bake:
+    facts, machine = planned.facts, planned.facts.machine
+    is_bound = any(bake_label.is_bound_to_hardware(slot.kind) for slot in slots)
+    return bake_label.Bake(
+        base=facts.container.image,
+        base_id=facts.image.id,
+        driver=machine.driver,
+        arch=machine.arch_names,
+        kinds=tuple(slot.kind.name for slot in slots),
+        hardware=" and ".join(filter(None, (machine.cpu_model, machine.gpu_models))) * is_bound,
+    )

@@ -1,0 +1,64 @@
+"""What `bake` puts in an image, and the label that records it for `doctor`."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from warmcontainer.planner import kinds
+from warmcontainer.planner.kinds import Kind
+from warmcontainer.planner.plan import CachePlan, Slot
+
+LABEL = "io.warmcontainer.baked"
+FORMAT_VERSION = 1
+
+# On another GPU model, an entry of these is an error and not a miss.
+_BOUND_TO_THE_GPU = ("tensorflow-xla", "onnx-tensorrt")
+
+
+class Bake(NamedTuple):
+    """One run of `bake`."""
+
+    base: str
+    base_id: str
+    driver: str
+    arch: str
+    kinds: tuple[str, ...]
+    hardware: str = ""
+    """The CPU and GPU models, if it holds a cache that breaks on others."""
+
+
+def is_bound_to_hardware(kind: Kind) -> bool:
+    return kind.scope == kinds.CPU or kind.name in _BOUND_TO_THE_GPU
+
+
+def read_label(labels: Mapping[str, str]) -> list[Bake]:
+    """Oldest first. Raises ValueError for a label that is damaged, or from a later release."""
+    if LABEL not in labels:
+        return []
+    try:
+        document = json.loads(labels[LABEL])
+        if document["format"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {document['format']}, not {FORMAT_VERSION}")
+        return [_bake(row) for row in document["bakes"]]
+    except (json.JSONDecodeError, TypeError, KeyError, RecursionError) as error:
+        raise ValueError("it is damaged") from error
+
+
+def _bake(row: Any) -> Bake:
+    texts = {field: str(row[field]) for field in Bake._fields if field != "kinds"}
+    return Bake(kinds=tuple(map(str, row["kinds"])), **texts)
+
+
+def changed_config(
+    config: Mapping[str, Any], plan: CachePlan, slots: Iterable[Slot], bakes: Sequence[Bake]
+) -> dict[str, Any]:
+    """Only the baked kinds' variables are set: moving an empty cache could only do harm."""
+    names = {name for slot in slots for name in (slot.kind.variable, *slot.kind.settings)}
+    added = {name: value for name, value in plan.environment.items() if name in names}
+    kept = [line for line in config.get("Env") or () if line.partition("=")[0] not in added]
+    label = json.dumps({"format": FORMAT_VERSION, "bakes": [bake._asdict() for bake in bakes]})
+    return {
+        **config,
+        "Env": [*kept, *(f"{name}={value}" for name, value in added.items())],
+        "Labels": {**(config.get("Labels") or {}), LABEL: label},
+    }

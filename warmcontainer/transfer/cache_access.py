@@ -1,0 +1,101 @@
+"""What export, import, push, pull and bake have in common."""
+
+import contextlib
+import errno
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from warmcontainer.engine.reclaim import reclaiming
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import EngineError, Refused, StoreError
+from warmcontainer.planner.container import is_within
+from warmcontainer.planner.facts import Image, Machine
+from warmcontainer.planner.keys import Part, split_reference
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.store import merge
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
+from warmcontainer.transfer import unpack
+from warmcontainer.transfer.cache_image import wanted_key
+from warmcontainer.transfer.manifest import can_travel
+from warmcontainer.transfer.read_cache import Outgoing, check_readable
+
+
+class Wanted(NamedTuple):
+    """The cache of one image on one host."""
+
+    name: str
+    machine: Machine
+    key: dict[str, str]
+
+    @classmethod
+    def of(cls, setup: Setup, reference: str, image: Image, machine: Machine) -> "Wanted":
+        repository, tag = split_reference(reference, image)
+        chosen = setup.settings.get("name")
+        return cls(
+            chosen or repository, machine, wanted_key(machine, "" if chosen else tag, image.id)
+        )
+
+    @classmethod
+    def here(cls, setup: Setup, reference: str) -> "Wanted":
+        """The engine need not have the image yet."""
+        require_local(setup)
+        return cls.of(setup, reference, setup.engine.image(reference) or Image(), setup.machine())
+
+
+def require_local(setup: Setup) -> None:
+    if not setup.engine.info(setup.store).local:
+        raise EngineError(
+            f"the engine at {setup.engine.endpoint.url} keeps its caches in volumes, which "
+            "cannot be moved from here",
+            fix="run this command on the engine's own host",
+        )
+
+
+@contextlib.contextmanager
+def reading(
+    setup: Setup, cache: CacheFolder, say: Say, *, repairable: bool = False
+) -> Iterator[Outgoing]:
+    """Hold a cache and make all of it readable. Says at the end what was left out."""
+    store, engine, _ = setup
+
+    def make_ready() -> None:
+        merge.finish(cache)
+        check_readable(cache, filter(can_travel, filter(None, cache.parts().values())))
+
+    with cache.held():
+        reclaiming(engine, store, cache.path, make_ready)
+        outgoing = Outgoing(cache, repairable=repairable)
+        try:
+            yield outgoing
+        except Refused as error:
+            raise StoreError(
+                f"the cache {cache.name} {error}",
+                fix="try again when it is idle, or remove it with `warmcontainer cache rm` and "
+                "warm it afresh",
+            ) from error
+    for warning in outgoing.warnings():
+        say(warning)
+
+
+def filled(outgoing: Outgoing, parts: Iterable[Part]) -> dict[Part, tuple[str, ...]]:
+    return {part: held for part in parts if (held := outgoing.kinds_in(part))}
+
+
+@contextlib.contextmanager
+def unpacking(store: Store) -> Iterator[unpack.Incoming]:
+    """A place for files on their way in, which is cleared unless they reach `merge`."""
+    try:
+        with scratch(store) as space, unpack.Incoming(space.path) as unpacked:
+            if not is_within(space.path, store.root):
+                raise OSError(errno.EACCES, "it is full or read-only")
+            yield unpacked
+    except OSError as error:
+        raise store.failure(error) from error
+
+
+def add_to(setup: Setup, unpacked: unpack.Incoming, cache: CacheFolder) -> None:
+    store, engine, _ = setup
+    with cache.held():
+        reclaiming(engine, store, cache.path, lambda: merge.hand_over(cache, unpacked.path))
+        reclaiming(engine, store, cache.path, lambda: merge.finish(cache))

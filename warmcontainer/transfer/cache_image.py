@@ -1,0 +1,77 @@
+"""A cache as an image in a registry: its tags and paths. docs/transfer-formats.md has the format.
+
+Tags are a stored format: changing how they are derived strands every pushed cache.
+"""
+
+import re
+from collections.abc import Mapping
+
+from warmcontainer.errors import UsageError
+from warmcontainer.planner import kinds
+from warmcontainer.planner.facts import Machine
+from warmcontainer.planner.keys import Part, digest, machine_key
+
+LABEL = "io.warmcontainer.manifest"
+
+# What each tag is derived from. The image under the `tag` scope's tag holds only caches that
+# check their own entries, so it is the one to copy from where nothing can look at the host.
+_TAG_FIELDS = {
+    kinds.DRIVER: ("driver", "arch"),
+    kinds.TAG: ("tag", "driver", "arch"),
+    kinds.IMAGE: ("image", "gpu"),
+    kinds.CPU: ("tag", "arch", "cpu"),
+}
+SCOPES_HELD = {
+    kinds.DRIVER: (kinds.DRIVER,),
+    kinds.TAG: (kinds.DRIVER, kinds.TAG),
+    kinds.IMAGE: (kinds.IMAGE,),
+    kinds.CPU: (kinds.CPU,),
+}
+
+_HOST = r"(?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?"
+_COMPONENT = r"[a-z0-9]+(?:(?:\.|__?|-+)[a-z0-9]+)*"
+_REFERENCE = re.compile(
+    rf"(?P<repository>(?:{_HOST}/)?{_COMPONENT}(?:/{_COMPONENT})*)"
+    r"(?::(?P<tag>\w[\w.-]{0,127}))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?",
+    re.ASCII,
+)
+
+
+def parse_reference(text: str) -> tuple[str, str]:
+    """The repository as it was written, and its digest or else its tag, if it has either."""
+    match = _REFERENCE.fullmatch(text) if len(text) < 512 else None
+    if not match:
+        raise UsageError(
+            f"{text!r} is not the name of an image or repository",
+            fix="write it in lower case and without a scheme, like registry.example.com/team/name",
+        )
+    return match["repository"], match["digest"] or match["tag"] or ""
+
+
+def join_reference(repository: str, version: str) -> str:
+    return f"{repository}{'@' if ':' in version else ':'}{version}"
+
+
+def wanted_key(machine: Machine, image_tag: str, image_id: str = "") -> dict[str, str]:
+    """The key of a part that fits, less its user. `image_tag` is empty for a named cache."""
+    return machine_key(machine) | {"tag": image_tag, "image": image_id.removeprefix("sha256:")}
+
+
+def tag_for(name: str, key: Mapping[str, str], scope: str = kinds.TAG) -> str:
+    """Readable, and different for different keys. `key` needs only the fields of that scope."""
+    fields = {field: key[field] for field in _TAG_FIELDS[scope]}
+    words = [name.rpartition("/")[2], scope, *fields.values()]
+    slugs = [re.sub(r"[^a-z0-9._]+", "-", word.lower())[:20].strip("-._") for word in words]
+    return "-".join([*filter(None, slugs), digest([name, scope, fields])])
+
+
+def path_of(part: Part) -> str:
+    """Where a part lies in a cache image: where the plan mounts it."""
+    if part.scope == kinds.DRIVER:
+        return kinds.CUDA.path
+    return part.field("path") or f"{kinds.ROOT}/{part.scope}"
+
+
+def rekeyed(part: Part, field: str, value: str) -> Part:
+    """The same part for another tag or user. One that is not kept per `field` stays as it is."""
+    return part._replace(key=tuple((f, value if f == field else old) for f, old in part.key))

@@ -1,0 +1,96 @@
+"""`cache export`: write a cache to an archive."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from warmcontainer.errors import EngineError, UsageError, WarmcontainerError
+from warmcontainer.planner.keys import Part, differences, split_reference
+from warmcontainer.prepare.setup import Say, Setup, find_cache
+from warmcontainer.system import locks
+from warmcontainer.transfer import archive, cache_access
+from warmcontainer.transfer.manifest import Manifest, can_travel
+
+
+def export(setup: Setup, image: str, path: str, say: Say) -> None:
+    """`path` is `-` for standard output."""
+    if path == "-" and os.isatty(1):
+        raise UsageError("an archive is not text for a terminal", fix="pipe it, or give -o FILE")
+    cache = find_cache(setup.open(), image)
+    with cache_access.reading(setup, cache, say, repairable=True) as outgoing:
+        stored = list(filter(None, cache.parts().values()))
+        parts = cache_access.filled(outgoing, _choose(setup, image, cache.name, stored))
+        if not parts:
+            remote = any(part.field("engine") for part in stored)
+            raise UsageError(
+                f"the cache {cache.name} holds nothing to export for {image}",
+                fix="a remote engine's volumes cannot be exported; use the engine's own host"
+                if remote
+                else "fill it with `warmcontainer warm` or `run`",
+            )
+        manifest = Manifest(cache.name, image, parts)
+        with _output(path) as output:
+            archive.write(output, manifest, outgoing)
+    say(f"exported {cache.name} ({', '.join(manifest.kinds)}): {outgoing.tally}")
+
+
+def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Part]:
+    """A tag narrows the export to what that image can use, on whichever host."""
+    repository, tag = split_reference(image)
+    wanted = {}
+    if image != name and image.endswith(tag):
+        wanted = {"tag": tag} if name == repository else {}
+        with contextlib.suppress(EngineError):
+            if found := setup.engine.image(image):
+                wanted["image"] = found.id.removeprefix("sha256:")
+    return [
+        part
+        for part in stored
+        if can_travel(part) and not any(has for has, _ in differences(part, wanted).values())
+    ]
+
+
+@contextlib.contextmanager
+def _output(path: str) -> Iterator[BinaryIO]:
+    try:
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            with open(os.dup(1) if path == "-" else path, "wb") as stream:
+                yield stream
+        else:
+            with _replacing(os.path.realpath(path)) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WarmcontainerError(
+            f"cannot write the archive to {'standard output' if path == '-' else path}: "
+            f"{error.strerror}",
+            fix="check the path, its permissions and the free space",
+        ) from error
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    """The temporary name is always the same, so the next export takes over a killed one's file."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name[:200]}.partial")
+    fd = None
+    while fd is None:
+        with contextlib.suppress(FileNotFoundError):
+            fd = locks.acquire(partial)
+        os.stat(folder)
+    with open(fd, "wb") as file:
+        try:
+            if not os.path.samestat(os.fstat(fd), os.lstat(partial)):
+                raise OSError(0, f"{partial} is a link")
+            file.truncate()
+            yield file
+            umask = os.umask(0)
+            os.umask(umask)
+            os.fchmod(fd, 0o666 & ~umask)
+            os.replace(partial, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise

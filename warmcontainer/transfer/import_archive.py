@@ -1,0 +1,55 @@
+"""`cache import`: merge an archive into the store."""
+
+import os
+from typing import BinaryIO
+
+from warmcontainer.errors import InputError, Refused, UsageError
+from warmcontainer.gpu import detect
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.transfer import archive, cache_access
+from warmcontainer.transfer.manifest import Manifest, misfits
+
+
+def import_archive(setup: Setup, path: str, say: Say) -> None:
+    """`path` is `-` for standard input."""
+    store = setup.open().store
+    with _input(path) as file, cache_access.unpacking(store) as incoming:
+        try:
+            manifest = archive.read(file.fileno(), incoming)
+            if not incoming.parts:
+                raise Refused("holds no cache entries")
+            cache_access.add_to(setup, incoming, CacheFolder(store, manifest.name))
+        except Refused as error:
+            raise InputError(
+                f"nothing was imported: {'the input' if path == '-' else path} {error}",
+                fix="copy it again, or make it afresh with `warmcontainer cache export`",
+            ) from error
+    say(f"imported {manifest.name} ({', '.join(manifest.kinds)}): {incoming.tally}")
+    _say_what_does_not_fit(setup, manifest, say)
+
+
+def _say_what_does_not_fit(setup: Setup, manifest: Manifest, say: Say) -> None:
+    """An archive may be for several kinds of host, so one fitting part of each kind is enough."""
+    machine = detect.machine(setup.store)
+    fitting = {part: held for part, held in manifest.parts.items() if not misfits([part], machine)}
+    served = manifest._replace(parts=fitting).kinds
+    if unserved := [kind for kind in manifest.kinds if kind not in served]:
+        parts = [part for part, held in manifest.parts.items() if set(held) & set(unserved)]
+        say(
+            f"warning: the {', '.join(unserved)} cache does not fit this host and will not be "
+            f"used here: it is for {', '.join(misfits(parts, machine))}"
+        )
+
+
+def _input(path: str) -> BinaryIO:
+    if path == "-" and os.isatty(0):
+        raise UsageError(
+            "standard input is a terminal", fix="pipe the archive in, or name its file"
+        )
+    try:
+        return open(os.dup(0) if path == "-" else path, "rb")
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}", fix="check the path and its permissions"
+        ) from error

@@ -1,0 +1,110 @@
+"""Write caches into an image layer. The same files always give the same bytes."""
+
+import hashlib
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import BinaryIO, NamedTuple
+
+from warmcontainer.binary import tar
+from warmcontainer.binary.tar import FOLDER, NS, Member
+from warmcontainer.planner import kinds
+from warmcontainer.planner.container import is_within
+from warmcontainer.store import driver_cache
+from warmcontainer.transfer.read_cache import Content
+
+# In a layer, such a name deletes a file of the layers below.
+_WHITEOUT = ".wh."
+
+
+class Layer(NamedTuple):
+    path: str
+    digest: str
+    size_bytes: int
+    newest_s: int
+    """The time of its newest file."""
+
+
+class Place(NamedTuple):
+    """Where a cache goes, and what the image below has there."""
+
+    path: str
+    parents: Mapping[str, Member] = {}
+    """A layer sets the owner and mode of every folder on its way, so it must repeat these."""
+    files: Mapping[str, Member] = {}
+    """By their path below `path`."""
+
+
+class LayerWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._hash = hashlib.sha256()
+        self._folders = {"/"}
+        self._newest_s = 0
+
+    def add_cache(
+        self, place: Place, files: Iterable[tuple[Member, Content]], *, is_driver: bool = False
+    ) -> int:
+        """Open to any uid. Returns how many of the files the image below does not have."""
+        self._add_parents(posixpath.dirname(place.path), place)
+        self._add_folder(place.path)
+        for folder in driver_cache.FOLDERS if is_driver else ():
+            self._add_folder(f"{place.path}/{folder}")
+        entries = dict(place.files) if is_driver else {}
+        added = 0
+        for member, content in files:
+            if f"/{_WHITEOUT}" in f"/{member.path}":
+                continue
+            path = f"{place.path}/{member.path}"
+            self._add_folder(posixpath.dirname(path))
+            # Engines hand files back in whole seconds, so a pulled cache gives this layer again.
+            member = member._replace(mtime_ns=member.mtime_ns // NS * NS)
+            if not _is_there(member, place.files.get(member.path), is_driver):
+                self._add(member._replace(path=path), content)
+                self._newest_s = max(self._newest_s, member.mtime_ns // NS)
+                added += 1
+                if is_driver:
+                    entries[member.path] = member
+        if is_driver:
+            order = sorted(entries, key=lambda path: (entries[path].mtime_ns, path))
+            index = driver_cache.index_bytes((path, entries[path].size_bytes) for path in order)
+            self._add(Member(f"{place.path}/{driver_cache.INDEX}", len(index), 0o666), [index])
+        return added
+
+    def finish(self) -> Layer:
+        self._write(tar.END)
+        self._file.flush()
+        digest = f"sha256:{self._hash.hexdigest()}"
+        return Layer(self._file.name, digest, self._file.tell(), self._newest_s)
+
+    def _add_parents(self, path: str, place: Place) -> None:
+        if path not in self._folders:
+            self._add_parents(posixpath.dirname(path), place)
+            self._folders.add(path)
+            new = Member(path, mode=0o777 if is_within(path, kinds.ROOT) else 0o755, kind=FOLDER)
+            self._add(place.parents.get(path, new)._replace(path=f"{path}/"))
+
+    def _add_folder(self, path: str) -> None:
+        if path not in self._folders:
+            self._add_folder(posixpath.dirname(path))
+            self._folders.add(path)
+            self._add(Member(f"{path}/", mode=0o777, kind=FOLDER))
+
+    def _add(self, member: Member, content: Content = ()) -> None:
+        self._write(tar.header(member._replace(path=member.path.lstrip("/"))))
+        for chunk in content:
+            self._write(chunk)
+        self._write(tar.padding(member.size_bytes))
+
+    def _write(self, data: bytes) -> None:
+        self._hash.update(data)
+        self._file.write(data)
+
+
+def _is_there(member: Member, below: Member | None, is_driver: bool) -> bool:
+    """A driver entry's name is the hash of what it was compiled from, so its age says nothing."""
+    return (
+        below is not None
+        and bool(below.mode & 0o004)
+        and below.size_bytes == member.size_bytes
+        and (is_driver or below.mtime_ns // NS == member.mtime_ns // NS)
+    )

@@ -1,0 +1,139 @@
+"""`cache pull`: find the cache images that fit this host, and merge them into the store."""
+
+import time
+from collections.abc import Callable
+
+from warmcontainer.binary.tar import FOLDER
+from warmcontainer.engine import temporary_images
+from warmcontainer.engine.scratch import idle_container
+from warmcontainer.errors import EngineError, InputError, Refused
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part, differences
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.transfer import cache_access, cache_image, load_image, registry
+from warmcontainer.transfer.base_image_paths import folder_stream
+from warmcontainer.transfer.manifest import Manifest, misfits
+from warmcontainer.transfer.registry import Missing, Patience
+from warmcontainer.transfer.unpack import Incoming, check_member
+
+Adopt = Callable[[Part], Part | None]
+"""Gives the part of this store that a fitting part goes into, or None to leave it."""
+
+
+def pull(
+    setup: Setup,
+    wanted: cache_access.Wanted,
+    source: str,
+    patience: Patience = Patience(),  # noqa: B008
+    adopt: Adopt = lambda part: part,
+) -> str:
+    """Returns what was pulled, in words. `source` is a repository, or one image in it."""
+    store, engine, _ = setup
+    repository, version = cache_image.parse_reference(source)
+    temporary_images.sweep(engine, store)
+    with cache_access.unpacking(store) as incoming:
+        puller = _Puller(setup, wanted, repository, patience, adopt, incoming)
+        if version:
+            if not puller.fetch(version):
+                raise Missing(f"there is no image {source}", fix="check its tag or digest")
+        elif puller.fetch_scope(kinds.TAG):
+            if wanted.key["image"]:
+                puller.fetch_scope(kinds.IMAGE)
+            puller.fetch_scope(kinds.CPU)
+        else:
+            puller.fetch_scope(kinds.DRIVER)
+        if not incoming.parts:
+            raise _nothing_fits(source, wanted, puller.unfit)
+        cache_access.add_to(setup, incoming, CacheFolder(store, wanted.name))
+    return f"pulled {wanted.name} ({', '.join(puller.kinds)}) from {source}: {incoming.tally}"
+
+
+class _Puller:
+    def __init__(
+        self,
+        setup: Setup,
+        wanted: cache_access.Wanted,
+        repository: str,
+        patience: Patience,
+        adopt: Adopt,
+        incoming: Incoming,
+    ) -> None:
+        self._store, self._engine, _ = setup
+        self._wanted = wanted
+        self._repository = repository
+        self._patience = patience
+        self._deadline = time.monotonic() + patience.total_s
+        self._adopt = adopt
+        self._incoming = incoming
+        self.kinds: list[str] = []
+        self.unfit: list[str] = []
+
+    def fetch_scope(self, scope: str) -> bool:
+        return self.fetch(cache_image.tag_for(self._wanted.name, self._wanted.key, scope))
+
+    def fetch(self, version: str) -> bool:
+        """Unpack what fits of one image. False if the registry does not have it."""
+        engine, store = self._engine, self._store
+        reference = cache_image.join_reference(self._repository, version)
+        patience = self._patience._replace(total_s=max(self._deadline - time.monotonic(), 1))
+        with temporary_images.passing(engine, store, reference, patience.silence_s):
+            try:
+                registry.pull(engine, self._repository, version, patience)
+            except Missing:
+                return False
+            try:
+                self._unpack(reference)
+            except Refused as error:
+                raise InputError(
+                    f"nothing was pulled: {reference} {error}",
+                    fix="name a repository that `warmcontainer cache push` has filled",
+                ) from error
+        return True
+
+    def _unpack(self, reference: str) -> None:
+        details = self._engine.call("GET", f"/images/{reference}/json")
+        if details is None:
+            raise EngineError(f"{reference} was removed as it arrived", fix="try again")
+        labels = (details.get("Config") or {}).get("Labels") or {}
+        if cache_image.LABEL not in labels:
+            raise Refused("is not a cache image")
+        manifest = Manifest.from_text(labels[cache_image.LABEL])
+        theirs, ours = details.get("Architecture"), load_image.platform_of(self._engine)
+        if theirs != ours:
+            self.unfit.append(f"{theirs} (this host is {ours})")
+            return
+        with idle_container(self._engine, self._store, details["Id"]) as container:
+            for part, held in manifest.parts.items():
+                if held and (target := self._target_of(part)):
+                    self._copy(container, cache_image.path_of(part), target)
+                    self.kinds += held
+
+    def _target_of(self, part: Part) -> Part | None:
+        """Another tag's entries are harmless, and are met only in an image that the user named."""
+        part = cache_image.rekeyed(part, "tag", self._wanted.key["tag"])
+        self.unfit += misfits([part], self._wanted.machine)
+        return None if differences(part, self._wanted.key) else self._adopt(part)
+
+    def _copy(self, container: str, path: str, part: Part) -> None:
+        with folder_stream(self._engine, container, path) as reader:
+            if reader is None:
+                raise Refused(f"lacks {path}")
+            for member in reader:
+                check_member(member)
+                below = member.path.partition("/")[2]
+                if member.kind != FOLDER and not below:
+                    raise Refused(f"has a file in place of the folder {path}")
+                if member.kind != FOLDER:
+                    self._incoming.add(part, below, member, reader.content())
+
+
+def _nothing_fits(source: str, wanted: cache_access.Wanted, unfit: list[str]) -> Missing:
+    machine = wanted.machine
+    host = f"driver {machine.driver} on {machine.arch_names}" if machine.gpus else "no GPU"
+    return Missing(
+        f"{source} does not fit this host: it is for {', '.join(dict.fromkeys(unfit))}"
+        if unfit
+        else f"{source} has no cache of {wanted.name} for this host ({host})",
+        fix="push one from a host like this, with `warmcontainer warm --push`",
+    )

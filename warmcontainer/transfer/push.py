@@ -1,0 +1,96 @@
+"""`cache push` and `warm --push`: put a cache in a registry, as images."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from warmcontainer.engine import temporary_images
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import UsageError
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part, differences
+from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.transfer import cache_access, cache_image, load_image, registry
+from warmcontainer.transfer.layer_writer import Layer, LayerWriter, Place
+from warmcontainer.transfer.manifest import Manifest, can_travel
+from warmcontainer.transfer.read_cache import Outgoing
+
+
+def push(setup: Setup, image: str, repository: str, say: Say) -> None:
+    for reference in push_each(setup, image, repository, say):
+        say(f"pushed {reference}")
+
+
+def push_each(setup: Setup, image: str, target: str, say: Say) -> Iterator[str]:
+    """Yields each image's reference once it is in the registry. The main one is the last."""
+    repository, chosen_tag = cache_image.parse_reference(target)
+    if ":" in chosen_tag:
+        raise UsageError("a digest cannot be pushed to", fix=f"give just {repository}")
+    store, engine, _ = setup.open()
+    wanted = cache_access.Wanted.here(setup, image)
+    temporary_images.sweep(engine, store)
+    cache, patience = CacheFolder(store, wanted.name), registry.Patience()
+    if not os.path.isdir(cache.path):
+        raise _nothing_to_push(image)
+    with scratch(store) as space:
+        with cache_access.reading(setup, cache, say) as outgoing:
+            parts = _choose(outgoing, wanted.key)
+            if chosen_tag:
+                main = cache_image.SCOPES_HELD[kinds.TAG]
+                parts = {part: held for part, held in parts.items() if part.scope in main}
+            if not parts:
+                raise _nothing_to_push(image)
+            scopes = [kinds.TAG] if chosen_tag else _scopes_to_push(parts)
+            # The main image always has the driver's folders, so that a copy of it is usable.
+            driver_key = tuple((field, wanted.key[field]) for field in ("arch", "driver"))
+            parts = {Part(kinds.DRIVER, driver_key, kinds.CUDA.name): ()} | parts
+            layers = {part: _layer(outgoing, part, space.path) for part in parts}
+        for scope in scopes:
+            held = {p: k for p, k in parts.items() if p.scope in cache_image.SCOPES_HELD[scope]}
+            # The driver's image serves every tag, and must not change when the tag does.
+            manifest = Manifest(wanted.name, wanted.name if scope == kinds.DRIVER else image, held)
+            tag = chosen_tag or cache_image.tag_for(wanted.name, wanted.key, scope)
+            reference = cache_image.join_reference(repository, tag)
+            with temporary_images.passing(engine, store, reference, patience.total_s):
+                labels = {cache_image.LABEL: manifest.to_text()}
+                load_image.load_new(engine, reference, [layers[p] for p in held], labels)
+                pushed = registry.push(engine, repository, tag, patience)
+            yield pushed
+
+
+def _choose(outgoing: Outgoing, key: Mapping[str, str]) -> dict[Part, tuple[str, ...]]:
+    """What fits this host and image. Caches are code, so those of two uids are never mixed."""
+    cache = outgoing.cache
+    stored = filter(None, cache.parts().values())
+    parts = cache_access.filled(
+        outgoing, (p for p in stored if can_travel(p) and not differences(p, key))
+    )
+    by_last_use = sorted(
+        (part for part in parts if part.field("user")),
+        key=lambda part: os.path.getmtime(cache.description_path(part)),
+    )
+    users = [None, *(part.field("user") for part in by_last_use[-1:])]
+    return {part: held for part, held in parts.items() if part.field("user") in users}
+
+
+def _scopes_to_push(parts: Mapping[Part, object]) -> list[str]:
+    """The main image goes last: a pull that finds it looks for the others."""
+    filled = {part.scope for part in parts}
+    return [*(s for s in (kinds.DRIVER, kinds.IMAGE, kinds.CPU) if s in filled), kinds.TAG]
+
+
+def _layer(outgoing: Outgoing, part: Part, workspace: str) -> Layer:
+    is_driver = part.scope == kinds.DRIVER
+    with open(os.path.join(workspace, part.folder_name), "wb") as file:
+        writer = LayerWriter(file)
+        writer.add_cache(
+            Place(cache_image.path_of(part)), outgoing.files(part), is_driver=is_driver
+        )
+        return writer.finish()
+
+
+def _nothing_to_push(image: str) -> UsageError:
+    return UsageError(
+        f"the store holds no cache of {image} for this host, so there is nothing to push",
+        fix="fill it with `warmcontainer warm`; see also `warmcontainer cache ls`",
+    )

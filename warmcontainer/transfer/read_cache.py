@@ -1,0 +1,137 @@
+"""Read a cache's files for an archive or a layer, while containers may be writing to it."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from warmcontainer.binary.tar import CHUNK_BYTES, Member
+from warmcontainer.errors import Refused
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part
+from warmcontainer.store import driver_cache, leftovers
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.system import tree
+from warmcontainer.transfer.manifest import Tally
+
+# A filesystem that compresses makes ordinary files look somewhat sparse.
+_SPARSE_ABOVE_BYTES = 64 << 20
+_SPARSE_RATIO = 20
+
+Content = Iterable[bytes]
+
+
+def check_readable(cache: CacheFolder, parts: Iterable[Part]) -> None:
+    """Raise PermissionError if another uid has shut us out. A stream cannot be started again."""
+
+    def unread(path: str, error: OSError) -> None:
+        if isinstance(error, PermissionError):
+            raise error
+
+    for part in parts if os.geteuid() else ():
+        with contextlib.suppress(FileNotFoundError), tree.folder(cache.data_path(part)) as fd:
+            for file in tree.walk(fd, unread):
+                needed = 0o400 if file.status.st_uid == os.geteuid() else 0o004
+                if not file.status.st_mode & needed:
+                    raise PermissionError(file.path)
+
+
+class Outgoing:
+    """Links and special files are never opened. `left_out` hears of all else that stays behind."""
+
+    def __init__(self, cache: CacheFolder, *, repairable: bool) -> None:
+        """`repairable` is whether the copy goes to a store, where `run` finds cut-short entries."""
+        self.cache = cache
+        self.tally = Tally()
+        self._repairable = repairable
+        self._left_out: list[str] = []
+
+    def warnings(self) -> Iterator[str]:
+        if self._left_out:
+            others = f", and {len(self._left_out) - 1} more" if self._left_out[1:] else ""
+            yield f"warning: left out {self._left_out[0]}{others}"
+
+    def kinds_in(self, part: Part) -> tuple[str, ...]:
+        """The kinds of which the part holds any file."""
+        if part.kind:
+            return (part.kind,) if self._holds_files(part, "") else ()
+        try:
+            names = sorted(os.listdir(self.cache.data_path(part)))
+        except FileNotFoundError:
+            return ()
+        # A container may have added any folder beside those of the kinds.
+        return tuple(n for n in names if n.isprintable() and self._holds_files(part, n))[:100]
+
+    def _holds_files(self, part: Part, subfolder: str) -> bool:
+        with contextlib.suppress(OSError), self._opened(part, subfolder) as fd:
+            return any(not _is_index(part, file.path) for file in tree.walk(fd))
+        return False
+
+    def files(self, part: Part, subfolder: str = "") -> Iterator[tuple[Member, Content]]:
+        """In name order, without the driver's index. Read each content before the next."""
+        with contextlib.ExitStack() as stack:
+            try:
+                fd = stack.enter_context(self._opened(part, subfolder))
+            except FileNotFoundError:
+                return
+            unwanted = self._leftovers(fd, part.kind or subfolder)
+            for file in tree.walk(fd, self._leave_out):
+                if file.path in unwanted or _is_index(part, file.path):
+                    continue
+                size_bytes = file.status.st_size
+                if size_bytes > max(_SPARSE_ABOVE_BYTES, _SPARSE_RATIO * file.disk_bytes):
+                    self._leave_out(file.path, OSError(0, "mostly holes"))
+                    continue
+                try:
+                    opened = tree.open_file(file.folder_fd, file.name)
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    self._leave_out(file.path, error)
+                    continue
+                with opened:
+                    yield self._read(file, opened)
+
+    def _read(self, file: tree.File, opened: BinaryIO) -> tuple[Member, Content]:
+        status = os.fstat(opened.fileno())
+        size_bytes = status.st_size
+        content: Content
+        if size_bytes <= CHUNK_BYTES:
+            data = opened.read(size_bytes)
+            size_bytes, content = len(data), (data,)
+        else:
+            content = _exactly(opened, size_bytes, file.path)
+        self.tally.add(file.path, size_bytes)
+        mode = 0o777 if status.st_mode & 0o111 else 0o666
+        return Member(file.path, size_bytes, mode, status.st_mtime_ns), content
+
+    def _leftovers(self, fd: int, kind: str) -> set[str]:
+        """A build's lock would hang every container that received it."""
+        found: set[str] = set()
+        for name, find in leftovers.FINDERS.items():
+            if kind in (name, ""):
+                prefix = "" if kind else f"{name}/"
+                with contextlib.suppress(OSError), tree.folder(fd, prefix) as kind_fd:
+                    since = math.inf if self._repairable else 0
+                    found |= {prefix + path for path in find(kind_fd, since)}
+        return found
+
+    def _leave_out(self, path: str, error: OSError) -> None:
+        self._left_out.append(f"{path[:200]} ({error.strerror})")
+
+    def _opened(self, part: Part, subfolder: str) -> contextlib.AbstractContextManager[int]:
+        return tree.folder(self.cache.data_path(part), subfolder)
+
+
+def _is_index(part: Part, path: str) -> bool:
+    return path == driver_cache.INDEX and part.scope == kinds.DRIVER
+
+
+def _exactly(file: BinaryIO, size_bytes: int, path: str) -> Iterator[bytes]:
+    while size_bytes:
+        chunk = file.read(min(size_bytes, CHUNK_BYTES))
+        if not chunk:
+            raise Refused(f"changed while it was read: a container is rewriting {path}")
+        size_bytes -= len(chunk)
+        yield chunk

@@ -1,0 +1,78 @@
+"""What differs between frameworks, one row each. A row's files are in templates/<name>/."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from warmcontainer.cuda.frameworks import TITLES
+from warmcontainer.errors import UsageError
+from warmcontainer.text.warm_up_command import WarmUp
+
+SHELL = "/bin/sh"
+_PYTHONS = ("python3", "python")
+
+
+class Profile(NamedTuple):
+    name: str
+    kinds: tuple[str, ...] | None
+    """The caches that a generated file keeps. None for every default one."""
+    module: str = ""
+    """What the warm-up imports, to tell which of an image's Pythons can run it."""
+    workload: str = "warm_up.py"
+    interpreters: tuple[str, ...] = _PYTHONS
+    code_flag: str = "-c"
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.name, "CUDA")
+
+
+_PYTORCH_KINDS = ("inductor", "vllm", "triton", "jiterator", "deepgemm")
+_PYTORCH_IMAGE_KINDS = ("torch-extensions", "sglang", "flashinfer")
+
+PLAIN = Profile("cuda", None, "ctypes")
+PROFILES = (
+    Profile("tensorflow", ("cuda", "tensorflow-xla", "xla-autotune"), "tensorflow"),
+    Profile("mxnet", ("cuda",), "mxnet"),
+    Profile("pytorch", ("cuda", *_PYTORCH_KINDS, *_PYTORCH_IMAGE_KINDS), "torch"),
+    Profile("torch7", ("cuda",), "", "warm_up.lua", ("luajit", "lua"), "-e"),
+    Profile("jax", ("cuda", "jax"), "jax"),
+    PLAIN,
+)
+NAMES = tuple(profile.name for profile in PROFILES)
+PROGRAMS = (SHELL, *dict.fromkeys(name for row in PROFILES for name in row.interpreters))
+"""What to look for in an image."""
+
+
+def named(name: str) -> Profile:
+    wanted = name.strip().lower()
+    if wanted not in NAMES:
+        choice = "pytorch or torch7 (Lua)" if wanted == "torch" else f"one of {', '.join(NAMES)}"
+        raise UsageError(f"{name!r} is not a framework that has a profile", fix=f"write {choice}")
+    return PROFILES[NAMES.index(wanted)]
+
+
+def choose(frameworks: Iterable[str], name: str = "") -> tuple[Profile, ...]:
+    """The profile that the user named, or else those of an image's frameworks. The first leads."""
+    if name:
+        return (named(name),)
+    found = set(frameworks) & set(TITLES)
+    return tuple(profile for profile in PROFILES if profile.name in found) or (PLAIN,)
+
+
+def workload(
+    profile: Profile, programs: Sequence[str] | None, read: Callable[[str], str]
+) -> WarmUp | None:
+    """The built-in warm-up, with its code among the arguments so that it needs no mount.
+
+    `programs` are those of `PROGRAMS` that the container has, or None if that is unknown. `read`
+    returns a file of templates/. The entrypoint is replaced, as it may be the application itself.
+    """
+    usable = [name for name in profile.interpreters if programs is None or name in programs]
+    if not usable and profile == PLAIN:
+        return None
+    code = read(f"{profile.name}/{profile.workload}")
+    # Where the image shows no interpreter, the attempt gives the user the engine's own error.
+    usable = usable or list(profile.interpreters)
+    if profile.module and len(usable) > 1 and (programs is None or SHELL in programs):
+        return WarmUp(("-c", read("find_python.sh"), "warm-up", profile.module, code), SHELL)
+    return WarmUp((profile.code_flag, code), usable[0])

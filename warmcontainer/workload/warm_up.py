@@ -1,0 +1,115 @@
+"""Run the user's warm-up workload, once per cache and command."""
+
+import os
+import time
+from collections.abc import Callable
+
+from warmcontainer.engine import docker_cli
+from warmcontainer.planner.keys import digest, machine_key
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare.plan_container import Planned, replan
+from warmcontainer.prepare.setup import Say
+from warmcontainer.store.cache_folder import FILLS
+from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system import locks
+from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
+
+Runner = Callable[[Planned, WarmUp], int]
+"""Starts a container like the user's on another command, and returns its exit status."""
+
+
+def cli_runner(args: RunArgs) -> Runner:
+    def run(planned: Planned, warm_up: WarmUp) -> int:
+        store, engine, _ = planned.setup
+        like = args.with_command(warm_up.command, warm_up.entrypoint)
+        return docker_cli.run_beside(engine, store, like, planned.docker_flags())
+
+    return run
+
+
+def with_frameworks(planned: Planned) -> Planned:
+    """Scan the image if that is still to do, so that version-dependent caches are in the plan."""
+    store, image_id = planned.setup.store, planned.facts.image.id
+    wanted = planned.info.local or _is_auto(planned)
+    if wanted and store.recall(f"summary-{image_id}") is None:
+        from warmcontainer.scan.shared_scan import inventory_of
+
+        inventory_of(planned.setup.engine, planned.setup.store, image_id)
+    return replan(planned)
+
+
+def should_scan_first(planned: Planned) -> bool:
+    """Whether `run` must wait for the scan, which on a large image takes a minute.
+
+    Otherwise it happens in the background, and only TensorFlow's XLA caches come a run later.
+    """
+    text = planned.setup.settings.get("warm_up")
+    named = f"{planned.facts.container.image} {text}".lower()
+    return bool(text) and (_is_auto(planned) or "tensorflow" in named)
+
+
+def chosen(planned: Planned, say: Say) -> WarmUp | None:
+    text = planned.setup.settings.get("warm_up")
+    if not _is_auto(planned):
+        return parse_warm_up(text) if text else None
+    from warmcontainer.workload.built_in import built_in
+
+    workload = built_in(planned, text.partition(":")[2])
+    if workload is None:
+        say("warning: no built-in warm-up can run in this image; give --warm-up a command")
+    return workload
+
+
+def _is_auto(planned: Planned) -> bool:
+    return bool(planned.setup.settings.get("warm_up").partition(":")[0] == AUTO)
+
+
+def is_done(planned: Planned, warm_up: WarmUp) -> bool:
+    """A warm-up stays done while every part that it filled is still the one in the plan."""
+    scopes = read_json(_record_path(planned, warm_up))
+    return isinstance(scopes, list) and all(
+        os.path.exists(os.path.join(planned.cache.part_path(part), _marker(planned, warm_up)))
+        for part in planned.plan.mounts.values()
+        if part.scope in scopes
+    )
+
+
+def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Say) -> bool:
+    """Returns whether the warm-up has succeeded. Those who start together share one attempt."""
+    if is_done(planned, warm_up):
+        return True
+    arrived = time.time()
+    record_path = _record_path(planned, warm_up)
+    with locks.holding(f"{record_path}.lock"):
+        failed_at = read_json(f"{record_path}.failed")
+        if is_done(planned, warm_up):
+            return True
+        if isinstance(failed_at, float) and arrived < failed_at <= time.time():
+            say("warning: the warm-up failed in another run just now; it will be tried again")
+            return False
+        status = run_now(planned, warm_up, runner)
+        if status:
+            write_json(f"{record_path}.failed", time.time())
+            say(f"warning: the warm-up exited with status {status}; the next run tries it again")
+        return status == 0
+
+
+def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> int:
+    cache = planned.cache
+    cache.log(FILLS)
+    status = runner(planned, warm_up)
+    if status == 0:
+        parts = planned.plan.mounts.values()
+        filled = [part for part in parts if not planned.info.local or cache.is_filled(part)]
+        for part in filled:
+            write_json(os.path.join(cache.part_path(part), _marker(planned, warm_up)), True)
+        write_json(_record_path(planned, warm_up), sorted({part.scope for part in filled}))
+    return status
+
+
+def _marker(planned: Planned, warm_up: WarmUp) -> str:
+    return f"warmed-{digest([warm_up, machine_key(planned.facts.machine), planned.has_gpu])}"
+
+
+def _record_path(planned: Planned, warm_up: WarmUp) -> str:
+    return os.path.join(planned.cache.path, _marker(planned, warm_up))
