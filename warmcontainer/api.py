@@ -10,18 +10,18 @@ import docker.errors
 from docker.models.images import Image as SdkImage
 from docker.types import Mount
 
-from warmcontainer.config import config_files
 from warmcontainer.engine import endpoint, sdk, sdk_arguments
 from warmcontainer.engine.scratch import scratch
-from warmcontainer.errors import EngineError
+from warmcontainer.errors import EngineError, InputError, StoreError, UsageError
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.planner.run_args import Flag
-from warmcontainer.prepare.plan_container import Planned, plan_for
+from warmcontainer.prepare.plan_container import Planned, plan_container
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store.root import Store
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import WarmUp
 
 _log = logging.getLogger("warmcontainer")
+_say = Reporter(_log.info, _log.warning)
 _IDENTITY = (
     *("name", "ports", "publish_all_ports", "detach", "restart_policy", "labels", "mac_address"),
     *("remove", "auto_remove", "stdout", "stderr", "stream", "stdin_open", "tty"),
@@ -67,12 +67,12 @@ def run(
 
     If the cache cannot be set up, this logs a warning and runs the container without it.
     """
-    client = client or sdk.connect(endpoint.locate())
+    client = client or _connect(image)
     with contextlib.ExitStack() as held:
         is_strict = False
         try:
             setup = _setup(client, image, warm_name, warm_up)
-            is_strict = setup.settings.get("strict")
+            is_strict = setup.settings.strict
             kwargs = _ready(held, client, setup, image, command, kwargs).apply(**kwargs)
         except Exception as error:
             if is_strict:
@@ -95,11 +95,18 @@ def plan(
 
     Raises WarmcontainerError if they cannot be set up.
     """
-    client = client or sdk.connect(endpoint.locate())
+    client = client or _connect(image)
     with contextlib.ExitStack() as held, sdk.explained():
         return _ready(
             held, client, _setup(client, image, warm_name, warm_up), image, command, kwargs
         )
+
+
+def _connect(image: str | SdkImage) -> docker.DockerClient:
+    try:
+        return sdk.connect(Setup.load(_reference(image)).engine.endpoint)
+    except (InputError, StoreError, UsageError):  # These are met again, and handled, later.
+        return sdk.connect(endpoint.locate())
 
 
 def _reference(image: str | SdkImage) -> str:
@@ -111,9 +118,8 @@ def _setup(
 ) -> Setup:
     options = {"--warm-name": name, "--warm-up": warm_up}
     flags = [Flag(flag, value) for flag, value in options.items() if value is not None]
-    store = Store.locate()
-    engine = sdk.SdkEngine(client, endpoint.find_cli())
-    return Setup(store, engine, config_files.load(store, _reference(image), flags))
+    setup = Setup.load(_reference(image), flags)
+    return setup._replace(engine=sdk.SdkEngine(client, setup.engine.endpoint.cli))
 
 
 def _ready(
@@ -145,9 +151,8 @@ def _ready(
         found = setup.engine.image(exact)
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
-    planned = plan_for(
-        setup, sdk_arguments.container_from(_reference(image), command, kwargs), found
-    )
+    container = sdk_arguments.container_from(_reference(image), command, kwargs)
+    planned = plan_container(setup, container, found, scans=False)
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
     return _public(ready.planned)
@@ -160,10 +165,3 @@ def _public(planned: Planned) -> Plan:
         {source: {"bind": target, "mode": mode} for target, source in planned.sources().items()},
         planned.plan.warnings,
     )
-
-
-def _say(text: str) -> None:
-    if text.startswith("warning: "):
-        _log.warning("%s", text.removeprefix("warning: "))
-    else:
-        _log.info("%s", text)

@@ -31,3 +31,8 @@ class EngineError(WarmcontainerError):
 
 class Refused(ValueError):
     """Why a cache cannot be moved: the end of a sentence that begins with its name."""
+
+
+def in_words(error: Exception) -> str:
+    """For work that must go on whatever went wrong, even by a fault of ours."""
+    return str(error) if isinstance(error, WarmcontainerError | OSError) else repr(error)

@@ -50,15 +50,15 @@ def load(tmp_path, monkeypatch):
 def test_an_ordinary_file_reads_like_a_clean_one(load, content):
     for _ in ("parsed", "remembered"):
         settings = load(content, "docker.io/team/app:2")
-        assert (settings.get("name"), settings.get("max_size")) == ("größe", 20 << 30)
-        assert settings.get("warm_up") == """python -c 'print('"'"'a b'"'"')'"""
-        assert "huggingface" in [kind.name for kind in settings.kinds()]
+        assert (settings.name, settings.max_size) == ("größe", 20 << 30)
+        assert settings.warm_up == """python -c 'print('"'"'a b'"'"')'"""
+        assert "huggingface" in [kind.name for kind in settings.selected_kinds()]
 
 
 def test_the_closest_image_section_wins(load):
-    assert load(CLEAN, "team/other").get("warm_up") == "python broad.py"
-    assert load(CLEAN, "team/app:old").get("name") == "1.10"
-    assert load(CLEAN, "other").get("warm_up") == ""
+    assert load(CLEAN, "team/other").warm_up == "python broad.py"
+    assert load(CLEAN, "team/app:old").name == "1.10"
+    assert load(CLEAN, "other").warm_up == ""
 
 
 def test_flags_beat_the_environment_beats_the_project_beats_the_user(wc, tmp_path, monkeypatch):
@@ -74,7 +74,7 @@ def test_flags_beat_the_environment_beats_the_project_beats_the_user(wc, tmp_pat
     assert shown["quiet"] == {"value": False, "source": str(tmp_path / "warmcontainer.yaml")}
     assert shown["precompile"] == {"value": False, "source": str(own)}
     assert shown["strict"] == {"value": False, "source": "default"}
-    assert config_files.load(Store.locate(), "", [Flag("--warm-jobs", "4")]).get("jobs") == 4
+    assert config_files.load(Store.locate(), "", [Flag("--warm-jobs", "4")]).jobs == 4
 
 
 BOMB = "x-0: &a0 [x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30))
@@ -109,7 +109,7 @@ def test_a_bad_file_is_explained(load, content, said):
 
 def test_an_unknown_kind_names_the_nearest(load):
     with pytest.raises(UsageError, match="did you mean 'triton'"):
-        load("disable: tritno").kinds()
+        load("disable: tritno").selected_kinds()
 
 
 def test_help_and_completion_offer_exactly_the_options_that_run_takes(wc):

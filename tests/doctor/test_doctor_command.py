@@ -15,7 +15,7 @@ from tests.support.cuda_files import NO_PTX, OLD, library, module, ptx
 from tests.support.images import REPO, write_files
 from warmcontainer.cli import doctor_request
 from warmcontainer.doctor import examine_host
-from warmcontainer.doctor.diagnosis import Target
+from warmcontainer.doctor.diagnosis import GpuTarget
 from warmcontainer.doctor.examine_log import MAX_LOG_BYTES, examine_log
 from warmcontainer.doctor.examine_path import choose_targets
 from warmcontainer.doctor.findings_host import EngineHealth, Host, StoreHealth, host_findings
@@ -150,8 +150,8 @@ def test_logs_that_are_refused():
 def test_the_hosts_gpus_are_the_default(monkeypatch):
     gpus = (Gpu("T4", 75), Gpu("H100", 90), Gpu("T4", 75))
     monkeypatch.setattr(detect, "machine", lambda store: Machine("535.104.05", gpus))
-    assert choose_targets([], "") == [Target(a, (12, 2), 3, "535.104.05") for a in (75, 90)]
-    assert choose_targets([86], "") == [Target(86)]
+    assert choose_targets([], "") == [GpuTarget(a, (12, 2), 3, "535.104.05") for a in (75, 90)]
+    assert choose_targets([86], "") == [GpuTarget(86)]
     monkeypatch.setattr(detect, "machine", lambda store: Machine())
     with pytest.raises(UsageError, match="--arch"):
         choose_targets([], "")
@@ -235,8 +235,8 @@ def test_a_cache_shared_on_lustre_gave_nans(monkeypatch):
 
 def test_the_manual_explains_every_code():
     sources = [
-        *(REPO / "warmcontainer/core").glob("findings*.py"),
-        REPO / "warmcontainer.doctor.logs.py",
+        *(REPO / "warmcontainer/doctor").glob("findings*.py"),
+        REPO / "warmcontainer/doctor/logs.py",
     ]
     pattern = r'(?:Finding|_from_error)\(\s*"([a-z-]+)"'
     used = {code for source in sources for code in re.findall(pattern, source.read_text())}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cuda_files import NEW, NO_PTX, OLD, cubin, library, module, ptx, surveyed
-from warmcontainer.doctor.diagnosis import Subject, Target, diagnose
+from warmcontainer.doctor.diagnosis import GpuTarget, Subject, diagnose
 from warmcontainer.doctor.findings_image import image_findings
 
 TENSORFLOW = "/site/tensorflow/python/_pywrap_tensorflow_internal.so"
@@ -13,7 +13,7 @@ PTX_9 = {"/app": library(module(cubin(75), ptx(75, version=(9, 0))))}
 
 def examine(files, arch=90, *, env=None, command=(), **host):
     subject = Subject("image", "app:1", surveyed(files), env=env or {}, command=command)
-    diagnosis = diagnose(subject, Target(arch, **host))
+    diagnosis = diagnose(subject, GpuTarget(arch, **host))
     return diagnosis.verdict, {finding.code: finding for finding in image_findings(diagnosis)}
 
 

@@ -98,7 +98,7 @@ def test_an_installed_copy_runs(image, source, tmp_path):
         text=True,
     )
     assert done.stdout == "/var/cache/warmcontainer/cuda\n"
-    assert f"{site}/warmcontainer/commands/run.py" in done.stderr
+    assert f"{site}/warmcontainer/launch/run.py" in done.stderr
 
 
 class TestWithNoCli:

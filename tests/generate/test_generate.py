@@ -71,7 +71,7 @@ def test_the_settings_apply(generate, monkeypatch):
     monkeypatch.setenv("WARMCONTAINER_WARM_UP", "python warm.py")
     result = generate("compose", "app:1", "--framework=mxnet")
     assert {"MXNET_CUDNN_AUTOTUNE_DEFAULT", "MXNET_HOME"} < set(app_of(result)["environment"])
-    assert "onnx-tensorrt cache is kept only for an image named by digest" in result.stderr
+    assert "left out onnx-tensorrt: it is kept only for an image named by digest" in result.stderr
     assert "warm.py" in result.stdout
     assert "warm.py" not in generate("compose", *JAX, "--warm-up=").stdout
 

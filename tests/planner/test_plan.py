@@ -4,7 +4,7 @@ from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import FILES, Facts, Gpu, Image, Machine
 from warmcontainer.planner.keys import folder_name, split_reference
-from warmcontainer.planner.plan import make_plan
+from warmcontainer.planner.plan import Purpose, Wishes, make_plan
 
 H100 = Machine("580.1", (Gpu("H100", 90),), "Xeon")
 
@@ -12,7 +12,9 @@ H100 = Machine("580.1", (Gpu("H100", 90),), "Xeon")
 def plan(env=None, mounts=(), image_env=None, wanted=None, machine=H100, **facts):
     container = Container("app:1", env=env or {}, mounts=tuple(mounts))
     image = Image("sha256:abc", env=image_env or {}, workdir="/app/src")
-    return make_plan(Facts(container, image, machine, **facts), wanted or kinds.select())
+    return make_plan(
+        Facts(container, image, machine, **facts), Wishes(wanted or kinds.select()), Purpose()
+    )
 
 
 def slot(made, name):
@@ -93,7 +95,9 @@ def test_a_copy_of_the_images_files_is_kept_for_that_image_alone():
 def test_a_rebuild_does_not_get_the_last_builds_gradients(kind):
     facts = Facts(Container("app:1"), Image("sha256:abc"), H100)
     rebuilt = facts._replace(image=Image("sha256:def"))
-    before, after = (slot(make_plan(f, kinds.select()), kind) for f in (facts, rebuilt))
+    before, after = (
+        slot(make_plan(f, Wishes(kinds.select()), Purpose()), kind) for f in (facts, rebuilt)
+    )
     assert before.part != after.part
 
 

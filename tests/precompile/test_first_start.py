@@ -174,3 +174,23 @@ def test_an_image_that_compiles_nothing_is_cold_once_for_each_build(wc, make_ima
         assert ": nothing to cache: " in wc(*line).stderr
     make_image("ENV REBUILT=1", tag=image)
     assert ": cold: " in wc(*line).stderr
+
+
+def test_a_failed_module_shows_in_doctor_and_is_tried_at_three_starts(
+    wc, gpu, with_modules, store_path
+):
+    image = with_modules("empty", "bad reject")
+    for _ in range(4):
+        wc("run", *gpu.flags, image, "sh", "-c", f"workload {LIB} 1; sleep 5")
+        wait_for(lambda: not helpers_of(store_path))
+    assert gpu.modules("started").count("bad") == 3
+    assert f"{LIB} at 0x" in wc("doctor").stdout
+
+
+def test_background_work_that_breaks_shows_in_doctor(wc, gpu, with_modules, store_path):
+    gpu.change(cuinit=100)
+    script = f"workload {LIB} 1; until grep -qs cuInit /memos/failures-*; do sleep 0.1; done"
+    image = with_modules("empty", "other")
+    (store_path / "memos").mkdir(parents=True, exist_ok=True)
+    wc("run", *gpu.flags, "-v", f"{store_path}/memos:/memos", image, "sh", "-c", script)
+    assert "cuInit gave error 100" in wc("doctor").stdout

@@ -9,12 +9,13 @@ import pytest
 
 from tests.support.cuda_files import NEW, OLD, cubin, library, module, surveyed
 from tests.support.images import write_files
+from warmcontainer.binary.tar import Reader, Unreadable
 from warmcontainer.cuda import inventory as stored
 from warmcontainer.cuda.frameworks import clue_in, detect_versions
 from warmcontainer.cuda.library_choice import likely_libraries, related_libraries
 from warmcontainer.errors import InputError
+from warmcontainer.scan.image_scan import scan_tar
 from warmcontainer.scan.path_scan import scan_path
-from warmcontainer.scan.tar_scan import scan_tar
 
 SITE = "/usr/lib/python3/site-packages"
 IMAGE = {
@@ -163,6 +164,6 @@ def test_a_tar_stream_gives_what_the_files_give(chunk_bytes, tmp_path):
     data = buffer.getvalue()
     chunks = [data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes)]
     with open(tmp_path / "spool", "w+b") as spool:
-        assert scan_tar(chunks, spool, lambda _: None) == surveyed(files)
-        with pytest.raises(tarfile.ReadError):
-            scan_tar([data[: 10 << 20]], spool, lambda _: None)
+        assert scan_tar(Reader(iter(chunks)), spool, lambda _: None) == surveyed(files)
+        with pytest.raises(Unreadable):
+            scan_tar(Reader(iter([data[: 10 << 20]])), spool, lambda _: None)

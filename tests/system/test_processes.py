@@ -1,9 +1,12 @@
 """Background processes, also on a Python that was built without some system calls."""
 
+import importlib
 import os
+import re
 
 import pytest
 
+from tests.support.images import REPO
 from tests.support.stand_in import wait_for
 from warmcontainer.system import processes
 
@@ -29,3 +32,10 @@ def test_a_detached_process_has_its_own_session_and_only_the_watched_pipe(
         assert os.path.samestat(os.stat(f"/proc/{pid}/fd/3"), os.fstat(ours))
     finally:
         os.close(ours)
+
+
+def test_every_entry_point_that_is_named_in_a_string_exists():
+    source = "".join(path.read_text() for path in (REPO / "warmcontainer").rglob("*.py"))
+    named = re.findall(r'python_command\(\s*"([\w.]+)", "(\w+)"', source)
+    assert len(named) >= 5
+    assert all(callable(getattr(importlib.import_module(m), name)) for m, name in named)

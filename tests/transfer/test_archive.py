@@ -22,6 +22,7 @@ from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.root import Store
 from warmcontainer.system import tree
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import manifest
 from warmcontainer.transfer.export_archive import export
 from warmcontainer.transfer.import_archive import import_archive
@@ -43,7 +44,7 @@ def setup_for(path):
 
 def exported(store_path, image="app"):
     said = []
-    export(setup_for(store_path), image, "cache.tar.zst", said.append)
+    export(setup_for(store_path), image, "cache.tar.zst", Reporter(said.append))
     return said
 
 
@@ -51,7 +52,7 @@ def imported(store_path, data=None):
     if data is not None:
         Path("cache.tar.zst").write_bytes(data)
     said = []
-    import_archive(setup_for(store_path), "cache.tar.zst", said.append)
+    import_archive(setup_for(store_path), "cache.tar.zst", Reporter(said.append))
     return said
 
 

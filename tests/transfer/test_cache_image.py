@@ -2,6 +2,7 @@
 
 import pytest
 
+from warmcontainer.doctor import findings_bake
 from warmcontainer.errors import UsageError
 from warmcontainer.transfer import bake_label
 from warmcontainer.transfer.cache_image import parse_reference, tag_for
@@ -55,4 +56,4 @@ def test_what_is_no_reference_is_refused(text):
     ],
 )
 def test_the_label_says_whether_a_bake_fits(labels, arch, driver, codes):
-    assert [finding.code for finding in bake_label.findings(labels, arch, driver)] == codes
+    assert [finding.code for finding in findings_bake.findings(labels, arch, driver)] == codes

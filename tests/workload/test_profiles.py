@@ -23,15 +23,14 @@ def words_of(name, programs=None, read=None):
 
 def test_every_detected_framework_has_a_profile_of_known_caches():
     assert set(profiles.NAMES) == {*frameworks.TITLES, "cuda"}
-    listed = {name for profile in profiles.PROFILES for name in profile.kinds or ()}
-    assert listed <= {kind.name for kind in kinds.KINDS}
+    assert {name for kind in kinds.KINDS for name in kind.frameworks or ()} <= {*frameworks.TITLES}
 
 
 def test_a_named_framework_beats_those_found_and_plain_cuda_is_the_rest():
     found = {"cuda": "12.1", "jax": "0.4", "pytorch": "2.4"}
-    assert [profile.name for profile in profiles.choose(found)] == ["pytorch", "jax"]
-    assert profiles.choose(found, " MXNet")[0].name == "mxnet"
-    assert profiles.choose({"cuda": "12.1", "cudnn": "9"}) == (profiles.PLAIN,)
+    assert profiles.choose(found).name == "pytorch"
+    assert profiles.choose(found, " MXNet").name == "mxnet"
+    assert profiles.choose({"cuda": "12.1", "cudnn": "9"}) == profiles.PLAIN
     with pytest.raises(UsageError, match="pytorch or torch7"):
         profiles.choose(found, "torch")
 

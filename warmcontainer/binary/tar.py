@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 from warmcontainer.errors import Refused
 
-FILE, FOLDER = b"0", b"5"
+FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER = b"0", b"1", b"2", b"5"
 END = bytes(1024)
 CHUNK_BYTES = 1 << 20
 NS = 10**9
@@ -23,9 +23,13 @@ _BLOCK = 512
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
 _USTAR = b"ustar\x0000"
 _PAX, _GNU_NAME, _GNU_LINK = b"x", b"L", b"K"
-_MAX_EXTENSION_BYTES = 1 << 16
+_MAX_EXTENSION_BYTES = 1 << 20
 _MAX_EXTENSIONS = 3
 _TIME = re.compile(rb"(-?\d{1,11})(?:\.(\d{1,9})\d*)?")
+
+
+class Unreadable(Refused):
+    """The stream itself is broken."""
 
 
 class Member(NamedTuple):
@@ -100,7 +104,7 @@ def _number(field: bytes) -> int:
 
 
 class Reader:
-    """Yields each member; `content` then gives its bytes. Raises Refused for a broken stream."""
+    """Yields each member; `content` then gives its bytes. Raises Unreadable for a broken stream."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
@@ -115,7 +119,7 @@ class Reader:
             except Refused:
                 raise
             except ValueError as error:
-                raise Refused("is damaged: a header cannot be read") from error
+                raise Unreadable("is damaged: a header cannot be read") from error
             if member is None:
                 return
             self._unread_bytes = member.size_bytes
@@ -136,7 +140,14 @@ class Reader:
     def _advance(self) -> None:
         self._chunk, self._position = next(self._chunks, b""), 0
         if not self._chunk:
-            raise Refused("is cut short")
+            raise Unreadable("is cut short")
+
+    def read(self, count: int) -> bytes:
+        """The next bytes of the member's content, or as many as it has."""
+        count = min(count, self._unread_bytes)
+        rest_bytes, data = self._unread_bytes - count, self._take(count)
+        self._unread_bytes = rest_bytes
+        return data
 
     def _take(self, count: int) -> bytes:
         data = self._chunk[self._position : self._position + count]

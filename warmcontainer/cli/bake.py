@@ -27,26 +27,24 @@ def bake(
 ) -> None:
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
     from warmcontainer.prepare.plan_container import plan_for_args
-    from warmcontainer.prepare.ready_cache import warnings_for
+    from warmcontainer.prepare.ready_cache import report
     from warmcontainer.prepare.setup import Setup
     from warmcontainer.transfer import bake as command
-    from warmcontainer.workload.warm_up import with_frameworks
 
     if from_store and warm_up:
         raise UsageError("--from-store runs no --warm-up", fix="leave out one of the two")
     args = run_args(ctx)
-    setup = Setup.load(args)
+    setup = Setup.load(args.image, args.own)
     reference = command.check_request(setup, args, tag)
     if from_store:
-        planned = with_frameworks(plan_for_args(setup, args))
-        for warning in warnings_for(planned):
-            say(f"warning: {warning}")
+        planned = plan_for_args(setup, args)
+        report(planned, say)
     else:
         from warmcontainer.cli.progress import precompile_bar
-        from warmcontainer.launch.warm import warm
+        from warmcontainer.launch.warm import WarmOptions, warm
 
-        result = warm(setup, args, say=say, watch=precompile_bar())
+        result = warm(setup, args, WarmOptions(), say, precompile_bar())
         if result.failures:
-            say(f"warning: {len(result.failures)} modules did not compile, and are not baked")
+            say.warn(f"{len(result.failures)} modules did not compile, and are not baked")
         planned = result.planned
     command.bake(planned, reference, say, same_hardware=same_hardware)

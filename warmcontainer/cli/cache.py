@@ -1,19 +1,17 @@
 """`cache ls`, `rm` and `prune`."""
 
 import time
-from collections.abc import Callable
 from datetime import datetime, timezone
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
-from warmcontainer.errors import UsageError
+from warmcontainer.config.settings import parsed
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
 from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
 
-_T = TypeVar("_T")
 app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
 
 
@@ -31,8 +29,8 @@ def ls(as_json: AsJson = False) -> None:
     print_table(("CACHE", "SIZE", "RUNS", "LAST USED", "LAST RUN", "KINDS"), map(_row, caches))
     for cache in caches:
         if cache.grows_every_run:
-            say(
-                f"warning: {cache.name} grows on every run (the last {GROWING_RUNS}); look for a "
+            say.warn(
+                f"{cache.name} grows on every run (the last {GROWING_RUNS}); look for a "
                 "variable, path or input shape that differs between runs"
             )
 
@@ -84,7 +82,7 @@ def rm(
     from warmcontainer.prepare.setup import Setup, find_cache
 
     for name in names:
-        setup = Setup.load(image=name)
+        setup = Setup.load(name)
         cache = find_cache(setup, name)
         remove(setup, cache)
         print(f"removed {cache.name}")
@@ -105,10 +103,12 @@ def prune(
     from warmcontainer.housekeeping import prune as command
     from warmcontainer.prepare.setup import Setup
 
-    older_than_s = _read("--older-than", older_than, parse_duration)
-    max_bytes = _read("--max-size", max_size, parse_size)
+    older_than_s = (
+        None if older_than is None else parsed("--older-than", older_than, parse_duration)
+    )
+    max_bytes = None if max_size is None else parsed("--max-size", max_size, parse_size)
     setup = Setup.load(dry=dry_run)
-    limit = setup.settings.get("max_size") if max_bytes is None else max_bytes
+    limit = setup.settings.max_size if max_bytes is None else max_bytes
     evictions = command.prune(setup, older_than_s, limit, dry_run=dry_run)
     for eviction in evictions:
         share = "" if len(eviction.parts) == len(eviction.cache.parts) else "part of "
@@ -118,10 +118,3 @@ def prune(
         )
     freed = format_size(sum(eviction.size_bytes for eviction in evictions))
     print(f"{'would free' if dry_run else 'freed'} {freed}")
-
-
-def _read(flag: str, text: str | None, parse: Callable[[str], _T]) -> _T | None:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}", fix="correct that value") from error

@@ -33,12 +33,12 @@ def show(
 
     store = Store.locate(read_only=True)
     settings = config_files.load(store, image)
-    settings.kinds()
+    settings.selected_kinds()
     values = {key: settings.with_source(key) for key in SETTINGS}
     chosen = "WARMCONTAINER_HOME" if os.environ.get("WARMCONTAINER_HOME") else "default"
     values["home"] = (store.root, chosen)
     for warning in settings.warnings:
-        say(f"warning: {warning}")
+        say.warn(warning)
     if as_json:
         print_json({"settings": {k: {"value": v, "source": s} for k, (v, s) in values.items()}})
         return

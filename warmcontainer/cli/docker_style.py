@@ -6,20 +6,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from warmcontainer.config.settings import RUN_OPTIONS
+from warmcontainer.config.settings import RUN_HELP, RUN_OPTIONS
 from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
-WarmName = Annotated[
-    str | None, typer.Option("--warm-name", metavar="NAME", help="Use the cache of this name.")
-]
-WarmUp = Annotated[
-    str | None,
-    typer.Option(
-        "--warm-up",
-        metavar="COMMAND",
-        help="A workload that fills the cache, or `auto` for the framework's built-in one.",
-    ),
-]
+WarmName = Annotated[str | None, typer.Option(metavar="NAME", help=RUN_HELP["--warm-name"][1])]
+WarmUp = Annotated[str | None, typer.Option(metavar="COMMAND", help=RUN_HELP["--warm-up"][1])]
 
 
 class DockerStyleCommand(TyperCommand):

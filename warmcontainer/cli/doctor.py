@@ -16,8 +16,7 @@ def doctor(
         typer.Option(metavar="FILE_OR_FOLDER", help="Examine a library or an environment on disk."),
     ] = None,
     log: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Read a start-up log; - is standard input."),
+        str | None, typer.Option(metavar="FILE", help="Read a start-up log; - is standard input.")
     ] = None,
     arch: Annotated[
         list[str] | None,

@@ -1,6 +1,7 @@
 """Check `doctor`'s options, run the chosen examination and print it."""
 
 import contextlib
+import math
 import re
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import typer
 
 from warmcontainer.cli.messages import say
+from warmcontainer.cli.progress import bar, redraw
 from warmcontainer.cli.tables import print_json
 from warmcontainer.cuda.architectures import parse_architecture
 from warmcontainer.cuda.compatibility import VERDICTS
@@ -20,6 +22,7 @@ from warmcontainer.doctor.findings import ERROR, WARNING, Finding
 from warmcontainer.doctor.findings_image import image_findings
 from warmcontainer.errors import UsageError
 from warmcontainer.text.printable import printable
+from warmcontainer.text.units import format_size
 
 FAILED_CHECK_STATUS = 3
 _PROGRESS_AFTER_S = 1.0
@@ -135,34 +138,15 @@ def _code(request: Request) -> _Answer:
 @contextlib.contextmanager
 def _progress(name: str) -> Iterator[OnProgress]:
     """Silent for a quick scan. Then a bar on a terminal, and one line anywhere else."""
-    title, started = f"scanning {printable(name)}", time.monotonic()
-    show: OnProgress | None = None
-    with contextlib.ExitStack() as stack:
+    title, due_at = f"scanning {printable(name)}", time.monotonic() + _PROGRESS_AFTER_S
 
-        def on_progress(done_bytes: int, total_bytes: int | None) -> None:
-            nonlocal show
-            if show is None and time.monotonic() - started > _PROGRESS_AFTER_S:
-                show = _start_bar(title, stack)
-            if show:
-                show(done_bytes, total_bytes)
+    def show(done_bytes: int, total_bytes: int | None) -> None:
+        nonlocal due_at
+        if time.monotonic() > due_at:
+            due_at = time.monotonic() + 0.1 if sys.stderr.isatty() else math.inf
+            drawn = f"[{bar(min(1, done_bytes / total_bytes))}] " if total_bytes else ""
+            if not redraw(f"{title} {drawn}{format_size(done_bytes)}"):
+                say(f"{title}...")
 
-        yield on_progress
-
-
-def _start_bar(title: str, stack: contextlib.ExitStack) -> OnProgress:
-    if not sys.stderr.isatty():
-        say(f"{title}...")
-        return lambda done, total: None
-    from rich import console, progress
-
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-    )
-    task = stack.enter_context(bar).add_task(title, total=None)
-    # Tar headers make the stream a little longer than the image.
-    return lambda done, total: bar.update(task, completed=min(done, total or done), total=total)
+    yield show
+    redraw("")

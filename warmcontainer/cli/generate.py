@@ -7,6 +7,7 @@ import typer
 
 from warmcontainer.cli.messages import say
 from warmcontainer.errors import UsageError
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.profiles import NAMES
 
 if TYPE_CHECKING:
@@ -156,5 +157,5 @@ def _options(framework: str, cache_image: str, tools_image: str, folder: str | N
     from warmcontainer.generate.common import Options
     from warmcontainer.text.templates import Templates
 
-    say_once = functools.cache(say)
+    say_once = Reporter(functools.cache(say))
     return Options(framework, cache_image, tools_image, Templates(folder), say_once).checked()

@@ -4,13 +4,17 @@ import contextlib
 import os
 
 from warmcontainer.text.printable import printable
+from warmcontainer.text.reporter import Reporter
 
 
 def line(text: str) -> bytes:
     return f"warmcontainer: {printable(text)}\n".encode()
 
 
-def say(text: str) -> None:
+def _write(text: str) -> None:
     # One write, so that the lines of parallel commands do not mix.
     with contextlib.suppress(OSError):
         os.write(2, line(text))
+
+
+say = Reporter(_write)

@@ -23,6 +23,13 @@ def bar(share: float, width: int = _WIDTH) -> str:
     return ("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()).ljust(width)
 
 
+def redraw(text: str) -> bool:
+    """Replace the terminal's last line. False if there is no terminal."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+    return sys.stderr.isatty()
+
+
 def precompile_bar() -> "Watch":
     logged_at = time.monotonic()
 
@@ -30,9 +37,7 @@ def precompile_bar() -> "Watch":
         nonlocal logged_at
         is_done = progress.done_modules == progress.total_modules
         text = f"[{bar(progress.done_share)}] {progress}"
-        if sys.stderr.isatty():
-            print(f"\r{text}\x1b[K", end="\n" if is_done else "", file=sys.stderr, flush=True)
-        elif time.monotonic() - logged_at > _LOG_EVERY_S:
+        if not redraw(text + "\n" * is_done) and time.monotonic() - logged_at > _LOG_EVERY_S:
             logged_at = time.monotonic()
             say(text)
 

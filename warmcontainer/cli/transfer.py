@@ -6,7 +6,7 @@ import typer
 
 from warmcontainer.cli.docker_style import WarmName
 from warmcontainer.cli.messages import say
-from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.planner.run_args import Flag
 
 if TYPE_CHECKING:
     from warmcontainer.prepare.setup import Setup
@@ -52,8 +52,7 @@ def push(
 def pull(
     image: ImageName,
     repository: Annotated[
-        str,
-        typer.Argument(metavar="REPOSITORY", help="Add @sha256:... to pin one cache image."),
+        str, typer.Argument(metavar="REPOSITORY", help="Add @sha256:... to pin one cache image.")
     ],
     warm_name: WarmName = None,
 ) -> None:
@@ -68,8 +67,7 @@ def pull(
 def _setup(image: str, name: str | None = None) -> "Setup":
     from warmcontainer.prepare.setup import Setup
 
-    own = () if name is None else (Flag("--warm-name", name),)
-    return Setup.load(RunArgs((), (), (image,), own))
+    return Setup.load(image, () if name is None else [Flag("--warm-name", name)])
 
 
 def register(app: typer.Typer) -> None:

@@ -20,7 +20,7 @@ def verify(ctx: typer.Context, warm_name: WarmName = None, as_json: AsJson = Fal
     from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
-    result = command.verify(Setup.load(args), args, say)
+    result = command.verify(Setup.load(args.image, args.own), args, say)
     if as_json:
         misses = [miss._asdict() for miss in result.misses]
         print_json({"verdict": result.verdict, "status": result.status, "misses": misses})
@@ -48,7 +48,7 @@ def bench(
     from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
-    timings = command.bench(Setup.load(args), args, repeat, say)
+    timings = command.bench(Setup.load(args.image, args.own), args, repeat, say)
     if as_json:
         print_json(
             {

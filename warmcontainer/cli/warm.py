@@ -73,10 +73,10 @@ def _warm_one(args: RunArgs, options: "WarmOptions", repository: str | None) -> 
     from warmcontainer.launch import warm as command
     from warmcontainer.prepare.setup import Setup
 
-    setup = Setup.load(args)
+    setup = Setup.load(args.image, args.own)
     result = command.warm(setup, args, options, say, precompile_bar())
     for library, offset, reason in result.failures:
-        say(f"warning: the module at {offset:#x} of {library} failed: {reason}")
+        say.warn(f"the module at {offset:#x} of {library} failed: {reason}")
     did = []
     if result.compiled or result.cached or result.failures:
         did.append(f"compiled {result.compiled} modules, {result.cached} were cached already")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
@@ -13,6 +13,7 @@ from warmcontainer.planner.run_args import Flag
 from warmcontainer.text.units import parse_size
 from warmcontainer.text.warm_up_command import parse_warm_up
 
+_T = TypeVar("_T")
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -50,38 +51,45 @@ def read_kind_names(text: str) -> list[str]:
     return text.lower().replace("_", "-").replace(",", " ").split()
 
 
-class Setting(NamedTuple):
-    read: Callable[[str], Any] | None
-    """From text, raising ValueError. None for a setting that only a file can give."""
-    default: Any
-    flag: str = ""
-    per_image: bool = True
-    harmless: bool = False
-    """Whether a project file may set it before the user has trusted that file."""
+class Setting(Generic[_T]):
+    """`read` raises ValueError, and is None for a setting that only a file can give."""
+
+    def __init__(
+        self,
+        read: Callable[[str], _T] | None,
+        default: _T,
+        *,
+        per_image: bool = True,
+        harmless: bool = False,
+    ) -> None:
+        """A project's file may give a `harmless` one before the user has trusted that file."""
+        self.read, self.default, self.per_image, self.harmless = read, default, per_image, harmless
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self.key = name.rstrip("_")
+        SETTINGS[self.key] = self
+
+    def __get__(self, settings: "Settings", _owner: type) -> _T:
+        value: _T = settings.with_source(self.key)[0]
+        return value
 
 
-SETTINGS = {
-    "name": Setting(_read_name, "", "--warm-name"),
-    "warm_up": Setting(_read_command, "", "--warm-up"),
-    "from": Setting(_read_name, "", "--warm-from"),
-    "precompile": Setting(read_switch, True, "--warm-precompile", harmless=True),
-    "jobs": Setting(_read_count, 0, "--warm-jobs", harmless=True),
-    "split": Setting(read_switch, True, harmless=True),
-    "strict": Setting(read_switch, False, "--warm-strict"),
-    "quiet": Setting(read_switch, False, "--warm-quiet", harmless=True),
-    "enable": Setting(read_kind_names, []),
-    "disable": Setting(read_kind_names, [], harmless=True),
-    "kinds": Setting(None, {}),
-    "max_size": Setting(parse_size, 50 << 30, per_image=False),
-    "engine": Setting(_read_engine, "auto", per_image=False),
+SETTINGS: dict[str, Setting[Any]] = {}
+
+# The options of `run`: the name of the value, if it takes one, and the help.
+RUN_HELP = {
+    "--warm-up": ("COMMAND", "A workload that fills the cache, or `auto` for a built-in one."),
+    "--warm-name": ("NAME", "Use the cache of this name."),
+    "--warm-from": ("REPOSITORY", "On a cold cache, pull one from here first."),
+    "--warm-jobs": ("N", "Precompile on at most N cores."),
+    "--warm-precompile": ("", "On a cold cache, compile on every core beside the container."),
+    "--warm-no-precompile": ("", "Do not."),
+    "--warm-strict": ("", "Fail at once instead of compiling."),
+    "--warm-cold": ("", "Use an empty throwaway cache."),
+    "--warm-dry-run": ("", "Print the docker command and change nothing."),
+    "--warm-quiet": ("", "Print warnings only."),
 }
-
-# The options of `run`, and whether each takes a value.
-RUN_OPTIONS = {s.flag: s.read is not read_switch for s in SETTINGS.values() if s.flag} | {
-    "--warm-no-precompile": False,
-    "--warm-cold": False,
-    "--warm-dry-run": False,
-}
+RUN_OPTIONS = {flag: bool(value) for flag, (value, _) in RUN_HELP.items()}
 
 
 class Layer(NamedTuple):
@@ -89,19 +97,30 @@ class Layer(NamedTuple):
     values: Mapping[str, Any]
 
 
-class Settings(NamedTuple):
-    layers: Sequence[Layer] = ()
-    """The strongest first."""
-    warnings: Sequence[str] = ()
+class Settings:
+    name = Setting(_read_name, "")
+    warm_up = Setting(_read_command, "")
+    from_ = Setting(_read_name, "")
+    precompile = Setting(read_switch, True, harmless=True)
+    jobs = Setting(_read_count, 0, harmless=True)
+    split = Setting(read_switch, True, harmless=True)
+    strict = Setting(read_switch, False)
+    quiet = Setting(read_switch, False, harmless=True)
+    enable = Setting[list[str]](read_kind_names, [])
+    disable = Setting[list[str]](read_kind_names, [], harmless=True)
+    kinds = Setting[dict[str, Any]](None, {})
+    max_size = Setting(parse_size, 50 << 30, per_image=False)
+    engine = Setting(_read_engine, "auto", per_image=False)
 
-    def get(self, key: str) -> Any:
-        return self.with_source(key)[0]
+    def __init__(self, layers: Sequence[Layer] = (), warnings: Sequence[str] = ()) -> None:
+        """The strongest layer comes first."""
+        self.layers, self.warnings = layers, warnings
 
     def with_source(self, key: str) -> tuple[Any, str]:
         found = ((layer.values[key], layer.source) for layer in self.layers if key in layer.values)
         return next(found, (SETTINGS[key].default, "default"))
 
-    def kinds(self) -> tuple[Kind, ...]:
+    def selected_kinds(self) -> tuple[Kind, ...]:
         custom: dict[str, Kind] = {}
         for layer in reversed(self.layers):
             for name, row in layer.values.get("kinds", {}).items():
@@ -115,7 +134,7 @@ class Settings(NamedTuple):
                     f"{source}: {key} names the unknown cache kind {name!r}",
                     fix=f"did you mean {nearest(name, known)!r}?",
                 )
-        return kinds.select(self.get("enable"), self.get("disable"), custom.values())
+        return kinds.select(self.enable, self.disable, custom.values())
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -125,14 +144,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
-    keys = {setting.flag: key for key, setting in SETTINGS.items()}
     layers = []
     for name, value in flags:
-        text = "true" if value is None else value
-        if name == "--warm-no-precompile":
+        text, key = "true" if value is None else value, name.removeprefix("--warm-")
+        if key == "no-precompile":
             layers.append(Layer(name, {"precompile": not _read("precompile", text, name)}))
-        elif name in keys:
-            layers.append(Layer(name, {keys[name]: _read(keys[name], text, name)}))
+        elif (key := "warm_up" if key == "up" else key) in SETTINGS:
+            layers.append(Layer(name, {key: _read(key, text, name)}))
     return layers[::-1]
 
 
@@ -166,6 +184,10 @@ def _matches(pattern: str, image: str) -> bool:
 def _read(key: str, text: str, source: str) -> Any:
     read = SETTINGS[key].read
     assert read
+    return parsed(source, text, read)
+
+
+def parsed(source: str, text: str, read: Callable[[str], _T]) -> _T:
     try:
         return read(text)
     except ValueError as error:

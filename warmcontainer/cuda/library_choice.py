@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from warmcontainer.cuda.inventory import Inventory, Library, follow_links
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SHELL_PUNCTUATION = re.compile(r"""[\s;&|()<>'"`=]+""")
 
 # The files that are a framework's own. Optional plug-ins and test programs are left out.
@@ -43,7 +43,7 @@ def likely_libraries(
     loader = _Loader(inventory, env.get("LD_LIBRARY_PATH", ""), workdir)
     # Any word may be the program: wrappers such as tini, env and `sh -c` come first.
     words = {piece for word in command for piece in (word, *_SHELL_PUNCTUATION.split(word))}
-    roots = [loader.program(word, env.get("PATH", _DEFAULT_PATH)) for word in words if word]
+    roots = [loader.program(word, env.get("PATH", DEFAULT_PATH)) for word in words if word]
     for name in re.split(r"[\s:]+", env.get("LD_PRELOAD", "")):
         roots += loader.find(name)
     for framework in inventory.frameworks:

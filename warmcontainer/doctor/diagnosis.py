@@ -35,7 +35,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     """The GPU that it is to run on."""
 
     arch: int
@@ -60,7 +60,7 @@ class Estimate(NamedTuple):
 @dataclass(frozen=True)
 class Diagnosis:
     subject: Subject
-    target: Target
+    target: GpuTarget
     counted: tuple[Judgement, ...]
     """The libraries behind the verdict, worst first."""
     others: tuple[Judgement, ...]
@@ -96,7 +96,7 @@ def all_ptx_bytes(judgement: Judgement) -> int:
     return judgement.modules.ptx_bytes + judgement.relocatable.ptx_bytes
 
 
-def diagnose(subject: Subject, target: Target) -> Diagnosis:
+def diagnose(subject: Subject, target: GpuTarget) -> Diagnosis:
     """Images hold libraries that nothing loads, so all count only where none is known to."""
     inventory = subject.inventory
     likely = likely_libraries(inventory, subject.command, subject.env, subject.workdir)

@@ -3,6 +3,8 @@
 import glob
 import os
 import shutil
+import time
+from dataclasses import replace
 from typing import Any
 
 from warmcontainer.config import config_files
@@ -23,14 +25,16 @@ _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 def check_host() -> Host:
     engine, details = _engine_health()
-    machine, store = detect.machine(), _store_health()
-    faults = tuple(
-        f"driver {machine.driver} on sm_{arch}: {fault}"
-        for arch in machine.archs
-        if store.path
-        and (fault := split_compile.remembered_fault(Store(store.path), machine, arch))
+    host = Host(engine, _toolkit(details), machine := detect.machine(), _store_health())
+    if not host.store.path:
+        return host
+    store = Store(host.store.path)
+    faults = {arch: split_compile.remembered_fault(store, machine, arch) for arch in machine.archs}
+    return replace(
+        host,
+        split_faults=tuple(f"sm_{arch}: {fault}" for arch, fault in faults.items() if fault),
+        failures=tuple(f"{time.ctime(at)}: {text}" for at, text in store.failures()),
     )
-    return Host(engine, _toolkit(details), machine, store, faults)
 
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
@@ -40,7 +44,7 @@ def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
         return EngineHealth("", "failing", error=error), {}
     is_local = bool(place.socket_path)
     try:
-        details = Engine(place).call("GET", "/info", timeout_s=_ENGINE_TIMEOUT_S) or {}
+        details = Engine(place).details(_ENGINE_TIMEOUT_S)
     except EngineError as error:
         state = engine_state(error, has_cli=bool(place.cli))
         return EngineHealth(place.url, state, is_local=is_local, error=error), {}
@@ -49,7 +53,7 @@ def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
 
 def _engine_setting() -> str:
     try:
-        return str(config_files.load(Store.locate(read_only=True)).get("engine"))
+        return str(config_files.load(Store.locate(read_only=True)).engine)
     except StoreError:
         return "auto"  # The store's own check reports this.
 

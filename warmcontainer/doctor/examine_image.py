@@ -3,21 +3,19 @@
 import os
 from collections.abc import Sequence
 
-from warmcontainer.doctor.diagnosis import Subject, Target
+from warmcontainer.doctor.diagnosis import GpuTarget, Subject
 from warmcontainer.doctor.examine_path import OnProgress, choose_targets
 from warmcontainer.engine import scratch
 from warmcontainer.errors import EngineError, UsageError
-from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
 
 
 def examine_image(
     name: str, archs: Sequence[int], driver: str, on_progress: OnProgress
-) -> tuple[Subject, list[Target]]:
+) -> tuple[Subject, list[GpuTarget]]:
     store, engine, _ = Setup.load()
-    details = engine.call("GET", f"/images/{name}/json")
-    if not isinstance(details, dict) or "Id" not in details:
+    if (image := engine.image(name)) is None:
         raise EngineError(
             f"the engine has no image named {name}",
             fix=f"use `--path {name}` for a file or folder"
@@ -30,10 +28,10 @@ def examine_image(
             fix="name one, such as --arch sm_86 or --arch H100",
         )
     targets = choose_targets(archs, driver)
-    image = Image.from_inspect(details)
     scratch.sweep(store, engine)
-    size_bytes = details.get("Size") or None
-    inventory = scan_image(engine, store, image.id, lambda done: on_progress(done, size_bytes))
+    inventory = scan_image(
+        engine, store, image.id, lambda done: on_progress(done, image.size_bytes)
+    )
     subject = Subject(
         "image",
         name,

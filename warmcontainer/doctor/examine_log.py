@@ -1,5 +1,7 @@
 """`doctor --log`."""
 
+import re
+
 from warmcontainer.doctor.logs import LogReport, read_log
 from warmcontainer.errors import InputError
 from warmcontainer.text import text_files
@@ -17,7 +19,8 @@ def examine_log(path: str) -> LogReport:
             fix="unpack it, as in `zcat FILE | warmcontainer doctor --log -`",
         )
     # Programs print any bytes they like, and the timestamps around them are still good.
-    text = data.decode(text_files.encoding_of(data), errors="replace")
+    # A log that was rotated in place starts with a hole.
+    text = text_files.decode(re.sub(rb"\A\0{4,}", b"", data), path, "replace", "")
     if (text.count("\n") or text.count("\r")) > MAX_LOG_LINES:
         raise InputError(
             f"{path} is longer than the limit of {MAX_LOG_LINES:,} lines",

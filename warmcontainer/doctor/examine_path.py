@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from warmcontainer.cuda.compatibility import cuda_for_driver
-from warmcontainer.doctor.diagnosis import Subject, Target
+from warmcontainer.doctor.diagnosis import GpuTarget, Subject
 from warmcontainer.errors import UsageError
 from warmcontainer.scan.path_scan import scan_path
 
@@ -11,10 +11,12 @@ OnProgress = Callable[[int, int | None], None]
 """Gets the bytes read so far, and the total if it is known."""
 
 
-def choose_targets(archs: Sequence[int], driver: str) -> list[Target]:
+def choose_targets(archs: Sequence[int], driver: str) -> list[GpuTarget]:
     """This host's GPUs, unless `archs` names some. Those may be anywhere, with any driver."""
     if archs:
-        return [Target(arch, cuda_for_driver(driver), 0, driver) for arch in dict.fromkeys(archs)]
+        return [
+            GpuTarget(arch, cuda_for_driver(driver), 0, driver) for arch in dict.fromkeys(archs)
+        ]
     from warmcontainer.gpu import detect
     from warmcontainer.store.root import Store
 
@@ -26,7 +28,7 @@ def choose_targets(archs: Sequence[int], driver: str) -> list[Target]:
         )
     driver = driver or machine.driver
     cuda = cuda_for_driver(driver)
-    return [Target(arch, cuda, len(machine.gpus), driver) for arch in machine.archs]
+    return [GpuTarget(arch, cuda, len(machine.gpus), driver) for arch in machine.archs]
 
 
 def examine_path(path: str, on_progress: OnProgress) -> Subject:

@@ -42,6 +42,7 @@ class Host:
     store: StoreHealth
     split_faults: tuple[str, ...] = ()
     """For each architecture on which the driver failed the trial of split compiles, how."""
+    failures: tuple[str, ...] = ()
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
@@ -50,6 +51,10 @@ def host_findings(host: Host) -> tuple[Finding, ...]:
 
 
 def _precompiling(host: Host) -> Iterator[Finding]:
+    if host.failures:
+        summary = "Work in the background failed in the last week. No container was stopped by it."
+        fix = "Put right what it names. `warmcontainer warm IMAGE` compiles in the foreground."
+        yield Finding("background-failed", WARNING, summary, host.failures, fix)
     if host.split_faults:
         yield Finding(
             "split-compile-off",

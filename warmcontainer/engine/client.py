@@ -23,6 +23,14 @@ _INFO_LIFETIME_S = 3600
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._/:@")
 
 
+class Request(NamedTuple):
+    method: str
+    target: str
+    content_type: str
+    data: bytes
+    timeout_s: float | None
+
+
 class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
@@ -81,13 +89,12 @@ class Engine:
     ) -> Iterator[Reply]:
         """`body` is JSON, or a tar archive as bytes. The caller judges the status."""
         target = quote(path) + "?" + "&".join(f"{k}={quote(v)}" for k, v in (query or {}).items())
-        kind = "x-tar" if isinstance(body, bytes) else "json"
-        data = (
-            body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
-        )
+        kind = "application/x-tar" if isinstance(body, bytes) else "application/json"
+        if not isinstance(body, bytes):
+            body = b"" if body is None else json.dumps(body).encode()
         with contextlib.ExitStack() as stack:
             try:
-                reply = self._send(stack, method, target, f"application/{kind}", data, timeout_s)
+                reply = self._send(stack, Request(method, target, kind, body, timeout_s))
             except (OSError, ValueError, IndexError) as error:
                 raise unreachable(self.endpoint, error) from error
             try:
@@ -95,15 +102,8 @@ class Engine:
             except (ConnectionError, TimeoutError) as error:
                 raise unreachable(self.endpoint, error) from error
 
-    def _send(
-        self,
-        stack: contextlib.ExitStack,
-        method: str,
-        target: str,
-        content_type: str,
-        data: bytes,
-        timeout_s: float | None,
-    ) -> Reply:
+    def _send(self, stack: contextlib.ExitStack, request: Request) -> Reply:
+        method, target, content_type, data, timeout_s = request
         connection = self._connect(stack)
         connection.settimeout(timeout_s)
         # HTTP/1.0 replies are never chunked: the body simply runs to the end of the stream.
@@ -170,11 +170,25 @@ class Engine:
             )
         return answer
 
+    def details(self, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
+        return dict(self.call("GET", "/info", timeout_s=timeout_s) or {})
+
+    def version(self) -> dict[str, Any]:
+        return dict(self.call("GET", "/version") or {})
+
     def image(self, reference: str) -> Image | None:
         details = self.call("GET", f"/images/{reference}/json")
-        return (
-            Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
-        )
+        is_image = isinstance(details, dict) and "Id" in details
+        return Image.from_inspect(details) if is_image else None
+
+    def tag_image(self, image_id: str, repository: str, tag: str) -> None:
+        self.call("POST", f"/images/{image_id}/tag", {"repo": repository, "tag": tag})
+
+    def save_image(self, image_id: str) -> contextlib.AbstractContextManager[Reply]:
+        return self.request("GET", f"/images/{image_id}/get", timeout_s=None)
+
+    def container(self, name: str) -> dict[str, Any]:
+        return dict(self.call("GET", f"/containers/{name}/json") or {})
 
     def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
         query = {"all": str(int(stopped_too)), "filters": json.dumps({"label": [label]})}
@@ -198,7 +212,7 @@ class Engine:
             memo = store.recall(f"engine-{self.endpoint.url}")
             if memo["identity"] == identity and abs(time.time() - memo["time"]) < _INFO_LIFETIME_S:
                 return self._as_seen(EngineInfo(*memo["info"]))
-        details = self.call("GET", "/info") or {}
+        details = self.details()
         security = " ".join(details.get("SecurityOptions") or ())
         info = EngineInfo(
             local=bool(path) and details.get("Name") == os.uname().nodename,

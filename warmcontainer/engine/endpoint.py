@@ -67,6 +67,5 @@ def _context_url() -> str:
         return str(read_json(context_files()[1])["Endpoints"]["docker"]["Host"])
     except (TypeError, KeyError) as error:
         raise EngineError(
-            f"the Docker context {name!r} does not exist",
-            fix="choose one from `docker context ls`",
+            f"the Docker context {name!r} does not exist", fix="choose one from `docker context ls`"
         ) from error

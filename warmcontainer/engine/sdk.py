@@ -10,7 +10,7 @@ import docker.errors
 import requests
 import urllib3
 
-from warmcontainer.engine.client import Engine, Reply, unreachable
+from warmcontainer.engine.client import Engine, Reply, Request, unreachable
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import EngineError
 
@@ -22,7 +22,7 @@ FAILURES = (docker.errors.DockerException, requests.RequestException, urllib3.ex
 def connect(endpoint: Endpoint) -> docker.DockerClient:
     if endpoint.socket_path:
         # Fails quickly and precisely, where the SDK would wait and then wrap the cause.
-        version = Engine(endpoint).call("GET", "/version") or {}
+        version = Engine(endpoint).version()
         return docker.DockerClient(endpoint.url, version.get("ApiVersion"), TIMEOUT_S)
     try:
         if endpoint.url.startswith("ssh://"):
@@ -77,17 +77,10 @@ class SdkEngine(Engine):
         super().__init__(Endpoint(f"unix://{path}" if path else client.api.base_url, cli))
         self.client = client
 
-    def _send(
-        self,
-        stack: contextlib.ExitStack,
-        method: str,
-        target: str,
-        content_type: str,
-        data: bytes,
-        timeout_s: float | None,
-    ) -> Reply:
+    def _send(self, stack: contextlib.ExitStack, request: Request) -> Reply:
         if self.endpoint.socket_path:
-            return super()._send(stack, method, target, content_type, data, timeout_s)
+            return super()._send(stack, request)
+        method, target, content_type, data, timeout_s = request
         response = self.client.api.request(
             method,
             self.client.api.base_url + target,

@@ -1,6 +1,5 @@
 """Engine volumes, which stand in for the store's folders when the engine is remote."""
 
-import io
 import json
 import os
 from collections.abc import Iterable
@@ -59,20 +58,14 @@ def _ready_path(cache: CacheFolder, slots: list[Slot]) -> str:
 
 
 def _skeleton(slots: Iterable[Slot]) -> bytes:
-    import tarfile
+    from warmcontainer.binary import tar
 
-    members: dict[str, bytes | None] = {}
+    folders, indexes = [], []
     for slot in slots:
-        members |= {slot.mount_target: None, slot.path: None}
+        folders += [slot.mount_target, slot.path]
         if slot.part.scope == kinds.DRIVER:
-            for folder in driver_cache.FOLDERS:
-                members |= {f"{slot.path}/{folder[0]}": None, f"{slot.path}/{folder}": None}
-            members[f"{slot.path}/{driver_cache.INDEX}"] = driver_cache.index_bytes()
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for path, content in members.items():
-            member = tarfile.TarInfo(path.lstrip("/"))
-            member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-            member.mode, member.size = (0o777, 0) if content is None else (0o666, len(content))
-            archive.addfile(member, io.BytesIO(content or b""))
-    return buffer.getvalue()
+            folders += [f"{slot.path}/{f[:end]}" for f in driver_cache.FOLDERS for end in (1, 3)]
+            path = f"{slot.path[1:]}/{driver_cache.INDEX}"
+            indexes.append(tar.small_file(path, driver_cache.index_bytes(), 0o666))
+    members = (tar.Member(f"{f[1:]}/", mode=0o777, kind=tar.FOLDER) for f in dict.fromkeys(folders))
+    return b"".join([*map(tar.header, members), *indexes, tar.END])

@@ -11,12 +11,12 @@ from warmcontainer.generate import deployment
 from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.facts import Image
-from warmcontainer.prepare.plan_container import plan_for
-from warmcontainer.prepare.setup import Say, Setup
-from warmcontainer.scan.shared_scan import inventory_of
+from warmcontainer.planner.plan import FILE, Purpose
+from warmcontainer.prepare.plan_container import plan_container
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.root import write_atomically
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates
-from warmcontainer.text.warm_up_command import WarmUp, parse_warm_up
 from warmcontainer.transfer import cache_image
 from warmcontainer.workload import profiles
 from warmcontainer.workload.built_in import programs_in
@@ -27,7 +27,7 @@ class Options(NamedTuple):
     cache_image: str
     tools_image: str
     templates: Templates
-    say: Say
+    say: Reporter
 
     def checked(self) -> "Options":
         if self.framework:
@@ -42,7 +42,7 @@ class Options(NamedTuple):
         return self
 
 
-class Target(NamedTuple):
+class DeployedContainer(NamedTuple):
     """One container that a file is generated for."""
 
     setup: Setup
@@ -60,7 +60,9 @@ class Target(NamedTuple):
         return deployment.steps(self.deployment, script, tools_image, options.cache_image)
 
 
-def target_for_image(container: Container, options: Options, *, rebuilt: bool = False) -> Target:
+def target_for_image(
+    container: Container, options: Options, *, rebuilt: bool = False
+) -> DeployedContainer:
     """For the IMAGE argument. `rebuilt` is whether the file is for an image made from it."""
     cache_image.parse_reference(container.image)
     pinned = deployment.is_pinned(container.image) and not rebuilt
@@ -69,9 +71,9 @@ def target_for_image(container: Container, options: Options, *, rebuilt: bool = 
 
 def target_for(
     container: Container, options: Options, reference: str, pinned: bool, *, must_know: bool = False
-) -> Target:
+) -> DeployedContainer:
     """Looks into the image `reference` if the engine has it, and never pulls it."""
-    setup = Setup.load(image=container.image)
+    setup = Setup.load(container.image)
     image, problem = _find_image(setup, reference)
     if image is None:
         if must_know and not options.framework:
@@ -83,20 +85,25 @@ def target_for(
             f"note: {container.image} was not looked into ({problem}), so it is taken to have "
             f"{profiles.SHELL} and to set no cache variable of its own"
         )
-        facts, programs, has_shell = deployment.facts_without_image(container), None, True
-    else:
-        setup.open()
-        if not options.framework or pinned:
-            inventory_of(setup.engine, setup.store, image.id)
-        facts = plan_for(setup, container, image).facts
-        programs = programs_in(setup, facts)
-        alone = programs_in(setup, facts._replace(container=Container(container.image)))
-        has_shell = alone is None or profiles.SHELL in alone
-    chosen = profiles.choose(facts.frameworks, options.framework)
-    planned = deployment.deploy(facts, setup.settings, chosen, pinned)
-    for warning in (*setup.settings.warnings, *planned.plan.warnings):
-        options.say(f"warning: {container.image}: {warning}")
-    return Target(setup, planned, programs, has_shell, bool(image or options.framework))
+    framework = options.framework and profiles.named(options.framework).name
+    _, _, facts, plan = plan_container(
+        setup.open() if image else setup,
+        container,
+        image or Image(),
+        Purpose(FILE, pinned, framework),
+        scans=not framework or pinned,
+    )
+    seen = facts._replace(image=image or Image())
+    alone = programs_in(setup, seen._replace(container=Container(container.image)))
+    for warning in (*setup.settings.warnings, *plan.warnings):
+        options.say.warn(f"{container.image}: {warning}")
+    for note in plan.notes(every=True):
+        options.say(f"note: {container.image}: {note}")
+    planned = Deployment(plan, facts, profiles.choose(facts.frameworks, framework))
+    has_shell = alone is None or profiles.SHELL in alone
+    return DeployedContainer(
+        setup, planned, programs_in(setup, seen), has_shell, bool(image or framework)
+    )
 
 
 def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
@@ -105,13 +112,6 @@ def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
         return setup.engine.image(reference), "the engine does not have it"
     except (EngineError, UsageError) as error:
         return None, error.problem
-
-
-def command_of(text: str, flag: str) -> WarmUp:
-    try:
-        return parse_warm_up(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}", fix="correct that value") from error
 
 
 def check_output(path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:

@@ -5,16 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from warmcontainer.config.settings import nearest
+from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.generate import deployment
-from warmcontainer.generate.common import Options, Target, command_of, target_for, target_for_image
+from warmcontainer.generate.common import DeployedContainer, Options, target_for, target_for_image
 from warmcontainer.generate.compose_project import Project
 from warmcontainer.generate.compose_services import Service
 from warmcontainer.generate.deployment import TOOLS, WORKPLACE
 from warmcontainer.planner.container import Container
 from warmcontainer.text.quoting import for_compose, yaml_line, yaml_text, yaml_words
-from warmcontainer.text.warm_up_command import AUTO, WarmUp
+from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 from warmcontainer.workload import profiles
 
 # A second container with these would clash with the service, or be taken for it.
@@ -41,7 +41,7 @@ def whole_file(
         )
     if not re.fullmatch(r"([\w.-]+(:[\w.-]+)?)?", user):
         raise UsageError(f"--user: {user!r} is not a user", fix="write NAME, UID or UID:GID")
-    words = command_of(command, "--command").command if command else ()
+    words = parsed("--command", command, parse_warm_up).command if command else ()
     target = target_for_image(Container(image, user), options)
     service = _service(name, target, {"image": image}, {}, warm_up, options)
     service |= {
@@ -79,12 +79,12 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
             found["warm_up"] |= _apart_from(service, shared, project)
         services.append(found)
     for warning in dict.fromkeys(project.warnings):
-        options.say(f"warning: {warning}")
+        options.say.warn(warning)
     if not services:
         raise InputError(f"there is nothing to add to {project.path}", fix="use it as it is")
     return options.templates.render(
         "compose.override.yaml.j2",
-        profiles.choose((), options.framework)[0].name,
+        profiles.choose((), options.framework).name,
         _FILTERS,
         services=services,
         volumes=list(dict.fromkeys(name for found in services for name in found["volumes"])),
@@ -125,7 +125,7 @@ def _spelled_items(service: Service, key: str) -> list[str]:
 
 def _service(
     name: str,
-    target: Target,
+    target: DeployedContainer,
     shared: Mapping[str, str],
     spellings: Mapping[str, str],
     warm_up: str | None,
@@ -177,11 +177,13 @@ def _mount(volume: str, target: str, has_colon: bool) -> str:
     return yaml_line(spec) if "\n" in spec else yaml_text(spec)
 
 
-def _workload(name: str, target: Target, text: str | None, options: Options) -> WarmUp | None:
-    text = (target.setup.settings.get("warm_up") if text is None else text).strip()
+def _workload(
+    name: str, target: DeployedContainer, text: str | None, options: Options
+) -> WarmUp | None:
+    text = (target.setup.settings.warm_up if text is None else text).strip()
     word, _, framework = text.partition(":")
     if word != AUTO:
-        return command_of(text, "--warm-up") if text else None
+        return parsed("--warm-up", text, parse_warm_up) if text else None
     if not framework and not target.knows_framework:
         raise UsageError(
             f"--warm-up auto: cannot tell the framework of {name} without its image",
@@ -190,7 +192,7 @@ def _workload(name: str, target: Target, text: str | None, options: Options) -> 
     profile = profiles.named(framework) if framework else target.deployment.profile
     workload = profiles.workload(profile, target.programs, options.templates.read)
     if workload is None:
-        options.say(f"warning: no built-in warm-up can run in {name}; give --warm-up a command")
+        options.say.warn(f"no built-in warm-up can run in {name}; give --warm-up a command")
     return workload
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import yaml
 
-from warmcontainer.config.settings import nearest
+from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.generate import deployment, k8s_pods
-from warmcontainer.generate.common import Options, Target, command_of, target_for, target_for_image
+from warmcontainer.generate.common import DeployedContainer, Options, target_for, target_for_image
 from warmcontainer.generate.deployment import TOOLS, TOOLS_IMAGE, WORKPLACE
 from warmcontainer.generate.k8s_pods import Part, label_for
 from warmcontainer.planner import kinds
@@ -17,6 +17,7 @@ from warmcontainer.planner.container import Container, clean_path, covering
 from warmcontainer.planner.keys import digest, folder_name, split_reference
 from warmcontainer.text import text_files, yaml_files, yaml_nodes
 from warmcontainer.text.quoting import for_kubernetes, yaml_text, yaml_words
+from warmcontainer.text.warm_up_command import parse_warm_up
 from warmcontainer.text.yaml_nodes import Addition, data_of, expanded
 
 NODE_FOLDER = "/var/lib/warmcontainer"
@@ -32,7 +33,7 @@ def manifest(
     if restricted and user == "0":
         raise UsageError("--restricted does not allow uid 0", fix="give --user another uid")
     user = user or (_ANY_UID if restricted else "")
-    words = command_of(command, "--command").command if command else ()
+    words = parsed("--command", command, parse_warm_up).command if command else ()
     target = target_for_image(Container(image, user), options)
     name = label_for(split_reference(image)[0].rpartition("/")[2])
     variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
@@ -104,7 +105,7 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
 
 def _target_for(
     owner: Part, pod: Part, container: Part, objects: Sequence[Part], options: Options
-) -> Target:
+) -> DeployedContainer:
     asked, unseen = k8s_pods.container_of(owner, pod, container, objects)
     if not asked.image:
         raise InputError(
@@ -112,8 +113,8 @@ def _target_for(
             fix="give the whole manifest, not a patch",
         )
     for source in unseen:
-        options.say(
-            f"warning: {owner.where}: {source} is not in this file; if it sets a cache variable, "
+        options.say.warn(
+            f"{owner.where}: {source} is not in this file; if it sets a cache variable, "
             "remove that variable from the result, where `env` would beat it"
         )
     target = target_for(asked, options, asked.image, deployment.is_pinned(asked.image))
@@ -124,8 +125,8 @@ def _target_for(
         if kind not in ours and kind.scope != kinds.DOWNLOADS and env.get(kind.variable):
             mount = covering(clean_path(env[kind.variable]), asked.mounts)
             if mount and mount.source and types.get(mount.source) not in k8s_pods.LOCAL_VOLUMES:
-                options.say(
-                    f"warning: {owner.where}: {kind.variable} points into the volume "
+                options.say.warn(
+                    f"{owner.where}: {kind.variable} points into the volume "
                     f"{mount.source}; nodes that share it can corrupt each other's caches"
                 )
     return target
@@ -139,7 +140,7 @@ def _prefix(container: Part) -> str:
 
 
 def _additions(
-    pod: Part, container: Part, target: Target, restricted: bool, options: Options
+    pod: Part, container: Part, target: DeployedContainer, restricted: bool, options: Options
 ) -> list[Addition]:
     planned, prefix = target.deployment, _prefix(container)
     steps = target.steps(options)

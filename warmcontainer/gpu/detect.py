@@ -10,6 +10,7 @@ from typing import Any
 from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.store.root import Store
 from warmcontainer.system import processes
+from warmcontainer.system.resources import read_text
 
 NVML_TIMEOUT_S = 10
 _NVML_RETRY_S = 60
@@ -23,9 +24,9 @@ def machine(store: Store | None = None) -> Machine:
     if store is None:
         return _from_json(_ask_nvml())
     identity = [
-        _read(IDENTITY_FILES[0]),
+        read_text(IDENTITY_FILES[0]),
         sorted(os.listdir(f"{_PROC}/gpus")) if os.path.isdir(f"{_PROC}/gpus") else [],
-        _read(IDENTITY_FILES[1]),
+        read_text(IDENTITY_FILES[1]),
         # These decide which NVML is loaded.
         [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH")],
     ]
@@ -59,7 +60,7 @@ def _from_json(answer: Any) -> Machine:
 def _ask_nvml() -> dict[str, Any]:
     import subprocess
 
-    loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", _read(f"{_PROC}/version"))
+    loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", read_text(f"{_PROC}/version"))
     answer: dict[str, Any] = {"driver": loaded[1] if loaded else "", "gpus": [], "problem": ""}
     answer["cpu"] = _cpu_model()
     child = subprocess.Popen(
@@ -79,15 +80,7 @@ def _ask_nvml() -> dict[str, Any]:
 
 def _cpu_model() -> str:
     """Hypervisors give different CPUs one name, so the family and model numbers are added."""
-    first = _read("/proc/cpuinfo").partition("\n\n")[0]
+    first = read_text("/proc/cpuinfo").partition("\n\n")[0]
     fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", first))
     names = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
     return " ".join(fields[name] for name in names if name in fields) or os.uname().machine
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, errors="replace") as file:
-            return file.read(8192)
-    except OSError:
-        return ""

@@ -9,13 +9,14 @@ from collections.abc import Collection
 from warmcontainer.engine import cache_users, temporary_images, volumes
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch, sweep
-from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.errors import StoreError
 from warmcontainer.gpu import detect
 from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.usage import Eviction, choose_evictions
 from warmcontainer.planner.keys import volume_name
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
 
 _HALF_WRITTEN = f"*.{'[0-9a-f]' * 8}.tmp"
@@ -122,7 +123,7 @@ def _evict(setup: Setup, eviction: Eviction) -> bool:
 def tidy() -> None:
     """Keep the store under its size limit. `run` starts this in the background when it is due."""
     os.nice(19)
-    with contextlib.suppress(WarmcontainerError, OSError):
+    with Store.locate().noting_failure("keeping the store under its limit"):
         setup = Setup.load()
         with locks.holding(os.path.join(setup.store.root, "tidy.lock"), wait=False) as ours:
             if not ours:
@@ -133,7 +134,7 @@ def tidy() -> None:
             size_bytes = sum(cache.size_bytes for cache in caches)
             # The cache used last stays even if it alone is too large: it would only fill again.
             caches[:1] = [cache._replace(in_use=True) for cache in caches[:1]]
-            for eviction in choose_evictions(caches, max_bytes=setup.settings.get("max_size")):
+            for eviction in choose_evictions(caches, max_bytes=setup.settings.max_size):
                 size_bytes -= eviction.size_bytes if _evict(setup, eviction) else 0
             setup.store.mark_tidied(size_bytes, took_s)
             _clear_leftovers(setup)

@@ -8,15 +8,13 @@ from typing import NamedTuple
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.precompile import companion_request
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.prepare.ready_cache import Prepared, image_record_path, warnings_for
-from warmcontainer.prepare.setup import Say
+from warmcontainer.prepare.ready_cache import Prepared, image_record_path, report
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_json
 from warmcontainer.system import processes
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import warm_up
-
-NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
 class Ready(NamedTuple):
@@ -28,54 +26,55 @@ class Ready(NamedTuple):
 
 @contextlib.contextmanager
 def ready_to_start(
-    planned: Planned, runner: warm_up.Runner, say: Say, *, detached: bool
+    planned: Planned, runner: warm_up.Runner, say: Reporter, *, detached: bool
 ) -> Iterator[Ready]:
     """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
 
     The holds survive an `exec` inside the block, and so last as long as the new program.
     """
-    settings = planned.setup.settings
-    if warm_up.should_scan_first(planned):
-        planned = warm_up.with_frameworks(planned)
     with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
-        for warning in warnings_for(planned):
-            say(f"warning: {warning}")
-        warmth = prepared.warmth()
-        pulls = not warmth.warm and settings.get("from") and planned.info.local
-        if pulls:
-            from warmcontainer.transfer.pull_if_cold import pull_if_cold
-
-            pull_if_cold(planned, say)
-            warmth = prepared.warmth()
-        workload = _due_warm_up(planned, say)
+        report(planned, say)
+        pulled = _pull_if_cold(prepared, say)
+        warmth, workload = prepared.warmth(), _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         record_image(planned)
-        held_fds = [prepared.lock_fd]
-        if companion := companion_request.companion_request(planned, detached):
-            held_fds.append(processes.start_companion(companion, planned.facts.container.command))
-            descriptors.callback(os.close, held_fds[-1])
+        companion = _start_companion(planned, detached, descriptors)
         if workload:
             warm_up.run_once(planned, workload, runner, say)
-        if settings.get("strict"):
+        if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
-            environment = {**planned.plan.environment, **NO_JIT}
-            planned = planned._replace(plan=planned.plan._replace(environment=environment))
         planned.cache.log(RUNS)
         _tidy_if_due(planned)
-        for fd in held_fds:
-            os.set_inheritable(fd, True)
+        os.set_inheritable(prepared.lock_fd, True)
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
-        yield Ready(
-            planned, companion, not (pulls or workload or prepared.awaits_repair or is_news)
-        )
+        is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
+        yield Ready(planned.strictly(), companion, is_settled)
 
 
-def _due_warm_up(planned: Planned, say: Say) -> WarmUp | None:
+def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
+    planned = prepared.planned
+    if not (planned.setup.settings.from_ and planned.info.local) or prepared.warmth().warm:
+        return False
+    from warmcontainer.transfer.pull_if_cold import pull_if_cold
+
+    pull_if_cold(planned, say)
+    return True
+
+
+def _start_companion(planned: Planned, detached: bool, descriptors: contextlib.ExitStack) -> bytes:
+    if request := companion_request.companion_request(planned, detached):
+        fd = processes.start_companion(request, planned.facts.container.command)
+        descriptors.callback(os.close, fd)
+        os.set_inheritable(fd, True)
+    return request
+
+
+def _due_warm_up(planned: Planned, say: Reporter) -> WarmUp | None:
     try:
         workload = warm_up.chosen(planned, say)
     except WarmcontainerError as error:
-        say(f"warning: skipping the warm-up: {error}")
+        say.warn(f"skipping the warm-up: {error}")
         return None
     return None if workload is None or warm_up.is_done(planned, workload) else workload
 
@@ -87,7 +86,7 @@ def record_image(planned: Planned) -> None:
         "image": container.image,
         "id": planned.facts.image.id,
         "user": container.user,
-        "name": planned.setup.settings.get("name"),
+        "name": planned.setup.settings.name,
         "program": next(iter(planned.facts.argv), ""),
     }
     write_json(path, record)
@@ -107,7 +106,7 @@ def _refuse_a_known_miss(prepared: Prepared) -> None:
 def _tidy_if_due(planned: Planned) -> None:
     store, _, settings = planned.setup
     with contextlib.suppress(OSError, StoreError):
-        if store.claim_tidying(settings.get("max_size")):
+        if store.claim_tidying(settings.max_size):
             processes.start_detached(
                 processes.python_command("warmcontainer.housekeeping.prune", "tidy")
             )

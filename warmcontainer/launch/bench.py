@@ -11,10 +11,10 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.plan_container import plan_for_args
-from warmcontainer.prepare.ready_cache import warnings_for
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.ready_cache import report
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.system import processes
-from warmcontainer.workload.warm_up import with_frameworks
+from warmcontainer.text.reporter import Reporter
 
 # A plain start longer than this is measured once: noise is small beside it, and it is costly.
 _REPEAT_BELOW_S = 10
@@ -31,11 +31,10 @@ class Timings(NamedTuple):
         return self.plain_s > max(self.warm_s * _NOISE_RATIO, self.warm_s + _NOISE_S)
 
 
-def bench(setup: Setup, args: RunArgs, repeat: int, say: Say) -> Timings:
+def bench(setup: Setup, args: RunArgs, repeat: int, say: Reporter) -> Timings:
     """Whole commands are timed, as a user would type them, on a store of their own."""
     store, engine, _ = setup.open()
-    for warning in warnings_for(with_frameworks(plan_for_args(setup, args))):
-        say(f"warning: {warning}")
+    report(plan_for_args(setup, args), say)
     with scratch(store, engine) as space:
         labels = [f"--label={name}={value}" for name, value in space.labels.items()]
         words = args.anonymous().words([*labels, "--rm"])

@@ -3,6 +3,7 @@
 import contextlib
 import marshal
 import os
+import sys
 from collections.abc import Sequence
 
 from warmcontainer.config import config_files
@@ -14,7 +15,7 @@ from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.ready_cache import image_record_path
-from warmcontainer.store import driver_cache, leftovers
+from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_atomically
 
@@ -42,7 +43,7 @@ def record(
         parts = planned.plan.mounts.values()
         recipe = {
             "made": began,
-            "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.get("max_size"))),
+            "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.max_size)),
             "inputs": inputs,
             "observed": observed,
             "socket": engine.endpoint.socket_path,
@@ -65,7 +66,8 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     store, engine, _ = planned.setup
     cache, image_id = planned.cache, planned.facts.image.id
     paths = [
-        *(__file__, cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
+        *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
+        *(cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
         store.memo_path(f"summary-{image_id}"),
         *config_files.possible_files(),
         *endpoint.context_files(),
@@ -78,7 +80,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         if slot == planned.plan.driver_slot and planned.ledger:
             paths.append(os.path.join(data, driver_cache.INDEX))
             paths += [planned.ledger.state_path, planned.ledger.shortfall_path]
-        if slot.kind.name in leftovers.FINDERS:
+        if slot.kind.leftovers:
             paths += [
                 os.path.join(folder, name) for name in os.listdir(folder)[:_MAX_WATCHED_ENTRIES]
             ]

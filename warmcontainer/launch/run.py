@@ -11,14 +11,15 @@ from warmcontainer.config import settings as settings_table
 from warmcontainer.config.settings import Settings, read_switch
 from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
-from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.errors import UsageError, in_words
 from warmcontainer.launch import replay_recipe
-from warmcontainer.launch.before_start import NO_JIT, ready_to_start
+from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
-from warmcontainer.prepare.ready_cache import warnings_for
+from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.system import processes
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.warm_up import cli_runner
 
 
@@ -41,12 +42,13 @@ class _Run:
         self.dry = _switch(args, "--warm-dry-run")
         self.throwaway = _switch(args, "--warm-cold")
         self.settings = Settings(settings_table.flag_layers(args.own))
+        inform = Reporter(lambda text: None if self.settings.quiet else self._write(text))
+        self.say = Reporter(inform, Reporter(self._write).warn)
 
-    def say(self, text: str) -> None:
-        if text.startswith("warning:") or not self.settings.get("quiet"):
-            self._said += self._render(text)
-            with contextlib.suppress(OSError):  # A closed stderr must not stop a run.
-                os.write(2, self._render(text))
+    def _write(self, text: str) -> None:
+        self._said += self._render(text)
+        with contextlib.suppress(OSError):  # A closed stderr must not stop a run.
+            os.write(2, self._render(text))
 
     def start(self) -> None:
         self._refuse_what_the_sdk_cannot_do()
@@ -55,10 +57,9 @@ class _Run:
                 added = self._additions(held)
             except Exception as error:
                 # Whatever went wrong, even a fault of ours, the user's container must still run.
-                if self.settings.get("strict"):
+                if self.settings.strict:
                     raise
-                reason = error if isinstance(error, WarmcontainerError) else repr(error)
-                self.say(f"warning: running without a cache: {reason}")
+                self.say.warn(f"running without a cache: {in_words(error)}")
                 held.close()
                 added = []
             self._launch(added)
@@ -70,21 +71,19 @@ class _Run:
             return []  # Docker's own complaint says it best.
         if self.args.understood:
             self.args = env_files.rereadable(self.args)
-        setup = Setup.load(self.args, dry=self.dry)
+        setup = Setup.load(self.args.image, self.args.own, dry=self.dry)
         self.settings = setup.settings
         setup.engine.endpoint = self._with_options(setup.engine.endpoint)
-        planned = plan_for_args(setup.open(), self.args)
+        planned = plan_for_args(setup.open(), self.args, scans=False)
         if self.args.last("--pull") == "always" and not self.dry:
             self.args = self.args.with_flags([*self.args.flags, Flag("--pull", "missing")])
         if not self.dry and not self.throwaway:
             return self._cache_flags(planned, held)
-        for warning in warnings_for(planned):
-            self.say(f"warning: {warning}")
-        strict = [f"--env={k}={v}" for k, v in NO_JIT.items() if self.settings.get("strict")]
-        return [
-            *(self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()),
-            *strict,
-        ]
+        report(planned, self.say, every=self.dry)
+        if not planned.facts.image.id:
+            self.say(f"{self.args.image} is not pulled yet, so the real line may differ")
+        planned = planned.strictly()
+        return self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()
 
     def _cache_flags(self, planned: Planned, held: contextlib.ExitStack) -> list[str]:
         args, detached = self.args, self.args.is_on("--detach")
@@ -100,7 +99,7 @@ class _Run:
 
     def _throwaway_flags(self, planned: Planned) -> list[str]:
         """Memory that ends with the container, so nothing is left however that happens."""
-        skipped = "; the warm-up is skipped" if self.settings.get("warm_up") else ""
+        skipped = "; the warm-up is skipped" if self.settings.warm_up else ""
         self.say(f"cold: --warm-cold gives an empty throwaway cache{skipped}")
         mounts = [f"--tmpfs={slot.path}:rw,exec,mode=777" for slot in planned.plan.slots]
         return mounts + planned.environment_flags()
@@ -109,7 +108,7 @@ class _Run:
         return found._replace(cli=(*found.cli, *self.cli_options)) if found.cli else found
 
     def _cli(self) -> Endpoint:
-        return self._with_options(Endpoint("", endpoint.find_cli(self.settings.get("engine"))))
+        return self._with_options(Endpoint("", endpoint.find_cli(self.settings.engine)))
 
     def _refuse_what_the_sdk_cannot_do(self) -> None:
         if not self._cli().cli:

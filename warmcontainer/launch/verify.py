@@ -13,17 +13,16 @@ from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.housekeeping.measure import is_entry
-from warmcontainer.launch.before_start import NO_JIT
 from warmcontainer.planner.kinds import CUDA
-from warmcontainer.planner.plan import Slot, driver_cache_defeat
+from warmcontainer.planner.plan import NO_JIT, Slot, driver_cache_defeat
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.planner.warmth import why_unused
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
-from warmcontainer.prepare.ready_cache import Prepared, warnings_for
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.ready_cache import Prepared, report
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.system import tree
-from warmcontainer.workload.warm_up import with_frameworks
+from warmcontainer.text.reporter import Reporter
 
 WARM, MISS, WORKLOAD_FAILED = "warm", "miss", "workload-failed"
 # A workload may swallow the driver's refusal and fall back to the CPU.
@@ -49,15 +48,14 @@ class Verdict(NamedTuple):
     """The kinds that held entries beforehand."""
 
 
-def verify(setup: Setup, args: RunArgs, say: Say) -> Verdict:
-    planned = with_frameworks(plan_for_args(setup.open(), args))
+def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
+    planned = plan_for_args(setup.open(), args)
     if not planned.info.local:
         raise UsageError(
             "verify watches the cache's folders, and cannot see those of a remote engine",
             fix="run it on the engine's host, or use `run --warm-strict`",
         )
-    for warning in warnings_for(planned):
-        say(f"warning: {warning}")
+    report(planned, say)
     slots = planned.plan.slots
     with Prepared(planned):
         planned.cache.log(FILLS)
@@ -133,10 +131,6 @@ def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
 
 
 def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
-    def stop_if_shut_out(_path: str, error: OSError) -> None:
-        if isinstance(error, PermissionError):
-            raise error
-
     def take() -> _Snapshot:
         found = set()
         for slot in slots:
@@ -144,7 +138,7 @@ def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
                 contextlib.suppress(FileNotFoundError, NotADirectoryError),
                 tree.folder(planned.cache.data_path(slot.part), slot.subfolder) as fd,
             ):
-                for file in tree.walk(fd, stop_if_shut_out):
+                for file in tree.walk(fd, tree.stop_if_shut_out):
                     if is_entry(slot.part, file):
                         # Frameworks rewrite small records on a hit, but never their build outputs.
                         mtime = file.status.st_mtime_ns if file.path.endswith(_REBUILT) else 0

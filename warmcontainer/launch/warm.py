@@ -14,14 +14,15 @@ from warmcontainer.launch.before_start import record_image
 from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.precompile import companion_request, schedule, split_compile
 from warmcontainer.precompile.host_pool import DriverUnusable
-from warmcontainer.precompile.precompiler import Failure, Progress, Target, precompiler
+from warmcontainer.precompile.precompiler import CompileTarget, Failure, Progress, precompiler
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
-from warmcontainer.prepare.ready_cache import Prepared, warnings_for
-from warmcontainer.prepare.setup import Say, Setup
-from warmcontainer.scan.shared_scan import inventory_of
+from warmcontainer.prepare.ready_cache import Prepared, report
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.scan.image_scan import scan_image
 from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import FILLS, CacheFolder
 from warmcontainer.store.root import Store, read_json
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration, format_size
 from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import warm_up
@@ -50,21 +51,14 @@ class WarmResult(NamedTuple):
 
 
 def warm(
-    setup: Setup,
-    args: RunArgs,
-    options: WarmOptions = WarmOptions(),  # noqa: B008
-    say: Say = lambda text: None,
-    watch: Watch | None = None,
+    setup: Setup, args: RunArgs, options: WarmOptions, say: Reporter, watch: Watch
 ) -> WarmResult:
     """Precompile, then run the warm-up: `--warm-up`, else the command, else the configured one."""
-    planned = plan_for_args(setup.open(), args)
-    machine = planned.facts.machine
-    if setup.settings.get("split") and not companion_request.obstacle(planned):
-        for arch in machine.archs:  # A new driver is tried while the image is scanned.
+    if setup.open().settings.split:  # A new driver is tried while the image is scanned.
+        for arch in (machine := setup.machine()).archs:
             threading.Thread(target=split_compile.works, args=(setup.store, machine, arch)).start()
-    planned = warm_up.with_frameworks(planned)
-    for warning in warnings_for(planned):
-        say(f"warning: {warning}")
+    planned = plan_for_args(setup, args)
+    report(planned, say)
     by_flag = any(flag.name == "--warm-up" for flag in args.own)
     workload = (
         WarmUp(args.command) if args.command and not by_flag else warm_up.chosen(planned, say)
@@ -73,7 +67,7 @@ def warm(
         record_image(planned)
         planned.cache.log(FILLS)
         try:
-            result = _precompile(planned, options, say, watch or (lambda progress: None))
+            result = _precompile(planned, options, say, watch)
         except DriverUnusable as error:
             result = WarmResult(planned, not_precompiled=error.problem)
         if result.not_precompiled:
@@ -81,7 +75,7 @@ def warm(
         if workload is None:
             return result
         if planned.facts.machine.gpus and not planned.has_gpu:
-            say("warning: the warm-up has no GPU; add your usual options, such as --gpus all")
+            say.warn("the warm-up has no GPU; add your usual options, such as --gpus all")
         say("running the warm-up")
         if status := warm_up.run_now(planned, workload, warm_up.cli_runner(args)):
             raise WarmcontainerError(
@@ -91,20 +85,20 @@ def warm(
     return result._replace(ran_warm_up=True)
 
 
-def _precompile(planned: Planned, options: WarmOptions, say: Say, watch: Watch) -> WarmResult:
+def _precompile(planned: Planned, options: WarmOptions, say: Reporter, watch: Watch) -> WarmResult:
     facts, slot, machine = planned.facts, planned.plan.driver_slot, planned.facts.machine
     if (reason := companion_request.obstacle(planned)) or not slot:
         return WarmResult(planned, not_precompiled=reason)
-    inventory = inventory_of(planned.setup.engine, planned.setup.store, facts.image.id)
+    inventory = scan_image(planned.setup.engine, planned.setup.store, facts.image.id)
     if compat := schedule.active_compat_driver(inventory, facts.env, machine.driver):
         reason = (
             f"the image's own {compat} replaces the host's driver, and would not use its entries"
         )
         return WarmResult(planned, not_precompiled=reason)
     for path, reason in inventory.unreadable:
-        say(f"warning: could not read {path}: {reason}")
+        say.warn(f"could not read {path}: {reason}")
     libraries = _choose(planned, inventory, options, say)
-    target = Target(planned.setup, machine, facts.image.id, planned.cache, slot.part)
+    target = CompileTarget(planned.setup, machine, facts.image.id, planned.cache, slot.part)
     with precompiler(target) as compiler:
         compiler.add(libraries)
         if todo := compiler.unfinished:
@@ -117,14 +111,14 @@ def _precompile(planned: Planned, options: WarmOptions, say: Say, watch: Watch) 
             compiler.step(0.1)
             watch(compiler.progress())
     if libraries and not options.libraries:
-        target.ledger.settle(ledger.DONE)
+        target.ledger.settle(ledger.DONE, compiler.failures)
     return WarmResult(
         planned, len(compiler.compiled), len(compiler.cached), tuple(compiler.failures)
     )
 
 
 def _choose(
-    planned: Planned, inventory: Inventory, options: WarmOptions, say: Say
+    planned: Planned, inventory: Inventory, options: WarmOptions, say: Reporter
 ) -> list[Library]:
     facts, archs = planned.facts, planned.facts.machine.archs
     every = schedule.needing_jit(inventory.libraries, archs)
@@ -138,7 +132,7 @@ def _choose(
         return [lib for lib in every if any(schedule.named([lib], p) for p in options.libraries)]
     if options.all_libraries or not every:
         return every
-    words = (*facts.argv, options.program, planned.setup.settings.get("warm_up"))
+    words = (*facts.argv, options.program, planned.setup.settings.warm_up)
     likely = likely_libraries(inventory, words, facts.env, facts.workdir)
     if not likely:
         say("cannot tell which libraries the command loads, so taking all; --library chooses")

@@ -52,6 +52,8 @@ class Image(NamedTuple):
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     labels: Mapping[str, str] = {}
+    architecture: str = ""
+    size_bytes: int | None = None
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
@@ -65,6 +67,8 @@ class Image(NamedTuple):
             entrypoint=tuple(config.get("Entrypoint") or ()),
             command=tuple(config.get("Cmd") or ()),
             labels=config.get("Labels") or {},
+            architecture=details.get("Architecture") or "",
+            size_bytes=details.get("Size") or None,
         )
 
 

@@ -31,6 +31,16 @@ class Kind(NamedTuple):
     also_read_by: tuple[str, str] | None = None
     """The same for a framework that need not be there, but reads the variable if it is."""
     opt_in: bool = False
+    frameworks: tuple[str, ...] | None = None
+    """Those whose generated files keep it. None stands for all."""
+    bound_to_gpu: bool = False
+    """Whether an entry is an error on another GPU model, and not a miss."""
+    leftovers: str = ""
+    """Names the function of `store.leftovers` that finds what a killed container leaves."""
+
+    @property
+    def is_bound_to_hardware(self) -> bool:
+        return self.scope == CPU or self.bound_to_gpu
 
     @property
     def path(self) -> str:
@@ -44,6 +54,7 @@ CUDA = Kind(
     "{home}/.nv/ComputeCache",
     {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)},
 )
+_TORCH = ("pytorch",)
 KINDS = (
     CUDA,
     # Inductor builds CPU code with -march=native, and vLLM keeps Inductor's cache inside its own.
@@ -53,34 +64,63 @@ KINDS = (
         CPU,
         "/tmp/torchinductor_{user}",
         {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1"},
+        frameworks=_TORCH,
     ),
-    Kind("vllm", "VLLM_CACHE_ROOT", CPU, "{home}/.cache/vllm"),
+    Kind("vllm", "VLLM_CACHE_ROOT", CPU, "{home}/.cache/vllm", frameworks=_TORCH),
     Kind(
-        "triton", "TRITON_CACHE_DIR", TAG, "{home}/.triton/cache", {"TRITON_CACHE_AUTOTUNING": "1"}
+        "triton",
+        "TRITON_CACHE_DIR",
+        TAG,
+        "{home}/.triton/cache",
+        {"TRITON_CACHE_AUTOTUNING": "1"},
+        frameworks=_TORCH,
     ),
-    Kind("jiterator", "PYTORCH_KERNEL_CACHE_PATH", TAG, "{home}/.cache/torch/kernels"),
+    Kind(
+        "jiterator",
+        "PYTORCH_KERNEL_CACHE_PATH",
+        TAG,
+        "{home}/.cache/torch/kernels",
+        frameworks=_TORCH,
+    ),
     Kind(
         "jax",
         "JAX_COMPILATION_CACHE_DIR",
         TAG,
         settings={"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
+        frameworks=("jax",),
+        leftovers="truncated_jax_entries",
     ),
-    Kind("cupy", "CUPY_CACHE_DIR", TAG, "{home}/.cupy/kernel_cache"),
-    Kind("deepgemm", "DG_JIT_CACHE_DIR", TAG, "{home}/.deep_gemm"),
-    Kind("torch-extensions", "TORCH_EXTENSIONS_DIR", IMAGE, "{home}/.cache/torch_extensions"),
+    Kind("cupy", "CUPY_CACHE_DIR", TAG, "{home}/.cupy/kernel_cache", frameworks=()),
+    Kind("deepgemm", "DG_JIT_CACHE_DIR", TAG, "{home}/.deep_gemm", frameworks=_TORCH),
+    Kind(
+        "torch-extensions",
+        "TORCH_EXTENSIONS_DIR",
+        IMAGE,
+        "{home}/.cache/torch_extensions",
+        frameworks=_TORCH,
+        leftovers="torch_extension_locks",
+    ),
     # Numba misses changes to callees in other files, so a rebuilt image could run stale code.
-    Kind("numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba"),
-    Kind("sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang"),
-    Kind("flashinfer", "FLASHINFER_WORKSPACE_BASE", IMAGE, "{home}/.cache/flashinfer"),
-    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp"),
-    Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}"),
-    Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen"),
+    Kind("numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba", frameworks=()),
+    Kind("sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang", frameworks=_TORCH),
+    Kind(
+        "flashinfer",
+        "FLASHINFER_WORKSPACE_BASE",
+        IMAGE,
+        "{home}/.cache/flashinfer",
+        frameworks=_TORCH,
+    ),
+    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp", frameworks=()),
+    Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
+    Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen", frameworks=()),
     Kind(
         "tensorflow-xla",
         "TF_XLA_FLAGS",
         IMAGE,
         flag="--tf_xla_persistent_cache_directory",
         needs=("tensorflow", "2.9.3"),
+        frameworks=("tensorflow",),
+        bound_to_gpu=True,
     ),
     Kind(
         "xla-autotune",
@@ -89,6 +129,7 @@ KINDS = (
         flag="--xla_gpu_per_fusion_autotune_cache_dir",
         needs=("tensorflow", "2.18.1"),
         also_read_by=("jax", "0.4.36"),
+        frameworks=("tensorflow",),
     ),
     Kind("huggingface", "HF_HUB_CACHE", DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True),
     Kind("torch-hub", "TORCH_HOME", DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
@@ -99,6 +140,7 @@ KINDS = (
         IMAGE,
         settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"},
         opt_in=True,
+        bound_to_gpu=True,
     ),
     Kind(
         "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True

@@ -1,7 +1,7 @@
 """The one plan: facts in, mounts and environment out. Every command applies this."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from warmcontainer.planner import kinds
@@ -15,6 +15,40 @@ _SHARED_FOLDERS = re.compile(
     r"/(tmp|var|var/(tmp|cache|lib|log|run)|run|home|root|opt|srv|mnt|etc|usr|usr/\w+|s?bin|lib\w*"
     r"|(dev|proc|sys)(/.*)?)?"
 )
+
+
+START, FILE, BAKE = "start", "file", "bake"
+_BY_DIGEST = "it is kept only for an image named by digest"
+_BY_HAND = "it is in a mount of your own"
+NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
+
+
+class Purpose(NamedTuple):
+    """What a plan is for: a container here, a file for hosts that we never see, or an image."""
+
+    use: str = START
+    pinned: bool = False
+    """Whether a file can only ever start this very image. If not, nothing notices a rebuild."""
+    framework: str = ""
+    """The one that a file is for, if the user named it. `cuda` stands for any."""
+    same_hardware: bool = False
+
+
+class Wishes(NamedTuple):
+    kinds: Sequence[Kind]
+    name: str = ""
+    """The cache that the user chose. By default the image's repository names it."""
+    enabled: Collection[str] = ()
+    """The kinds that the user asked for by name."""
+    strict: bool = False
+
+
+class LeftOut(NamedTuple):
+    kind: str
+    reason: str
+    """With the way to keep it."""
+    matters: bool = True
+    """False if nothing is lost by it, or a warning says so already."""
 
 
 class Slot(NamedTuple):
@@ -43,6 +77,17 @@ class CachePlan(NamedTuple):
     environment: Mapping[str, str]
     """Only what must be added: the user's own values are not repeated."""
     warnings: tuple[str, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    strict_environment: Mapping[str, str] = {}
+    """For the user's own container, and not for a warm-up."""
+
+    def notes(self, *, every: bool) -> list[str]:
+        """One line for each reason why caches are left out."""
+        found: dict[str, list[str]] = {}
+        for kind, reason, matters in self.left_out:
+            if matters or every:
+                found.setdefault(reason, []).append(kind)
+        return [f"left out {', '.join(names)}: {reason}" for reason, names in found.items()]
 
     @property
     def mounts(self) -> dict[str, Part]:
@@ -60,6 +105,9 @@ class _Choice(NamedTuple):
     """What to set the kind's variable to."""
     warning: str = ""
     in_use: bool = True
+    reason: str = ""
+    """Why there is no slot, where no warning says so."""
+    matters: bool = False
 
 
 def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
@@ -75,19 +123,18 @@ def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
     return paths
 
 
-def make_plan(facts: Facts, wanted: Sequence[Kind], name: str = "") -> CachePlan:
-    """`name` is the cache that the user chose; by default the image's repository names it."""
-    env = facts.env
-    slots: list[Slot] = []
+def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
+    slots: dict[str, Slot] = {}
     environment: dict[str, str] = {}
-    warnings = list(driver_warnings(env)) if CUDA in wanted else []
-    frameworks = {} if _may_replace_frameworks(facts) else facts.frameworks
-    for kind in wanted:
-        if not kinds.is_safe(kind, frameworks):
-            continue
-        choice = _choose(kind, facts, bool(name)) if kind.variable else _Choice()
-        if choice.slot and all(slot.path != choice.slot.path for slot in slots):
-            slots.append(choice.slot)
+    warnings, left_out = list(driver_warnings(facts.env)) if CUDA in wishes.kinds else [], []
+    for kind in wishes.kinds:
+        choice = _refuse(kind, facts, wishes, purpose) or _choose(kind, facts, bool(wishes.name))
+        if choice.slot and choice.slot.part.scope == kinds.IMAGE and _may_be_rebuilt(purpose):
+            choice = _Choice(reason=_BY_DIGEST, matters=True)
+        if choice.slot:
+            slots.setdefault(choice.slot.path, choice.slot)
+        elif choice.reason or choice.warning:
+            left_out.append(LeftOut(kind.name, choice.reason or "see the warning", choice.matters))
         if choice.value is not None:
             environment[kind.variable] = choice.value
         if choice.warning and choice.warning not in warnings:
@@ -96,8 +143,43 @@ def make_plan(facts: Facts, wanted: Sequence[Kind], name: str = "") -> CachePlan
             environment |= {k: v for k, v in kind.settings.items() if not _is_decided(k, facts)}
     if _needs_user_name(facts):
         environment["USER"] = f"uid{facts.account.uid}"
-    repository = split_reference(facts.container.image, facts.image)[0]
-    return CachePlan(name or repository, tuple(slots), environment, tuple(warnings))
+    name = wishes.name or split_reference(facts.container.image, facts.image)[0]
+    strict = NO_JIT if wishes.strict else {}
+    return CachePlan(name, (*slots.values(),), environment, (*warnings,), (*left_out,), strict)
+
+
+def _may_be_rebuilt(purpose: Purpose) -> bool:
+    return purpose.use == FILE and not purpose.pinned
+
+
+def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> _Choice | None:
+    """Why a kind cannot serve this purpose, wherever its folder is."""
+
+    def refusal(reason: str, matters: bool = True) -> _Choice:
+        return _Choice(in_use=False, reason=reason, matters=matters)
+
+    if kind.needs and not kinds.is_safe(kind, facts.frameworks):
+        return refusal("the image is not known to have a TensorFlow that accepts it", False)
+    if kind.needs and _may_replace_frameworks(facts):
+        return refusal("your mounts may hold an older TensorFlow; keep packages in the image")
+    if purpose.use == BAKE and kind.scope == kinds.DOWNLOADS:
+        return refusal("downloads may be private or licensed; copy them in yourself")
+    if purpose.use == BAKE and kind.is_bound_to_hardware and not purpose.same_hardware:
+        return refusal("it can crash on another CPU or GPU model; add --same-hardware")
+    if purpose.use != FILE:
+        return None
+    frameworks = {purpose.framework} if purpose.framework else set(facts.frameworks)
+    is_asked_for = kind.name in wishes.enabled or _is_decided(kind.variable, facts)
+    is_used = kind.frameworks is None or frameworks <= {"cuda"} or frameworks & {*kind.frameworks}
+    if not is_used and not is_asked_for:
+        return refusal("the framework does not use it; name it in `enable` if yours does", False)
+    if kind.variable and kind.scope == kinds.IMAGE and not purpose.pinned:
+        return refusal(_BY_DIGEST)
+    if facts.container.env.get(kind.variable, "") is None:
+        return refusal(f"{kind.variable} gets its value from elsewhere; mount that folder yourself")
+    if kind.flag and kind.variable in facts.container.env:
+        return refusal(f"your {kind.variable} would be frozen; add {kind.flag} to it yourself")
+    return None
 
 
 def driver_cache_defeat(env: Mapping[str, str]) -> str:
@@ -122,16 +204,19 @@ def driver_warnings(env: Mapping[str, str]) -> Iterable[str]:
 
 
 def _choose(kind: Kind, facts: Facts, named: bool) -> _Choice:
+    if not kind.variable:
+        return _Choice()
     own = _own_path(kind, facts)
     if own is None or own == kind.path:
         return _choose_our_path(kind, facts, named, already_set=own is not None)
     if not own:
-        return _Choice(in_use=False)
+        return _Choice(in_use=False, reason=f"your {kind.variable} names no folder; remove it")
     if mount := covering(own, facts.container.mounts):
         problem = "" if mount.source else "which ends with the container"
         problem = "which is read-only" if mount.read_only else problem
         warning = f"{kind.variable} points into your mount at {mount.target}, {problem}"
-        return _Choice(warning=f"{warning}, so the {kind.name} cache is lost" if problem else "")
+        warning = f"{warning}, so the {kind.name} cache is lost" if problem else ""
+        return _Choice(warning=warning, reason="" if problem else _BY_HAND)
     shipped = facts.shipped.get(own)
     foreign = shipped == NOT_A_CACHE or (kind == CUDA and shipped not in (None, DRIVER_ENTRIES))
     if foreign or _is_shared(own, facts):
@@ -152,9 +237,9 @@ def _choose_our_path(kind: Kind, facts: Facts, named: bool, already_set: bool) -
     if not already_set and place:
         mount = covering(place, facts.container.mounts)
         if mount and mount.source and not mount.read_only and mount.target == place:
-            return _Choice()  # The user keeps this cache by hand.
+            return _Choice(reason=_BY_HAND)
         if kind != CUDA and place in facts.shipped and not mount:
-            return _Choice()  # Moving it would hide what the image ships.
+            return _Choice(reason="moving it would hide the one that the image ships; remove that")
     value = None if already_set else _value_for(kind, facts)
     part = part_for(kind.scope, facts, named, kind.name if kind == CUDA else "")
     # Driver entries do not depend on their path, so those at the default place can move.
@@ -165,7 +250,7 @@ def _choose_our_path(kind: Kind, facts: Facts, named: bool, already_set: bool) -
         warning = f"your mount at {mount.target} is read-only, so no cache below it can be kept"
         return _Choice(warning=warning, in_use=False)
     if mount and is_within(mount.target, kinds.ROOT):
-        return _Choice(value=value)
+        return _Choice(value=value, reason=_BY_HAND)
     return _Choice(slot, value)
 
 

@@ -12,16 +12,15 @@ from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine import cache_users
 from warmcontainer.engine.client import Engine
 from warmcontainer.engine.endpoint import Endpoint
-from warmcontainer.errors import WarmcontainerError
 from warmcontainer.gpu import detect
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.precompile import schedule, user_terminal
 from warmcontainer.precompile.follow_workload import GIVE_UP_AFTER_S, TICK_S, Follower, Sighting
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
-from warmcontainer.precompile.precompiler import Target, precompiler
+from warmcontainer.precompile.precompiler import CompileTarget, precompiler
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.scan.shared_scan import inventory_of
+from warmcontainer.scan.image_scan import scan_image
 from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
@@ -34,7 +33,7 @@ _MANY_MODULES = 3
 
 
 def accompany(request: Mapping[str, Any], started: float) -> None:
-    """`request` is a `companion_request`. Nobody hears of a failure here."""
+    """`request` is a `companion_request`."""
     # With automatic grouping, a session competes with others by this value alone.
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
         file.write("19")
@@ -45,7 +44,7 @@ def accompany(request: Mapping[str, Any], started: float) -> None:
     companion = _Companion(setup, cache, request)
     name = f"companion-{digest([request['image_id'], request['part']])}"
     with (
-        contextlib.suppress(WarmcontainerError, OSError),
+        setup.store.noting_failure(f"precompiling for {cache.name}"),
         locks.holding(os.path.join(cache.path, name), wait=False) as first,
     ):
         if first and request["part"]:
@@ -71,19 +70,19 @@ class _Companion:
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 
     def scan(self, meanwhile: Callable[[], None]) -> Inventory:
-        found = inventory_of(
+        found = scan_image(
             self._setup.engine, self._setup.store, self._request["image_id"], lambda _: meanwhile()
         )
         if self._request["warns"]:
             for text in old_math.warnings(
                 found.old_math, self._machine.names_by_arch, found.frameworks
             ):
-                user_terminal.say(f"warning: {text}")
+                user_terminal.say.warn(text)
         return found
 
     def precompile(self, part: Part, started: float) -> None:
         request, machine = self._request, self._machine
-        target = Target(self._setup, machine, request["image_id"], self._cache, part)
+        target = CompileTarget(self._setup, machine, request["image_id"], self._cache, part)
         with (
             tree.folder(self._cache.data_path(part)) as fd,
             contextlib.closing(IndexLease(fd)) as lease,
@@ -104,7 +103,7 @@ class _Companion:
             if compat or not schedule.needing_jit(inventory.libraries, machine.archs):
                 target.ledger.settle(ledger.NATIVE)
                 return
-            quiet = self._setup.settings.get("quiet")
+            quiet = self._setup.settings.quiet
             with (
                 locks.holding(self._cache.lock_path, shared=True),
                 precompiler(target, _WORKER_NICENESS) as compiler,

@@ -4,7 +4,7 @@ import json
 
 from warmcontainer.planner.plan import driver_cache_defeat
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.store.ledger import DONE, NATIVE
+from warmcontainer.store.ledger import DONE, MAX_ATTEMPTS, NATIVE
 
 _LOADER_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING")
 
@@ -25,11 +25,12 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
     """What to tell `processes.start_companion`. Empty if there is no work for one."""
     store, engine, settings = planned.setup
     facts, slot = planned.facts, planned.plan.driver_slot
-    wanted = settings.get("precompile") and planned.info.local
-    compiles = wanted and planned.has_gpu and not settings.get("strict") and not obstacle(planned)
+    wanted = settings.precompile and planned.info.local
+    compiles = wanted and planned.has_gpu and not settings.strict and not obstacle(planned)
     if compiles and slot and planned.ledger:
         state = planned.ledger.state
-        compiles = state != NATIVE and not (state == DONE and planned.cache.is_filled(slot.part))
+        is_over = state == NATIVE or (isinstance(state, int) and state >= MAX_ATTEMPTS)
+        compiles = not is_over and not (state == DONE and planned.cache.is_filled(slot.part))
     if not compiles and not (wanted and store.recall(f"summary-{facts.image.id}") is None):
         return b""
     request = {
@@ -42,7 +43,7 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
         "argv": [word[:200] for word in facts.argv[: -len(facts.container.command) or None][:20]],
         "env": {k: v[:2000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
         "workdir": facts.workdir[:200],
-        "settings": {key: settings.get(key) for key in ("jobs", "split", "quiet")},
+        "settings": {"jobs": settings.jobs, "split": settings.split, "quiet": settings.quiet},
         "warns": planned.has_gpu and not facts.old_math,
         "detached": detached,
     }

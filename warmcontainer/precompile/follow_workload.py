@@ -114,9 +114,9 @@ class Follower:
         return library.path in self._eager and not is_optional
 
     def _settle(self, record: ledger.Ledger) -> None:
-        if self._compiler.compiled or self._compiler.cached:
+        if self._compiler.compiled or self._compiler.cached or self._compiler.failures:
             left_out = {lib.path for lib in self._likely if lib not in self._expected} & self._eager
-            record.settle(ledger.GUESSED if left_out else ledger.DONE)
+            record.settle(ledger.GUESSED if left_out else ledger.DONE, self._compiler.failures)
 
     def _holding(self, source: Source) -> list[Library]:
         """The libraries that hold this module. Sizes narrow down which are worth copying out."""

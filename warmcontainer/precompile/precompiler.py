@@ -29,7 +29,7 @@ NEEDED, EXPECTED, GUESSED = range(3)
 _TRUST_ESTIMATES_FOR_S = 30
 
 
-class Target(NamedTuple):
+class CompileTarget(NamedTuple):
     setup: Setup
     machine: Machine
     image_id: str
@@ -59,7 +59,7 @@ class Failure(NamedTuple):
 
 
 @contextlib.contextmanager
-def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
+def precompiler(target: CompileTarget, niceness: int = 0) -> Iterator["Precompiler"]:
     """The cache must be prepared and held."""
     with (
         scratch(target.setup.store) as space,
@@ -75,7 +75,7 @@ def precompiler(target: Target, niceness: int = 0) -> Iterator["Precompiler"]:
 class Precompiler:
     """Add libraries, then call `step` while there is `unfinished` work."""
 
-    def __init__(self, target: Target, fd: int, workspace: str, niceness: int) -> None:
+    def __init__(self, target: CompileTarget, fd: int, workspace: str, niceness: int) -> None:
         self.pool = Pool(target.machine, workspace, niceness)
         self.compiled: list[Job] = []
         self.cached: list[Job] = []
@@ -101,7 +101,7 @@ class Precompiler:
 
     @property
     def budget(self) -> Budget:
-        jobs = self._target.setup.settings.get("jobs")
+        jobs = self._target.setup.settings.jobs
         cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
         archs = [arch for arch, splits in self._splits.items() if splits]
         return Budget(cores, self._memory_bytes, archs)
@@ -141,7 +141,7 @@ class Precompiler:
             self._skip_cached()
         for job in filter(is_worth_splitting, self._pending):
             store, _, settings = self._target.setup
-            if settings.get("split") and job.arch not in self._splits:
+            if settings.split and job.arch not in self._splits:
                 self._splits[job.arch] = split_compile.works(store, self._target.machine, job.arch)
         self._note_shortfall()
 
@@ -247,6 +247,8 @@ class Precompiler:
             self._pending.insert(0, job._replace(kernels=1))  # Once more, plainly.
         else:
             self.failures.append(Failure(job.library, job.offset, error))
+            where = f"{self._target.cache.name}: {job.library} at {job.offset:#x}"
+            self._target.setup.store.note_failure(f"precompiling for {where}: {error}")
 
 
 def _entries_in(folder: str) -> dict[str, int]:

@@ -5,6 +5,8 @@ import os
 import select
 import threading
 
+from warmcontainer.text.reporter import Reporter
+
 WATCH_FD, _STDERR_FD = 3, 4
 
 
@@ -27,7 +29,7 @@ def let_go_when_released() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def say(text: str) -> None:
+def _write(text: str) -> None:
     """One whole line, which is dropped rather than waited with."""
     from warmcontainer.text.printable import printable
 
@@ -39,3 +41,6 @@ def say(text: str) -> None:
             line = f"{' ' * os.get_terminal_size(_STDERR_FD).columns}\r{line[:-1]}\r\n"
         if select.select([], [_STDERR_FD], [], 0)[1]:
             os.write(_STDERR_FD, line.encode())
+
+
+say = Reporter(_write)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from warmcontainer.cuda import old_math
 from warmcontainer.engine import cache_users, volumes
 from warmcontainer.engine.reclaim import reclaiming
-from warmcontainer.engine.scratch import idle_container, scratch
+from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner import warmth
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.planner.plan import Slot
@@ -20,6 +20,7 @@ from warmcontainer.store.cache_folder import RUNS, WAITING, CacheFolder
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
+from warmcontainer.text.reporter import Reporter
 
 
 class Prepared:
@@ -99,7 +100,8 @@ def image_record_path(planned: Planned) -> str:
     return os.path.join(planned.cache.path, f"used-{digest(planned.facts.container.image)}.json")
 
 
-def warnings_for(planned: Planned) -> list[str]:
+def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
+    """With `every`, also name the caches whose absence costs nothing."""
     store, _, settings = planned.setup
     found = [*settings.warnings, *planned.plan.warnings]
     filesystem = mounts.filesystem_of(store.root) if planned.info.local else ""
@@ -115,14 +117,17 @@ def warnings_for(planned: Planned) -> list[str]:
     if planned.has_gpu:
         facts = planned.facts
         found += old_math.warnings(facts.old_math, facts.machine.names_by_arch, facts.frameworks)
-    return found
+    for warning in found:
+        say.warn(warning)
+    for note in planned.plan.notes(every=every):
+        say(note)
 
 
 def _repair(planned: Planned) -> bool:
     """Remove what killed containers left. False if that must wait until the cache is idle."""
     cache, is_clean = planned.cache, True
     for slot in planned.plan.slots:
-        find = leftovers.FINDERS.get(slot.kind.name)
+        find = leftovers.FINDERS.get(slot.kind.leftovers)
         if find is None:
             continue
         stamp_path = os.path.join(cache.part_path(slot.part), f"checked-{slot.kind.name}.json")
@@ -165,17 +170,18 @@ def _seed(planned: Planned) -> None:
     }
     if all(map(os.path.exists, markers)):
         return
-    from warmcontainer.scan.image_files import ImageFiles
+    from warmcontainer.engine.image_files import files_of
+    from warmcontainer.scan.shipped import copy_folder
 
     with (
         locks.holding(os.path.join(cache.path, "seed.lock")),
         scratch(store) as space,
-        idle_container(engine, store, image_id) as container,
+        files_of(engine, store, image_id) as files,
     ):
         for marker, slot in markers.items():
             if not os.path.exists(marker):
                 with _opened(planned, slot) as fd:
-                    ImageFiles(engine, container).copy_folder(slot.seed, fd, space.path)
+                    copy_folder(files, slot.seed, fd, space.path)
                     if slot == planned.plan.driver_slot:
                         driver_cache.rebuild_index(fd, space.path)
                 write_json(marker, slot.seed)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmcontainer.config import config_files
@@ -15,11 +15,9 @@ from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.gpu import detect
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import split_reference
-from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.planner.run_args import Flag
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
-
-Say = Callable[[str], None]
 
 
 class Setup(NamedTuple):
@@ -28,11 +26,11 @@ class Setup(NamedTuple):
     settings: Settings
 
     @classmethod
-    def load(cls, args: RunArgs | None = None, image: str = "", *, dry: bool = False) -> "Setup":
+    def load(cls, image: str = "", flags: Sequence[Flag] = (), *, dry: bool = False) -> "Setup":
         """Touches neither the engine nor the caches."""
         store = Store.locate(read_only=dry)
-        settings = config_files.load(store, args.image if args else image, args.own if args else ())
-        return cls(store, Engine(endpoint.locate(settings.get("engine"))), settings)
+        settings = config_files.load(store, image, flags)
+        return cls(store, Engine(endpoint.locate(settings.engine)), settings)
 
     def open(self) -> "Setup":
         """Create the store if need be, and clear what killed commands left in it."""
@@ -51,7 +49,7 @@ class Setup(NamedTuple):
 def find_cache(setup: Setup, name: str) -> CacheFolder:
     """The existing cache that an image, a chosen name or a row of `cache ls` stands for."""
     setup.store.check()
-    names = [setup.settings.get("name"), name, split_reference(name)[0]]
+    names = [setup.settings.name, name, split_reference(name)[0]]
     for cache in [CacheFolder(setup.store, candidate) for candidate in names if candidate]:
         if os.path.isdir(cache.path):
             return cache

@@ -3,46 +3,74 @@
 import contextlib
 import functools
 import os
-import tarfile
 from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
+from warmcontainer.binary import tar
+from warmcontainer.binary.region import Region
 from warmcontainer.cuda import inventory as stored
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine.client import Engine
-from warmcontainer.engine.scratch import idle_container, scratch
-from warmcontainer.errors import EngineError, StoreError
-from warmcontainer.scan import tar_scan
+from warmcontainer.engine.image_files import files_of
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import StoreError
+from warmcontainer.planner.container import clean_path
+from warmcontainer.scan.build_inventory import START_BYTES, Survey, is_worth_reading
 from warmcontainer.store.root import Store
-from warmcontainer.text.printable import printable
+from warmcontainer.system import locks
 
-_CHUNK_BYTES = 1 << 17
-_SILENCE_TIMEOUT_S = 300
-
-
-def remembered_scan(store: Store, image_id: str) -> Inventory | None:
-    return stored.from_json(store.recall(f"inventory-{image_id}"))
+_IN_MEMORY_BYTES = 16 << 20
+OnRead = Callable[[int], object]
+"""Gets the number of bytes read so far."""
 
 
-def scan_image(
-    engine: Engine,
-    store: Store,
-    image_id: str,
-    on_progress: Callable[[int], None] | None = None,
-) -> Inventory:
-    """Each image ID is scanned once. `on_progress` gets the number of bytes read so far."""
-    inventory = remembered_scan(store, image_id)
-    if inventory is None:
-        with (
-            scratch(store) as space,
-            idle_container(engine, store, image_id) as container,
-            _download(engine, f"/containers/{container}/export", space.path) as chunks,
-            open(os.path.join(space.path, "spool"), "w+b") as spool,
-        ):
-            inventory = tar_scan.scan_tar(chunks, spool, on_progress or (lambda _: None))
-        store.remember(f"inventory-{image_id}", stored.to_json(inventory))
+def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = int) -> Inventory:
+    """Each image ID is scanned once, also by containers that start together."""
+    key = f"inventory-{image_id}"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, StoreError):
+            if not store.read_only:
+                stack.enter_context(locks.holding(f"{store.open().memo_path(key)}.lock"))
+        if (inventory := stored.from_json(store.recall(key))) is None:
+            with (
+                scratch(store) as space,
+                _needing_room(space.path),
+                files_of(engine, store, image_id) as files,
+                files.archive() as reader,
+                open(os.path.join(space.path, "spool"), "w+b") as spool,
+            ):
+                inventory = scan_tar(reader, spool, on_read)
+            store.remember(key, stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.
     store.remember(f"summary-{image_id}", [inventory.frameworks, inventory.old_math])
     return inventory
+
+
+def scan_tar(reader: tar.Reader, spool: IO[bytes], on_read: OnRead) -> Inventory:
+    """ELF keeps its table of sections last, so a binary is held until its end has arrived."""
+    survey, total_bytes = Survey(), 0
+    for member in reader:
+        path = clean_path(member.path)
+        if member.kind == tar.SYMBOLIC_LINK:
+            survey.add_link(path, member.link)
+            continue
+        survey.add_name(path)
+        if member.kind == tar.HARD_LINK:
+            survey.add_link(path, clean_path(member.link))
+        elif member.kind == tar.FILE and is_worth_reading(start := reader.read(START_BYTES)):
+            if member.size_bytes <= _IN_MEMORY_BYTES:
+                survey.add_binary(path, Region.of_bytes(b"".join([start, *reader.content()])))
+            else:
+                spool.seek(0)
+                spool.write(start)
+                for piece in reader.content():
+                    spool.write(piece)
+                    on_read(total_bytes + spool.tell())
+                spool.flush()
+                held = Region(functools.partial(os.pread, spool.fileno()), 0, member.size_bytes)
+                survey.add_binary(path, held)
+        on_read(total_bytes := total_bytes + member.size_bytes)
+    return survey.inventory()
 
 
 def copy_out(
@@ -51,35 +79,19 @@ def copy_out(
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.
     copies = {path: os.path.join(folder, f"library-{n}") for n, path in enumerate(paths)}
-    if not copies:
-        return copies
-    with idle_container(engine, store, image_id) as container:
+    with _needing_room(folder), files_of(engine, store, image_id) as files:
         for path, copy in copies.items():
-            with _download(engine, f"/containers/{container}/archive", folder, path) as chunks:
-                stream = tar_scan.Stream(chunks)
-                member = next(tar_scan.members(stream), None)
-                if member is None or not member.isreg():
-                    raise tarfile.ReadError(f"{printable(path)} is not a file")
-                with open(copy, "wb") as file:
-                    file.writelines(stream.pieces(member.size))
+            with files.archive(path) as reader, open(copy, "wb") as file:
+                if next(iter(reader), tar.Member("", kind=tar.FOLDER)).kind != tar.FILE:
+                    raise tar.Unreadable("is not a file")
+                file.writelines(reader.content())
     return copies
 
 
 @contextlib.contextmanager
-def _download(engine: Engine, url: str, folder: str, path: str = "") -> Iterator[Iterator[bytes]]:
-    """A tar stream. Errors in reading it, or in writing it to `folder`, come out explained."""
-    what = printable(path) or "the image's files"
+def _needing_room(folder: str) -> Iterator[None]:
     try:
-        query = {"path": path} if path else None
-        with engine.request("GET", url, query, timeout_s=_SILENCE_TIMEOUT_S) as reply:
-            if reply.status != 200:
-                raise tarfile.ReadError(printable(reply.body.read(300).decode(errors="replace")))
-            yield iter(functools.partial(reply.body.read, _CHUNK_BYTES), b"")
-    except tarfile.TarError as error:
-        raise EngineError(
-            f"the container engine could not send {what}: {error}",
-            fix="check that it is running and has disk space, then try again",
-        ) from error
+        yield
     except OSError as error:
         raise StoreError(
             f"cannot hold a library of the image in {folder}: {error.strerror}",

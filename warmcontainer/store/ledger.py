@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.store import driver_cache
@@ -11,6 +11,7 @@ from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import tree
 
 NATIVE, GUESSED, DONE = "native", "guessed", "done"
+MAX_ATTEMPTS = 3
 
 
 class Ledger:
@@ -37,12 +38,14 @@ class Ledger:
     def state(self) -> object:
         """NATIVE or DONE if precompiling has nothing more to give this image.
 
-        GUESSED if only libraries are left that the workload may never call.
+        GUESSED if only libraries are left that the workload may never call. Where modules
+        failed, the number of attempts so far.
         """
         return read_json(self.state_path)
 
-    def settle(self, state: str) -> None:
-        write_json(self.state_path, state)
+    def settle(self, state: str, failures: Sequence[object] = ()) -> None:
+        attempts = earlier + 1 if isinstance(earlier := self.state, int) else 1
+        write_json(self.state_path, attempts if failures else state)
         self.note_shortfall(0, 0)
 
     def note_shortfall(self, left: int, total: int) -> None:

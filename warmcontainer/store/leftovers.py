@@ -53,4 +53,4 @@ def _ends_early(chunk: bytes, file: BinaryIO, unpacker: Any) -> bool:
     return not chunk and not unpacker.eof
 
 
-FINDERS = {"torch-extensions": torch_extension_locks, "jax": truncated_jax_entries}
+FINDERS = {find.__name__: find for find in (torch_extension_locks, truncated_jax_entries)}

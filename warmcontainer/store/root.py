@@ -4,14 +4,16 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
-from warmcontainer.errors import StoreError
+from warmcontainer.errors import StoreError, in_words
 from warmcontainer.planner.keys import folder_name
 from warmcontainer.store.paths import store_root
 
 FORMAT_VERSION = 1
 _FILL_BYTES_PER_S = 20 << 20
+_MAX_FAILURES = 20
 _FOLDERS = ("caches", "memos", "scratch")
 _FIX = "free some space, or set WARMCONTAINER_HOME to a folder you can write to"
 
@@ -121,6 +123,25 @@ class Store:
         if not self.read_only:
             with contextlib.suppress(OSError, StoreError):
                 write_json(self.open().memo_path(key), value)
+
+    @contextlib.contextmanager
+    def noting_failure(self, work: str) -> Iterator[None]:
+        """For background work, which has nobody to tell. `doctor` shows the latest."""
+        try:
+            yield
+        except Exception as error:
+            self.note_failure(f"{work}: {in_words(error)}")
+
+    def note_failure(self, text: str) -> None:
+        kept = [row for row in self.failures() if row[1] != text[:500]][-_MAX_FAILURES + 1 :]
+        self.remember("failures", [*kept, [time.time(), text[:500]]])
+
+    def failures(self) -> list[tuple[float, str]]:
+        """Those of the last week, with their times."""
+        with contextlib.suppress(TypeError, ValueError):
+            rows = self.recall("failures")
+            return [(at, str(text)) for at, text in rows if time.time() - at < 7 * 86400]
+        return []
 
     def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
         write_json(self._tidied_path, [time.time(), size_bytes, float(took_s)])

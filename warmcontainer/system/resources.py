@@ -12,8 +12,8 @@ _CGROUPS = "/sys/fs/cgroup"
 def usable_cores(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
     limits = [len(os.sched_getaffinity(0))]
     for folder in _cgroup_folders(root, membership, "cpu"):
-        text = _read(folder, "cpu.max") or (
-            f"{_read(folder, 'cpu.cfs_quota_us')} {_read(folder, 'cpu.cfs_period_us')}"
+        text = read_text(folder, "cpu.max") or (
+            f"{read_text(folder, 'cpu.cfs_quota_us')} {read_text(folder, 'cpu.cfs_period_us')}"
         )
         if match := re.fullmatch(r"(\d+) (\d+)", text):
             limits.append(math.ceil(int(match[1]) / int(match[2])))
@@ -21,33 +21,35 @@ def usable_cores(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") ->
 
 
 def free_memory_bytes(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
-    available = re.search(r"MemAvailable:\s+(\d+)", _read("/proc", "meminfo"))
+    available = re.search(r"MemAvailable:\s+(\d+)", read_text("/proc", "meminfo"))
     limits = [int(available[1]) << 10 if available else 0]
     for folder in _cgroup_folders(root, membership, "memory"):
-        limit = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
+        limit = read_text(folder, "memory.max") or read_text(folder, "memory.limit_in_bytes")
         # The page cache counts as use too, but gives way; anonymous memory does not.
-        used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", _read(folder, "memory.stat"))
+        used = re.search(r"(?m)^(?:anon|total_rss) (\d+)", read_text(folder, "memory.stat"))
         if limit.isdigit():
             limits.append(int(limit) - (int(used[1]) if used else 0))
     return max(0, min(limits))
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = _read(f"/proc/{pid}", "stat").rpartition(")")[2].split()
+    fields = read_text(f"/proc/{pid}", "stat").rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0
 
 
 def busy_threads(pid: int) -> int:
     """Those that run, or would if they had a core."""
     with contextlib.suppress(OSError):
-        states = (_read(f"/proc/{pid}/task", t, "stat") for t in os.listdir(f"/proc/{pid}/task"))
+        states = (
+            read_text(f"/proc/{pid}/task", t, "stat") for t in os.listdir(f"/proc/{pid}/task")
+        )
         return sum(state.rpartition(")")[2].startswith(" R") for state in states)
     return 0
 
 
 def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
     """Ours and each one above it, in version 2 or in version 1's tree for `controller`."""
-    for line in _read(membership).splitlines():
+    for line in read_text(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             names = path.strip("/").split("/")
@@ -55,7 +57,8 @@ def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str
                 yield os.path.join(root, controller if controllers else "", *names[:depth])
 
 
-def _read(*path: str) -> str:
-    with contextlib.suppress(OSError), open(os.path.join(*path)) as file:
-        return file.read().strip()
+def read_text(*path: str) -> str:
+    """One of the kernel's files, or nothing."""
+    with contextlib.suppress(OSError), open(os.path.join(*path), errors="replace") as file:
+        return file.read(1 << 14).strip()
     return ""

@@ -82,6 +82,11 @@ def walk(top_fd: int, on_unread: Callable[[str, OSError], None] | None = None) -
     return _walk(top_fd, "", on_unread or (lambda path, error: None))
 
 
+def stop_if_shut_out(_path: str, error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        raise error
+
+
 def _walk(fd: int, prefix: str, on_unread: Callable[[str, OSError], None]) -> Iterator[File]:
     for name in sorted(os.listdir(fd)):
         try:

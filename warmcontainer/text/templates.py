@@ -44,12 +44,7 @@ class Templates:
         return text_files.decode(text_files.read_bytes(path, MAX_BYTES), path)
 
     def render(
-        self,
-        name: str,
-        framework: str,
-        filters: Mapping[str, Callable[..., str]],
-        /,
-        **values: Any,
+        self, name: str, framework: str, filters: Mapping[str, Callable[..., str]], /, **values: Any
     ) -> str:
         """For this template and those it includes, one in the framework's folder comes first."""
         import jinja2

@@ -1,17 +1,10 @@
 """The one reader of text that users bring: config, compose, manifests and logs."""
 
-import codecs
+import io
+import json
 import sys
 
 from warmcontainer.errors import InputError
-
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: str, max_bytes: int) -> bytes:
@@ -34,24 +27,15 @@ def read_bytes(path: str, max_bytes: int) -> bytes:
     return data
 
 
-def encoding_of(start: bytes) -> str:
-    """Name the codec for a file that begins with `start`."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
-def decode(data: bytes, path: str) -> str:
-    """Return the text with no byte order mark and with plain line ends."""
+def decode(data: bytes, path: str, errors: str = "strict", newline: str | None = None) -> str:
+    """Read UTF-8, UTF-16 or UTF-32. The last two arguments are those of `open`."""
     try:
-        text = data.decode(encoding_of(data))
+        return io.TextIOWrapper(
+            io.BytesIO(data), json.detect_encoding(data), errors, newline
+        ).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}, line {line}: the text is not valid {error.encoding.upper()}",
             fix="save the file as UTF-8",
         ) from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -4,15 +4,17 @@ import os
 from collections.abc import Sequence
 
 from warmcontainer.engine import temporary_images
-from warmcontainer.engine.scratch import idle_container, scratch
+from warmcontainer.engine.image_files import files_of
+from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.plan import Slot
+from warmcontainer.planner.plan import BAKE, Purpose, Slot
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare.plan_container import Planned, plan_for, require_image
+from warmcontainer.prepare.plan_container import Planned, plan_container, require_image
 from warmcontainer.prepare.ready_cache import Prepared, local_warmth
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import (
     bake_label,
     base_image_paths,
@@ -40,24 +42,23 @@ def check_request(setup: Setup, args: RunArgs, tag: str) -> str:
     return cache_image.join_reference(repository, version or "latest")
 
 
-def bake(warmed: Planned, reference: str, say: Say, *, same_hardware: bool = False) -> None:
+def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool = False) -> None:
     """Bake what the store holds for the container that `warmed` was planned for."""
     setup, facts = warmed.setup, warmed.facts
     earlier = _earlier_bakes(warmed)
     # The new image must be warm with no flags, and must carry no value from this command line.
-    planned = plan_for(setup, Container(facts.container.image, facts.container.user), facts.image)
+    container = Container(facts.container.image, facts.container.user)
+    purpose = Purpose(BAKE, same_hardware=same_hardware)
+    planned = plan_container(setup, container, facts.image, purpose)
     for warning in planned.plan.warnings:
         if warning not in warmed.plan.warnings:
-            say(f"warning: {warning}")
+            say.warn(warning)
     with Prepared(planned), scratch(setup.store) as space:
         with cache_access.reading(setup, planned.cache, say) as outgoing:
-            slots = _choose(planned, warmed, outgoing, same_hardware, say)
+            slots = _choose(planned, warmed, outgoing, say)
             layer, grown = _layer(planned, slots, outgoing, space.path)
         if earlier and not grown:
-            repository, tag = cache_image.parse_reference(reference)
-            setup.engine.call(
-                "POST", f"/images/{facts.image.id}/tag", {"repo": repository, "tag": tag}
-            )
+            setup.engine.tag_image(facts.image.id, *cache_image.parse_reference(reference))
             say(f"{facts.container.image} has all of this cache already; tagged it {reference}")
             return
         record = _record(planned, grown or slots)
@@ -85,27 +86,18 @@ def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
         ) from error
 
 
-def _choose(
-    planned: Planned, warmed: Planned, outgoing: Outgoing, same_hardware: bool, say: Say
-) -> list[Slot]:
+def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter) -> list[Slot]:
     def filled(of: Planned) -> list[Slot]:
-        slots = (slot for slot in of.plan.slots if slot.kind.scope != kinds.DOWNLOADS)
-        return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
+        return [slot for slot in of.plan.slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
-    slots = filled(planned)
-    for slot in filled(warmed):
-        if all(slot.part != other.part for other in slots):
-            say(
-                f"warning: the {slot.kind.name} cache is left out, because the image does not "
-                f"look for it at {slot.path}; set {slot.kind.variable} in the image, or not at all"
-            )
-    bound = [slot for slot in slots if bake_label.is_bound_to_hardware(slot.kind)]
-    if bound and not same_hardware:
-        slots = [slot for slot in slots if slot not in bound]
-        say(
-            f"warning: left out {', '.join(slot.kind.name for slot in bound)}, which can crash "
-            "on another CPU or GPU model; add --same-hardware if every host is like this one"
-        )
+    slots, left_out = filled(planned), {row.kind: row.reason for row in planned.plan.left_out}
+    left_out |= {slot.kind.name: "" for slot in planned.plan.slots if slot not in slots}
+    for kind, part, path, *_ in filled(warmed):
+        if all((slot.kind, slot.part) != (kind, part) for slot in slots):
+            elsewhere = f"the image does not look for it at {path}; set {kind.variable} only there"
+            say.warn(f"left out {kind.name}: {left_out.pop(kind.name, '') or elsewhere}")
+    if slots and left_out:
+        say(f"left out {', '.join(left_out)}: empty; give a --warm-up that fills them")
     if not slots:
         warmth = local_warmth(planned)
         raise UsageError(
@@ -120,8 +112,8 @@ def _layer(
 ) -> tuple[Layer, list[Slot]]:
     """The layer, and the slots for which it has more than the base."""
     store, engine, _ = planned.setup
-    with idle_container(engine, store, planned.facts.image.id) as container:
-        places = [base_image_paths.survey(engine, container, slot.path) for slot in slots]
+    with files_of(engine, store, planned.facts.image.id) as below:
+        places = [base_image_paths.survey(below, slot.path) for slot in slots]
     with open(os.path.join(workspace, "layer.tar"), "wb") as file:
         writer, grown = LayerWriter(file), []
         for slot, place in zip(slots, places, strict=True):
@@ -133,7 +125,7 @@ def _layer(
 
 def _record(planned: Planned, slots: Sequence[Slot]) -> bake_label.Bake:
     facts, machine = planned.facts, planned.facts.machine
-    is_bound = any(bake_label.is_bound_to_hardware(slot.kind) for slot in slots)
+    is_bound = any(slot.kind.is_bound_to_hardware for slot in slots)
     return bake_label.Bake(
         base=facts.container.image,
         base_id=facts.image.id,

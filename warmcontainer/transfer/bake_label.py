@@ -4,15 +4,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from warmcontainer.planner import kinds
-from warmcontainer.planner.kinds import Kind
 from warmcontainer.planner.plan import CachePlan, Slot
 
 LABEL = "io.warmcontainer.baked"
 FORMAT_VERSION = 1
-
-# On another GPU model, an entry of these is an error and not a miss.
-_BOUND_TO_THE_GPU = ("tensorflow-xla", "onnx-tensorrt")
 
 
 class Bake(NamedTuple):
@@ -25,10 +20,6 @@ class Bake(NamedTuple):
     kinds: tuple[str, ...]
     hardware: str = ""
     """The CPU and GPU models, if it holds a cache that breaks on others."""
-
-
-def is_bound_to_hardware(kind: Kind) -> bool:
-    return kind.scope == kinds.CPU or kind.name in _BOUND_TO_THE_GPU
 
 
 def read_label(labels: Mapping[str, str]) -> list[Bake]:

@@ -11,10 +11,11 @@ from warmcontainer.errors import EngineError, Refused, StoreError
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Image, Machine
 from warmcontainer.planner.keys import Part, split_reference
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import merge
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import unpack
 from warmcontainer.transfer.cache_image import wanted_key
 from warmcontainer.transfer.manifest import can_travel
@@ -31,7 +32,7 @@ class Wanted(NamedTuple):
     @classmethod
     def of(cls, setup: Setup, reference: str, image: Image, machine: Machine) -> "Wanted":
         repository, tag = split_reference(reference, image)
-        chosen = setup.settings.get("name")
+        chosen = setup.settings.name
         return cls(
             chosen or repository, machine, wanted_key(machine, "" if chosen else tag, image.id)
         )
@@ -54,7 +55,7 @@ def require_local(setup: Setup) -> None:
 
 @contextlib.contextmanager
 def reading(
-    setup: Setup, cache: CacheFolder, say: Say, *, repairable: bool = False
+    setup: Setup, cache: CacheFolder, say: Reporter, *, repairable: bool = False
 ) -> Iterator[Outgoing]:
     """Hold a cache and make all of it readable. Says at the end what was left out."""
     store, engine, _ = setup
@@ -75,7 +76,7 @@ def reading(
                 "warm it afresh",
             ) from error
     for warning in outgoing.warnings():
-        say(warning)
+        say.warn(warning)
 
 
 def filled(outgoing: Outgoing, parts: Iterable[Part]) -> dict[Part, tuple[str, ...]]:

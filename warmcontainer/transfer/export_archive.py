@@ -7,13 +7,14 @@ from typing import BinaryIO
 
 from warmcontainer.errors import EngineError, UsageError, WarmcontainerError
 from warmcontainer.planner.keys import Part, differences, split_reference
-from warmcontainer.prepare.setup import Say, Setup, find_cache
+from warmcontainer.prepare.setup import Setup, find_cache
 from warmcontainer.system import locks
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import archive, cache_access
 from warmcontainer.transfer.manifest import Manifest, can_travel
 
 
-def export(setup: Setup, image: str, path: str, say: Say) -> None:
+def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
     """`path` is `-` for standard output."""
     if path == "-" and os.isatty(1):
         raise UsageError("an archive is not text for a terminal", fix="pipe it, or give -o FILE")

@@ -5,13 +5,14 @@ from typing import BinaryIO
 
 from warmcontainer.errors import InputError, Refused, UsageError
 from warmcontainer.gpu import detect
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import archive, cache_access
 from warmcontainer.transfer.manifest import Manifest, misfits
 
 
-def import_archive(setup: Setup, path: str, say: Say) -> None:
+def import_archive(setup: Setup, path: str, say: Reporter) -> None:
     """`path` is `-` for standard input."""
     store = setup.open().store
     with _input(path) as file, cache_access.unpacking(store) as incoming:
@@ -29,15 +30,15 @@ def import_archive(setup: Setup, path: str, say: Say) -> None:
     _say_what_does_not_fit(setup, manifest, say)
 
 
-def _say_what_does_not_fit(setup: Setup, manifest: Manifest, say: Say) -> None:
+def _say_what_does_not_fit(setup: Setup, manifest: Manifest, say: Reporter) -> None:
     """An archive may be for several kinds of host, so one fitting part of each kind is enough."""
     machine = detect.machine(setup.store)
     fitting = {part: held for part, held in manifest.parts.items() if not misfits([part], machine)}
     served = manifest._replace(parts=fitting).kinds
     if unserved := [kind for kind in manifest.kinds if kind not in served]:
         parts = [part for part, held in manifest.parts.items() if set(held) & set(unserved)]
-        say(
-            f"warning: the {', '.join(unserved)} cache does not fit this host and will not be "
+        say.warn(
+            f"the {', '.join(unserved)} cache does not fit this host and will not be "
             f"used here: it is for {', '.join(misfits(parts, machine))}"
         )
 

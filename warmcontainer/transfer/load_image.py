@@ -25,17 +25,13 @@ _MAX_CONFIG_BYTES = 8 << 20
 _LATEST_S = 2**32
 
 
-def platform_of(engine: Engine) -> str:
-    return str((engine.call("GET", "/version") or {}).get("Arch", ""))
-
-
 def load_new(
     engine: Engine, reference: str, layers: Sequence[Layer], labels: Mapping[str, str]
 ) -> None:
     """An image FROM scratch."""
     newest = datetime.fromtimestamp(min(max(x.newest_s for x in layers), _LATEST_S), timezone.utc)
     config = {
-        "architecture": platform_of(engine),
+        "architecture": engine.version().get("Arch", ""),
         "os": "linux",
         "created": newest.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "config": {"Labels": labels},
@@ -75,7 +71,7 @@ def load_on_top(
         config["config"] = change(config.get("config") or {})
         yield from _image(config, listing["Layers"] or [], [layer], reference, "warmcontainer bake")
 
-    with engine.request("GET", f"/images/{base_id}/get", timeout_s=None) as reply:
+    with engine.save_image(base_id) as reply:
         try:
             if reply.status != 200:
                 raise Refused(f"was refused: {reply.body.read(500).decode(errors='replace')}")

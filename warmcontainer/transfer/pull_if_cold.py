@@ -4,12 +4,12 @@ import os
 import time
 from typing import NamedTuple
 
-from warmcontainer.errors import WarmcontainerError
+from warmcontainer.errors import in_words
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.prepare.setup import Say
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
 
 FIRST_ANSWER_S, SILENCE_S, TOTAL_S = 10, 60, 900
@@ -27,18 +27,18 @@ class _Attempt(NamedTuple):
         return self.ended + pause_s - now if self.ended <= now else 0
 
 
-def pull_if_cold(planned: Planned, say: Say) -> None:
+def pull_if_cold(planned: Planned, say: Reporter) -> None:
     """Call it with the cache prepared and held. Never raises, and warns once at most."""
-    source = planned.setup.settings.get("from")
+    source = planned.setup.settings.from_
     try:
         problem = _share_an_attempt(planned, source, say) if source else ""
     except Exception as error:
-        problem = _in_words(error)
+        problem = in_words(error)
     if problem:
-        say(f"warning: no cache was pulled: {problem}")
+        say.warn(f"no cache was pulled: {problem}")
 
 
-def _share_an_attempt(planned: Planned, source: str, say: Say) -> str:
+def _share_an_attempt(planned: Planned, source: str, say: Reporter) -> str:
     parts = sorted(part.folder_name for part in planned.plan.mounts.values())
     path = os.path.join(planned.cache.path, f"pulled-{digest([source, parts])}")
     arrived = time.time()
@@ -52,7 +52,7 @@ def _share_an_attempt(planned: Planned, source: str, say: Say) -> str:
         try:
             say(_pull(planned, source))
         except Exception as error:
-            problem = _in_words(error)
+            problem = in_words(error)
         # A pull that is needed again so soon did not help, and counts as a failure.
         helped = not problem and now - last.ended > _PAUSES_S[-1]
         write_json(path, list(_Attempt(time.time(), 0 if helped else last.failures + 1, problem)))
@@ -83,7 +83,3 @@ def _pull(planned: Planned, source: str) -> str:
     wanted = Wanted.of(planned.setup, facts.container.image, facts.image, facts.machine)
     patience = Patience(FIRST_ANSWER_S, SILENCE_S, TOTAL_S)
     return pull_images.pull(planned.setup, wanted, source, patience, adopt)
-
-
-def _in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, WarmcontainerError | OSError) else repr(error)

@@ -5,14 +5,13 @@ from collections.abc import Callable
 
 from warmcontainer.binary.tar import FOLDER
 from warmcontainer.engine import temporary_images
-from warmcontainer.engine.scratch import idle_container
+from warmcontainer.engine.image_files import ImageFiles, files_of
 from warmcontainer.errors import EngineError, InputError, Refused
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, differences
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.transfer import cache_access, cache_image, load_image, registry
-from warmcontainer.transfer.base_image_paths import folder_stream
+from warmcontainer.transfer import cache_access, cache_image, registry
 from warmcontainer.transfer.manifest import Manifest, misfits
 from warmcontainer.transfer.registry import Missing, Patience
 from warmcontainer.transfer.unpack import Incoming, check_member
@@ -92,21 +91,19 @@ class _Puller:
         return True
 
     def _unpack(self, reference: str) -> None:
-        details = self._engine.call("GET", f"/images/{reference}/json")
-        if details is None:
+        if (image := self._engine.image(reference)) is None:
             raise EngineError(f"{reference} was removed as it arrived", fix="try again")
-        labels = (details.get("Config") or {}).get("Labels") or {}
-        if cache_image.LABEL not in labels:
+        if cache_image.LABEL not in image.labels:
             raise Refused("is not a cache image")
-        manifest = Manifest.from_text(labels[cache_image.LABEL])
-        theirs, ours = details.get("Architecture"), load_image.platform_of(self._engine)
+        manifest = Manifest.from_text(image.labels[cache_image.LABEL])
+        theirs, ours = image.architecture, self._engine.version().get("Arch")
         if theirs != ours:
             self.unfit.append(f"{theirs} (this host is {ours})")
             return
-        with idle_container(self._engine, self._store, details["Id"]) as container:
+        with files_of(self._engine, self._store, image.id) as files:
             for part, held in manifest.parts.items():
                 if held and (target := self._target_of(part)):
-                    self._copy(container, cache_image.path_of(part), target)
+                    self._copy(files, cache_image.path_of(part), target)
                     self.kinds += held
 
     def _target_of(self, part: Part) -> Part | None:
@@ -115,10 +112,10 @@ class _Puller:
         self.unfit += misfits([part], self._wanted.machine)
         return None if differences(part, self._wanted.key) else self._adopt(part)
 
-    def _copy(self, container: str, path: str, part: Part) -> None:
-        with folder_stream(self._engine, container, path) as reader:
-            if reader is None:
-                raise Refused(f"lacks {path}")
+    def _copy(self, files: ImageFiles, path: str, part: Part) -> None:
+        if not files.exists(path):
+            raise Refused(f"lacks {path}")
+        with files.archive(path) as reader:
             for member in reader:
                 check_member(member)
                 below = member.path.partition("/")[2]

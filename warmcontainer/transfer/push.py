@@ -8,20 +8,21 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, differences
-from warmcontainer.prepare.setup import Say, Setup
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import cache_access, cache_image, load_image, registry
 from warmcontainer.transfer.layer_writer import Layer, LayerWriter, Place
 from warmcontainer.transfer.manifest import Manifest, can_travel
 from warmcontainer.transfer.read_cache import Outgoing
 
 
-def push(setup: Setup, image: str, repository: str, say: Say) -> None:
+def push(setup: Setup, image: str, repository: str, say: Reporter) -> None:
     for reference in push_each(setup, image, repository, say):
         say(f"pushed {reference}")
 
 
-def push_each(setup: Setup, image: str, target: str, say: Say) -> Iterator[str]:
+def push_each(setup: Setup, image: str, target: str, say: Reporter) -> Iterator[str]:
     """Yields each image's reference once it is in the registry. The main one is the last."""
     repository, chosen_tag = cache_image.parse_reference(target)
     if ":" in chosen_tag:

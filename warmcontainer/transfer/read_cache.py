@@ -24,14 +24,9 @@ Content = Iterable[bytes]
 
 def check_readable(cache: CacheFolder, parts: Iterable[Part]) -> None:
     """Raise PermissionError if another uid has shut us out. A stream cannot be started again."""
-
-    def unread(path: str, error: OSError) -> None:
-        if isinstance(error, PermissionError):
-            raise error
-
     for part in parts if os.geteuid() else ():
         with contextlib.suppress(FileNotFoundError), tree.folder(cache.data_path(part)) as fd:
-            for file in tree.walk(fd, unread):
+            for file in tree.walk(fd, tree.stop_if_shut_out):
                 needed = 0o400 if file.status.st_uid == os.geteuid() else 0o004
                 if not file.status.st_mode & needed:
                     raise PermissionError(file.path)
@@ -50,7 +45,7 @@ class Outgoing:
     def warnings(self) -> Iterator[str]:
         if self._left_out:
             others = f", and {len(self._left_out) - 1} more" if self._left_out[1:] else ""
-            yield f"warning: left out {self._left_out[0]}{others}"
+            yield f"left out {self._left_out[0]}{others}"
 
     def kinds_in(self, part: Part) -> tuple[str, ...]:
         """The kinds of which the part holds any file."""
@@ -109,8 +104,8 @@ class Outgoing:
     def _leftovers(self, fd: int, kind: str) -> set[str]:
         """A build's lock would hang every container that received it."""
         found: set[str] = set()
-        for name, find in leftovers.FINDERS.items():
-            if kind in (name, ""):
+        for name, finder in ((row.name, row.leftovers) for row in kinds.KINDS):
+            if kind in (name, "") and (find := leftovers.FINDERS.get(finder)):
                 prefix = "" if kind else f"{name}/"
                 with contextlib.suppress(OSError), tree.folder(fd, prefix) as kind_fd:
                     since = math.inf if self._repairable else 0

@@ -1,6 +1,7 @@
 """The workload for `--warm-up auto`."""
 
-from warmcontainer.engine.scratch import idle_container
+from warmcontainer.cuda.library_choice import DEFAULT_PATH
+from warmcontainer.engine.image_files import files_of
 from warmcontainer.planner.container import clean_path, covering
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
@@ -10,18 +11,16 @@ from warmcontainer.text.templates import Templates
 from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import profiles
 
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
 
 def built_in(planned: Planned, framework: str = "") -> WarmUp | None:
     """None if the image has no framework, and no Python to load CUDA's libraries with."""
-    profile = profiles.choose(planned.facts.frameworks, framework)[0]
+    profile = profiles.choose(planned.facts.frameworks, framework)
     return profiles.workload(profile, programs_in(planned.setup, planned.facts), Templates().read)
 
 
 def programs_in(setup: Setup, facts: Facts) -> list[str] | None:
     """Which of `profiles.PROGRAMS` the container can start. None where the image cannot tell."""
-    search_path = facts.env.get("PATH", _DEFAULT_PATH)
+    search_path = facts.env.get("PATH", DEFAULT_PATH)
     folders = [clean_path(folder, facts.workdir) for folder in search_path.split(":")]
     # The NVIDIA runtime's own folders are on the PATH of every CUDA image, and hold no interpreter.
     mounted = (covering(f, facts.container.mounts) for f in folders if "nvidia" not in f)
@@ -30,10 +29,7 @@ def programs_in(setup: Setup, facts: Facts) -> list[str] | None:
     key = f"programs-{digest([facts.image.id, folders, profiles.PROGRAMS])}"
     found = setup.store.recall(key)
     if not isinstance(found, list):
-        from warmcontainer.scan.image_files import ImageFiles
-
-        with idle_container(setup.engine, setup.store, facts.image.id) as container:
-            files = ImageFiles(setup.engine, container)
+        with files_of(setup.engine, setup.store, facts.image.id) as files:
             found = [
                 name
                 for name in profiles.PROGRAMS

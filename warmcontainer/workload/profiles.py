@@ -1,6 +1,6 @@
 """What differs between frameworks, one row each. A row's files are in templates/<name>/."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from warmcontainer.cuda.frameworks import TITLES
@@ -13,8 +13,6 @@ _PYTHONS = ("python3", "python")
 
 class Profile(NamedTuple):
     name: str
-    kinds: tuple[str, ...] | None
-    """The caches that a generated file keeps. None for every default one."""
     module: str = ""
     """What the warm-up imports, to tell which of an image's Pythons can run it."""
     workload: str = "warm_up.py"
@@ -26,16 +24,13 @@ class Profile(NamedTuple):
         return TITLES.get(self.name, "CUDA")
 
 
-_PYTORCH_KINDS = ("inductor", "vllm", "triton", "jiterator", "deepgemm")
-_PYTORCH_IMAGE_KINDS = ("torch-extensions", "sglang", "flashinfer")
-
-PLAIN = Profile("cuda", None, "ctypes")
+PLAIN = Profile("cuda", "ctypes")
 PROFILES = (
-    Profile("tensorflow", ("cuda", "tensorflow-xla", "xla-autotune"), "tensorflow"),
-    Profile("mxnet", ("cuda",), "mxnet"),
-    Profile("pytorch", ("cuda", *_PYTORCH_KINDS, *_PYTORCH_IMAGE_KINDS), "torch"),
-    Profile("torch7", ("cuda",), "", "warm_up.lua", ("luajit", "lua"), "-e"),
-    Profile("jax", ("cuda", "jax"), "jax"),
+    Profile("tensorflow", "tensorflow"),
+    Profile("mxnet", "mxnet"),
+    Profile("pytorch", "torch"),
+    Profile("torch7", "", "warm_up.lua", ("luajit", "lua"), "-e"),
+    Profile("jax", "jax"),
     PLAIN,
 )
 NAMES = tuple(profile.name for profile in PROFILES)
@@ -51,12 +46,9 @@ def named(name: str) -> Profile:
     return PROFILES[NAMES.index(wanted)]
 
 
-def choose(frameworks: Iterable[str], name: str = "") -> tuple[Profile, ...]:
-    """The profile that the user named, or else those of an image's frameworks. The first leads."""
-    if name:
-        return (named(name),)
-    found = set(frameworks) & set(TITLES)
-    return tuple(profile for profile in PROFILES if profile.name in found) or (PLAIN,)
+def choose(frameworks: Collection[str], name: str = "") -> Profile:
+    """The profile that the user named, or else that of an image's leading framework."""
+    return named(name) if name else next((p for p in PROFILES if p.name in frameworks), PLAIN)
 
 
 def workload(

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from warmcontainer.engine import docker_cli
 from warmcontainer.planner.keys import digest, machine_key
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare.plan_container import Planned, replan
-from warmcontainer.prepare.setup import Say
+from warmcontainer.prepare.plan_container import Planned
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 
 Runner = Callable[[Planned, WarmUp], int]
@@ -27,41 +27,16 @@ def cli_runner(args: RunArgs) -> Runner:
     return run
 
 
-def with_frameworks(planned: Planned) -> Planned:
-    """Scan the image if that is still to do, so that version-dependent caches are in the plan."""
-    store, image_id = planned.setup.store, planned.facts.image.id
-    wanted = planned.info.local or _is_auto(planned)
-    if wanted and store.recall(f"summary-{image_id}") is None:
-        from warmcontainer.scan.shared_scan import inventory_of
-
-        inventory_of(planned.setup.engine, planned.setup.store, image_id)
-    return replan(planned)
-
-
-def should_scan_first(planned: Planned) -> bool:
-    """Whether `run` must wait for the scan, which on a large image takes a minute.
-
-    Otherwise it happens in the background, and only TensorFlow's XLA caches come a run later.
-    """
-    text = planned.setup.settings.get("warm_up")
-    named = f"{planned.facts.container.image} {text}".lower()
-    return bool(text) and (_is_auto(planned) or "tensorflow" in named)
-
-
-def chosen(planned: Planned, say: Say) -> WarmUp | None:
-    text = planned.setup.settings.get("warm_up")
-    if not _is_auto(planned):
+def chosen(planned: Planned, say: Reporter) -> WarmUp | None:
+    text = planned.setup.settings.warm_up
+    if text.partition(":")[0] != AUTO:
         return parse_warm_up(text) if text else None
     from warmcontainer.workload.built_in import built_in
 
     workload = built_in(planned, text.partition(":")[2])
     if workload is None:
-        say("warning: no built-in warm-up can run in this image; give --warm-up a command")
+        say.warn("no built-in warm-up can run in this image; give --warm-up a command")
     return workload
-
-
-def _is_auto(planned: Planned) -> bool:
-    return bool(planned.setup.settings.get("warm_up").partition(":")[0] == AUTO)
 
 
 def is_done(planned: Planned, warm_up: WarmUp) -> bool:
@@ -74,7 +49,7 @@ def is_done(planned: Planned, warm_up: WarmUp) -> bool:
     )
 
 
-def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Say) -> bool:
+def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Reporter) -> bool:
     """Returns whether the warm-up has succeeded. Those who start together share one attempt."""
     if is_done(planned, warm_up):
         return True
@@ -85,12 +60,12 @@ def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Say) -> boo
         if is_done(planned, warm_up):
             return True
         if isinstance(failed_at, float) and arrived < failed_at <= time.time():
-            say("warning: the warm-up failed in another run just now; it will be tried again")
+            say.warn("the warm-up failed in another run just now; it will be tried again")
             return False
         status = run_now(planned, warm_up, runner)
         if status:
             write_json(f"{record_path}.failed", time.time())
-            say(f"warning: the warm-up exited with status {status}; the next run tries it again")
+            say.warn(f"the warm-up exited with status {status}; the next run tries it again")
         return status == 0
 
 

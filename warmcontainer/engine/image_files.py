@@ -1,0 +1,72 @@
+"""Read an image's files without starting it."""
+
+import base64
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from warmcontainer.binary.tar import Reader, Unreadable, chunks_of
+from warmcontainer.engine.client import Engine
+from warmcontainer.engine.scratch import idle_container
+from warmcontainer.errors import EngineError
+from warmcontainer.planner.container import clean_path
+from warmcontainer.store.root import Store
+from warmcontainer.text.printable import printable
+
+_SILENCE_TIMEOUT_S = 300
+
+
+@contextlib.contextmanager
+def files_of(
+    engine: Engine, store: Store, image_id: str, host_config: Mapping[str, Any] | None = None
+) -> Iterator["ImageFiles"]:
+    with idle_container(engine, store, image_id, host_config) as container:
+        yield ImageFiles(engine, container)
+
+
+class ImageFiles:
+    def __init__(self, engine: Engine, container: str) -> None:
+        self._engine, self._url = engine, f"/containers/{container}"
+        self._found: dict[str, dict[str, Any] | None] = {"/": {}}
+
+    def _status(self, path: str) -> dict[str, Any] | None:
+        """Asks about parents first: one missing parent answers for all the paths below it."""
+        if path not in self._found:
+            self._found[path] = None
+            if self.exists(posixpath.dirname(path)):
+                with self._engine.request("HEAD", f"{self._url}/archive", {"path": path}) as reply:
+                    if reply.status == 200:
+                        described = reply.headers.get("x-docker-container-path-stat", "")
+                        self._found[path] = json.loads(base64.urlsafe_b64decode(described) or "{}")
+        return self._found[path]
+
+    def exists(self, path: str) -> bool:
+        return self._status(path) is not None
+
+    def link_target(self, path: str) -> str:
+        """Empty if `path` is no link. An archive need not show one: an engine may follow it."""
+        target = (self._status(path) or {}).get("linkTarget") or path
+        return "" if (target := clean_path(target, posixpath.dirname(path))) == path else target
+
+    @contextlib.contextmanager
+    def archive(self, path: str = "") -> Iterator[Reader]:
+        """`path` and all below it, named from its last step down. By default the whole image."""
+        url, query = ("archive", {"path": path}) if path else ("export", None)
+        with self._engine.request(
+            "GET", f"{self._url}/{url}", query, None, _SILENCE_TIMEOUT_S
+        ) as reply:
+            try:
+                if reply.status != 200:
+                    raise Unreadable(
+                        f"was refused: {reply.body.read(300).decode(errors='replace')}"
+                    )
+                yield Reader(chunks_of(reply.body))
+            except Unreadable as error:
+                raise EngineError(
+                    printable(
+                        f"the engine could not send {path or 'the image'}: it {error}".strip()
+                    ),
+                    fix="check that it is running and has disk space, then try again",
+                ) from error

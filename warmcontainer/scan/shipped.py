@@ -1,0 +1,62 @@
+"""What an image has at the places of caches, and its accounts."""
+
+import os
+from collections.abc import Mapping
+
+from warmcontainer.binary.tar import FILE, FOLDER
+from warmcontainer.engine.image_files import ImageFiles
+from warmcontainer.planner.facts import DRIVER_ENTRIES, FILES, NOT_A_CACHE
+from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
+from warmcontainer.store import driver_cache
+from warmcontainer.system import tree
+
+_MAX_PASSWD_BYTES = 16 << 20
+
+
+def passwd(files: ImageFiles) -> str:
+    if files.exists("/etc/passwd"):
+        with files.archive("/etc/passwd") as reader:
+            for _ in reader:
+                return reader.read(_MAX_PASSWD_BYTES).decode(errors="replace")
+    return ""
+
+
+def survey(files: ImageFiles, paths: Mapping[str, bool]) -> dict[str, str]:
+    """`Facts.shipped` for the result of `plan.paths_to_probe`."""
+    return {p: _classify(files, p, whole) for p, whole in paths.items() if files.exists(p)}
+
+
+def _classify(files: ImageFiles, path: str, whole: bool) -> str:
+    holds, total_bytes = "", 0
+    with files.archive(path) as reader:
+        for member in reader:
+            below = member.path.partition("/")[2]
+            total_bytes += member.size_bytes
+            if member.kind == FOLDER or below == driver_cache.INDEX:
+                continue
+            if member.kind != FILE or not below or total_bytes > DRIVER_MAX_BYTES:
+                return NOT_A_CACHE
+            is_entry = driver_cache.ENTRY_PATH.fullmatch(below)
+            holds = DRIVER_ENTRIES if is_entry and holds != FILES else FILES
+            if not whole:
+                break
+    return holds
+
+
+def copy_folder(files: ImageFiles, path: str, target_fd: int, workspace: str) -> None:
+    """Add the folder's regular files, with their mtimes, where the target lacks them."""
+    temporary = os.path.join(workspace, "copy")
+    if not files.exists(path):
+        return
+    with files.archive(path) as reader:
+        for member in reader:
+            below = member.path.partition("/")[2]
+            if member.kind == FOLDER:
+                with tree.folder(target_fd, below, create=True):
+                    continue
+            if member.kind == FILE and below and not tree.exists(target_fd, below):
+                with open(temporary, "wb") as file:
+                    file.writelines(reader.content())
+                os.chmod(temporary, 0o777 if member.mode & 0o111 else 0o666)
+                os.utime(temporary, ns=(member.mtime_ns, member.mtime_ns))
+                tree.move_in(temporary, target_fd, below)
