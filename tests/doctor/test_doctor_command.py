@@ -16,8 +16,8 @@ from tests.support.images import REPO, write_files
 from warmcontainer.cli import doctor_request
 from warmcontainer.doctor import examine_host
 from warmcontainer.doctor.diagnosis import GpuTarget
+from warmcontainer.doctor.examine_code import choose_targets
 from warmcontainer.doctor.examine_log import MAX_LOG_BYTES, examine_log
-from warmcontainer.doctor.examine_path import choose_targets
 from warmcontainer.doctor.findings_host import EngineHealth, Host, StoreHealth, host_findings
 from warmcontainer.engine.client import unreachable
 from warmcontainer.engine.endpoint import Endpoint

@@ -23,7 +23,7 @@ _BLOCK = 512
 _HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
 _USTAR = b"ustar\x0000"
 _PAX, _GNU_NAME, _GNU_LINK = b"x", b"L", b"K"
-_MAX_EXTENSION_BYTES = 1 << 20
+_MAX_EXTENSION_BYTES = 1 << 16
 _MAX_EXTENSIONS = 3
 _TIME = re.compile(rb"(-?\d{1,11})(?:\.(\d{1,9})\d*)?")
 

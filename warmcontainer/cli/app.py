@@ -1,4 +1,4 @@
-"""The command tree. Each command imports its use case when it runs, so that help stays quick."""
+"""The command tree. Commands import the SDK, YAML and Jinja only when they run."""
 
 from typing import Annotated
 

@@ -6,7 +6,12 @@ import typer
 
 from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
+from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.errors import UsageError
+from warmcontainer.launch.warm import WarmOptions, warm
+from warmcontainer.prepare.plan_container import plan_for_args
+from warmcontainer.prepare.ready_cache import report
+from warmcontainer.prepare.setup import Setup
 
 
 def bake(
@@ -26,9 +31,6 @@ def bake(
     ] = False,
 ) -> None:
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
-    from warmcontainer.prepare.plan_container import plan_for_args
-    from warmcontainer.prepare.ready_cache import report
-    from warmcontainer.prepare.setup import Setup
     from warmcontainer.transfer import bake as command
 
     if from_store and warm_up:
@@ -40,9 +42,6 @@ def bake(
         planned = plan_for_args(setup, args)
         report(planned, say)
     else:
-        from warmcontainer.cli.progress import precompile_bar
-        from warmcontainer.launch.warm import WarmOptions, warm
-
         result = warm(setup, args, WarmOptions(), say, precompile_bar())
         if result.failures:
             say.warn(f"{len(result.failures)} modules did not compile, and are not baked")

@@ -9,7 +9,11 @@ import typer
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.config.settings import parsed
+from warmcontainer.housekeeping.measure import measure_store
+from warmcontainer.housekeeping.prune import prune as prune_store
+from warmcontainer.housekeeping.prune import remove
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
+from warmcontainer.prepare.setup import Setup, find_cache
 from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
 
 app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
@@ -18,8 +22,6 @@ app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
 @app.command()
 def ls(as_json: AsJson = False) -> None:
     """Show each cache: its size by kind, runs, last use, and whether it still compiles."""
-    from warmcontainer.housekeeping.measure import measure_store
-    from warmcontainer.prepare.setup import Setup
 
     # A cache with neither runs nor entries is only the mount points of a stopped container.
     caches = [cache for cache in measure_store(Setup.load()) if cache.runs or cache.size_bytes]
@@ -78,8 +80,6 @@ def rm(
     names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Images or cache names.")],
 ) -> None:
     """Remove the cache of an image's repository, unless a container is using it."""
-    from warmcontainer.housekeeping.prune import remove
-    from warmcontainer.prepare.setup import Setup, find_cache
 
     for name in names:
         setup = Setup.load(name)
@@ -100,8 +100,6 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Drop caches of replaced drivers, and old ones. Never one that is in use."""
-    from warmcontainer.housekeeping import prune as command
-    from warmcontainer.prepare.setup import Setup
 
     older_than_s = (
         None if older_than is None else parsed("--older-than", older_than, parse_duration)
@@ -109,7 +107,7 @@ def prune(
     max_bytes = None if max_size is None else parsed("--max-size", max_size, parse_size)
     setup = Setup.load(dry=dry_run)
     limit = setup.settings.max_size if max_bytes is None else max_bytes
-    evictions = command.prune(setup, older_than_s, limit, dry_run=dry_run)
+    evictions = prune_store(setup, older_than_s, limit, dry_run=dry_run)
     for eviction in evictions:
         share = "" if len(eviction.parts) == len(eviction.cache.parts) else "part of "
         print(

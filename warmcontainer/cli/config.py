@@ -7,8 +7,10 @@ import typer
 
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
+from warmcontainer.config import config_files
 from warmcontainer.config.settings import SETTINGS
 from warmcontainer.errors import UsageError
+from warmcontainer.store.root import Store
 from warmcontainer.text.units import format_size
 
 app = typer.Typer()
@@ -28,8 +30,6 @@ def show(
     """
     if ctx.invoked_subcommand:
         return
-    from warmcontainer.config import config_files
-    from warmcontainer.store.root import Store
 
     store = Store.locate(read_only=True)
     settings = config_files.load(store, image)
@@ -63,8 +63,6 @@ def trust(
     path: Annotated[str | None, typer.Argument(help="By default the project's file.")] = None,
 ) -> None:
     """Let a project's file, as it is now, set warm-ups, cache names, kinds and registries."""
-    from warmcontainer.config import config_files
-    from warmcontainer.store.root import Store
 
     path = path or config_files.project_file()
     if path is None:

@@ -52,12 +52,12 @@ def dispatch() -> NoReturn:
 def _run(words: list[str], cli_options: list[str]) -> bool:
     """False if the user asked for help instead."""
     from warmcontainer.engine import docker_cli
-    from warmcontainer.launch.run import run
+    from warmcontainer.launch.run import Run
 
     args = docker_cli.parse(words, RUN_OPTIONS)
     if args.is_on("--help"):
         return False
-    run(args, cli_options, line)
+    Run(args, cli_options, line).start()
     return True
 
 

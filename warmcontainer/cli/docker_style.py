@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand
 
 from warmcontainer.config.settings import RUN_HELP, RUN_OPTIONS
+from warmcontainer.engine import docker_cli, env_files
 from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
 WarmName = Annotated[str | None, typer.Option(metavar="NAME", help=RUN_HELP["--warm-name"][1])]
@@ -25,7 +26,6 @@ class DockerStyleCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:
             return super().parse_args(ctx, [word for word in args if word.startswith(OWN_PREFIX)])
-        from warmcontainer.engine import docker_cli, env_files
 
         own = {
             name: not getattr(param, "is_flag", False)

@@ -17,8 +17,16 @@ from warmcontainer.cuda.architectures import parse_architecture
 from warmcontainer.cuda.compatibility import VERDICTS
 from warmcontainer.doctor import report_json, report_text
 from warmcontainer.doctor.diagnosis import diagnose
-from warmcontainer.doctor.examine_path import OnProgress, choose_targets, examine_path
+from warmcontainer.doctor.examine_code import (
+    OnProgress,
+    choose_targets,
+    examine_image,
+    examine_path,
+)
+from warmcontainer.doctor.examine_host import check_host
+from warmcontainer.doctor.examine_log import examine_log
 from warmcontainer.doctor.findings import ERROR, WARNING, Finding
+from warmcontainer.doctor.findings_host import host_findings
 from warmcontainer.doctor.findings_image import image_findings
 from warmcontainer.errors import UsageError
 from warmcontainer.text.printable import printable
@@ -50,11 +58,13 @@ def answer(request: Request) -> int:
     fail_on = {word.lower() for word in _split(request.fail_on)}
     _check(request, fail_on)
     if request.log:
-        result = _log(request.log)
+        log = examine_log(request.log)
+        result = _Answer(report_json.log(request.log, log), report_text.log(log), log.findings)
     elif request.image or request.path:
         result = _code(request)
     else:
-        result = _host()
+        found = host_findings(host := check_host())
+        result = _Answer(report_json.host(host, found), report_text.host(host, found), found)
     if request.as_json:
         print_json(result.document)
     else:
@@ -93,22 +103,6 @@ def _check(request: Request, fail_on: set[str]) -> None:
         )
 
 
-def _log(path: str) -> _Answer:
-    from warmcontainer.doctor.examine_log import examine_log
-
-    report = examine_log(path)
-    return _Answer(report_json.log(path, report), report_text.log(report), report.findings)
-
-
-def _host() -> _Answer:
-    from warmcontainer.doctor.examine_host import check_host
-    from warmcontainer.doctor.findings_host import host_findings
-
-    host = check_host()
-    found = host_findings(host)
-    return _Answer(report_json.host(host, found), report_text.host(host, found), found)
-
-
 def _code(request: Request) -> _Answer:
     try:
         archs = [parse_architecture(text) for text in _split(request.archs)]
@@ -119,8 +113,6 @@ def _code(request: Request) -> _Answer:
     driver = request.driver or ""
     with _progress(request.image or request.path or "") as on_progress:
         if request.image:
-            from warmcontainer.doctor.examine_image import examine_image
-
             subject, targets = examine_image(request.image, archs, driver, on_progress)
         else:
             subject = examine_path(request.path or "", on_progress)

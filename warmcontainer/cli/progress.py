@@ -2,13 +2,10 @@
 
 import sys
 import time
-from typing import TYPE_CHECKING
 
 from warmcontainer.cli.messages import say
-
-if TYPE_CHECKING:
-    from warmcontainer.launch.warm import Watch
-    from warmcontainer.precompile.precompiler import Progress
+from warmcontainer.launch.warm import Watch
+from warmcontainer.precompile.precompiler import Progress
 
 _WIDTH = 30
 _LOG_EVERY_S = 10
@@ -30,10 +27,10 @@ def redraw(text: str) -> bool:
     return sys.stderr.isatty()
 
 
-def precompile_bar() -> "Watch":
+def precompile_bar() -> Watch:
     logged_at = time.monotonic()
 
-    def show(progress: "Progress") -> None:
+    def show(progress: Progress) -> None:
         nonlocal logged_at
         is_done = progress.done_modules == progress.total_modules
         text = f"[{bar(progress.done_share)}] {progress}"

@@ -7,13 +7,12 @@ import typer
 from warmcontainer.cli.docker_style import run_args
 from warmcontainer.cli.messages import line
 from warmcontainer.config.settings import RUN_HELP
+from warmcontainer.launch.run import Run
 
 
 def run(ctx: typer.Context, **_options: object) -> None:
     """Run a container exactly as `docker run` does, with its compile caches kept warm."""
-    from warmcontainer.launch import run as command
-
-    command.run(run_args(ctx), (), line)
+    Run(run_args(ctx), (), line).start()
 
 
 # Typer reads a command's options from its signature.

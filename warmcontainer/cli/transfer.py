@@ -1,15 +1,13 @@
 """`cache export`, `import`, `push` and `pull`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from warmcontainer.cli.docker_style import WarmName
 from warmcontainer.cli.messages import say
 from warmcontainer.planner.run_args import Flag
-
-if TYPE_CHECKING:
-    from warmcontainer.prepare.setup import Setup
+from warmcontainer.prepare.setup import Setup
 
 ImageName = Annotated[str, typer.Argument(metavar="IMAGE", help="The image whose cache it is.")]
 
@@ -64,8 +62,7 @@ def pull(
     say(pull_images.pull(setup, Wanted.here(setup, image), repository))
 
 
-def _setup(image: str, name: str | None = None) -> "Setup":
-    from warmcontainer.prepare.setup import Setup
+def _setup(image: str, name: str | None = None) -> Setup:
 
     return Setup.load(image, () if name is None else [Flag("--warm-name", name)])
 

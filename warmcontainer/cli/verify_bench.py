@@ -8,6 +8,10 @@ from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import bar
 from warmcontainer.cli.tables import AsJson, print_json
+from warmcontainer.launch.bench import bench as time_starts
+from warmcontainer.launch.verify import MISS, WARM, WORKLOAD_FAILED
+from warmcontainer.launch.verify import verify as prove
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.printable import printable
 
 
@@ -16,23 +20,21 @@ def verify(ctx: typer.Context, warm_name: WarmName = None, as_json: AsJson = Fal
 
     Exits with 0 if it is warm, 1 for a miss, and 3 if the workload fails whatever the cache.
     """
-    from warmcontainer.launch import verify as command
-    from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
-    result = command.verify(Setup.load(args.image, args.own), args, say)
+    result = prove(Setup.load(args.image, args.own), args, say)
     if as_json:
         misses = [miss._asdict() for miss in result.misses]
         print_json({"verdict": result.verdict, "status": result.status, "misses": misses})
-    elif result.verdict == command.WARM:
+    elif result.verdict == WARM:
         held = f"entries in {', '.join(result.filled)}" if result.filled else "no entries to use"
         print(f"warm: the workload compiled nothing ({held})")
-    elif result.verdict == command.WORKLOAD_FAILED:
+    elif result.verdict == WORKLOAD_FAILED:
         print(f"the workload fails anyway (status {result.status}), whatever the cache holds")
     else:
         for kind, reason in result.misses:
             print(printable(f"miss: the {kind} cache: {reason}"))
-    raise typer.Exit({command.WARM: 0, command.MISS: 1, command.WORKLOAD_FAILED: 3}[result.verdict])
+    raise typer.Exit({WARM: 0, MISS: 1, WORKLOAD_FAILED: 3}[result.verdict])
 
 
 def bench(
@@ -44,11 +46,9 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time plain `docker run`, a first start and a warm start. Your own cache is not touched."""
-    from warmcontainer.launch import bench as command
-    from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
-    timings = command.bench(Setup.load(args.image, args.own), args, repeat, say)
+    timings = time_starts(Setup.load(args.image, args.own), args, repeat, say)
     if as_json:
         print_json(
             {

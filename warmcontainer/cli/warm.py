@@ -1,6 +1,6 @@
 """`warm`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -9,10 +9,10 @@ from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.cli.tables import AsJson, print_json
 from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.launch.warm import WarmOptions, recent
+from warmcontainer.launch.warm import warm as warm_image
 from warmcontainer.planner.run_args import Flag, RunArgs
-
-if TYPE_CHECKING:
-    from warmcontainer.launch.warm import WarmOptions
+from warmcontainer.prepare.setup import Setup
 
 
 def warm(
@@ -38,8 +38,6 @@ def warm(
     as_json: AsJson = False,
 ) -> None:
     """Fill an image's cache ahead of time: compile on every core, then run COMMAND if given."""
-    from warmcontainer.launch.warm import WarmOptions, recent
-    from warmcontainer.prepare.setup import Setup
 
     args = run_args(ctx)
     if jobs:
@@ -69,12 +67,10 @@ def warm(
         raise typer.Exit(1)
 
 
-def _warm_one(args: RunArgs, options: "WarmOptions", repository: str | None) -> dict[str, Any]:
-    from warmcontainer.launch import warm as command
-    from warmcontainer.prepare.setup import Setup
+def _warm_one(args: RunArgs, options: WarmOptions, repository: str | None) -> dict[str, Any]:
 
     setup = Setup.load(args.image, args.own)
-    result = command.warm(setup, args, options, say, precompile_bar())
+    result = warm_image(setup, args, options, say, precompile_bar())
     for library, offset, reason in result.failures:
         say.warn(f"the module at {offset:#x} of {library} failed: {reason}")
     did = []

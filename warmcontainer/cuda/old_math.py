@@ -27,19 +27,15 @@ def found_in(path: str, file: Region, modules: Sequence[Module]) -> str:
     return f"the cuDNN in {path}" if is_cudnn else ""
 
 
-def fix(libraries: str, frameworks: Mapping[str, str]) -> str:
-    helps = "tensorflow" in frameworks and "the cuBLAS" not in libraries
-    opt_in = "; WARMCONTAINER_ENABLE=tensorflow-no-autotune helps some models, so check yours"
-    return f"use an image with CUDA 11 and cuDNN 8 or later{opt_in * helps}"
-
-
 def warnings(
     libraries: str, gpus: Mapping[int, str], frameworks: Mapping[str, str]
 ) -> Iterator[str]:
     """`libraries` is `Inventory.old_math`, and `gpus` gives names by architecture."""
     gpu = next((name for arch, name in gpus.items() if arch >= FIRST_AFFECTED_ARCH), "")
+    opt_in = "; WARMCONTAINER_ENABLE=tensorflow-no-autotune helps some models, so check yours"
+    helps = "tensorflow" in frameworks and "the cuBLAS" not in libraries
     if libraries and gpu:
         yield (
             f"{libraries} can give wrong numbers on the newer {gpu}, with or without a "
-            f"cache; {fix(libraries, frameworks)}"
+            f"cache; use an image with CUDA 11 and cuDNN 8 or later{opt_in * helps}"
         )

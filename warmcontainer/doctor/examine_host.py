@@ -7,13 +7,13 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from warmcontainer.config import config_files
 from warmcontainer.doctor.findings_host import OK, EngineHealth, Host, StoreHealth
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.gpu import detect
 from warmcontainer.precompile import split_compile
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import mounts
 from warmcontainer.store.root import Store
 from warmcontainer.system import processes
@@ -39,7 +39,9 @@ def check_host() -> Host:
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
     try:
-        place = endpoint.locate(_engine_setting())
+        place = Setup.load(dry=True).engine.endpoint
+    except StoreError:  # The store's own check reports this.
+        place = endpoint.locate()
     except EngineError as error:
         return EngineHealth("", "failing", error=error), {}
     is_local = bool(place.socket_path)
@@ -49,13 +51,6 @@ def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
         state = engine_state(error, has_cli=bool(place.cli))
         return EngineHealth(place.url, state, is_local=is_local, error=error), {}
     return EngineHealth(place.url, OK, details.get("ServerVersion") or "", is_local), details
-
-
-def _engine_setting() -> str:
-    try:
-        return str(config_files.load(Store.locate(read_only=True)).engine)
-    except StoreError:
-        return "auto"  # The store's own check reports this.
 
 
 def engine_state(error: EngineError, *, has_cli: bool) -> str:

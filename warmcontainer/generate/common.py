@@ -114,20 +114,14 @@ def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
         return None, error.problem
 
 
-def check_output(path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:
-    if path in (None, "-") or not os.path.lexists(path):
-        return
-    if os.path.exists(path) and any(p != "-" and os.path.samefile(p, path) for p in inputs):
-        raise UsageError(
-            f"{path} is one of your own files, and is never changed", fix="give -o another name"
-        )
-    if not force:
-        raise InputError(f"{path} exists already", fix="add --force to replace it")
-
-
 def write_output(text: str, path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:
     """Always UTF-8, whatever the terminal's encoding is, because the readers of these files are."""
-    check_output(path, force, inputs)
+    if path and path != "-" and os.path.lexists(path):
+        if os.path.exists(path) and any(p != "-" and os.path.samefile(p, path) for p in inputs):
+            problem = f"{path} is one of your own files, and is never changed"
+            raise UsageError(problem, fix="give -o another name")
+        if not force:
+            raise InputError(f"{path} exists already", fix="add --force to replace it")
     if path is None or path == "-":
         sys.stdout.buffer.write(text.encode())
         sys.stdout.buffer.flush()

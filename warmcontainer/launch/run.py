@@ -23,18 +23,11 @@ from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.warm_up import cli_runner
 
 
-def run(args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]) -> None:
-    """Returns only from a dry run.
-
-    `cli_options` are Docker's own, from before `run`. `render` gives a message's line on stderr.
-    """
-    _Run(args, cli_options, render).start()
-
-
-class _Run:
+class Run:
     def __init__(
         self, args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]
     ) -> None:
+        """`cli_options` are Docker's own, from before `run`. `render` gives a message's line."""
         self.args = self.typed = args
         self.cli_options = cli_options
         self._render, self._said = render, b""
@@ -51,6 +44,7 @@ class _Run:
             os.write(2, self._render(text))
 
     def start(self) -> None:
+        """Returns only from a dry run."""
         self._refuse_what_the_sdk_cannot_do()
         with contextlib.ExitStack() as held:
             try:

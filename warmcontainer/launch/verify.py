@@ -145,5 +145,4 @@ def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
                         found.add((slot.kind.name, file.path, file.status.st_size, mtime))
         return found
 
-    store, engine, _ = planned.setup
-    return reclaiming(engine, store, planned.cache.path, take)
+    return reclaiming(planned.setup.engine, planned.setup.store, planned.cache.path, take)

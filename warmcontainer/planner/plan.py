@@ -127,9 +127,10 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
     slots: dict[str, Slot] = {}
     environment: dict[str, str] = {}
     warnings, left_out = list(driver_warnings(facts.env)) if CUDA in wishes.kinds else [], []
+    may_be_rebuilt = purpose.use == FILE and not purpose.pinned
     for kind in wishes.kinds:
         choice = _refuse(kind, facts, wishes, purpose) or _choose(kind, facts, bool(wishes.name))
-        if choice.slot and choice.slot.part.scope == kinds.IMAGE and _may_be_rebuilt(purpose):
+        if choice.slot and choice.slot.part.scope == kinds.IMAGE and may_be_rebuilt:
             choice = _Choice(reason=_BY_DIGEST, matters=True)
         if choice.slot:
             slots.setdefault(choice.slot.path, choice.slot)
@@ -146,10 +147,6 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
     name = wishes.name or split_reference(facts.container.image, facts.image)[0]
     strict = NO_JIT if wishes.strict else {}
     return CachePlan(name, (*slots.values(),), environment, (*warnings,), (*left_out,), strict)
-
-
-def _may_be_rebuilt(purpose: Purpose) -> bool:
-    return purpose.use == FILE and not purpose.pinned
 
 
 def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> _Choice | None:

@@ -15,14 +15,8 @@ from warmcontainer.prepare.plan_container import Planned, plan_container, requir
 from warmcontainer.prepare.ready_cache import Prepared, local_warmth
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.transfer import (
-    bake_label,
-    base_image_paths,
-    cache_access,
-    cache_image,
-    load_image,
-)
-from warmcontainer.transfer.layer_writer import Layer, LayerWriter
+from warmcontainer.transfer import bake_label, cache_access, cache_image, load_image
+from warmcontainer.transfer.layer_writer import Layer, LayerWriter, place_in
 from warmcontainer.transfer.read_cache import Outgoing
 
 
@@ -113,7 +107,7 @@ def _layer(
     """The layer, and the slots for which it has more than the base."""
     store, engine, _ = planned.setup
     with files_of(engine, store, planned.facts.image.id) as below:
-        places = [base_image_paths.survey(below, slot.path) for slot in slots]
+        places = [place_in(below, slot.path) for slot in slots]
     with open(os.path.join(workspace, "layer.tar"), "wb") as file:
         writer, grown = LayerWriter(file), []
         for slot, place in zip(slots, places, strict=True):

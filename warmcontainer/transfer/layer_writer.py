@@ -6,14 +6,17 @@ from collections.abc import Iterable, Mapping
 from typing import BinaryIO, NamedTuple
 
 from warmcontainer.binary import tar
-from warmcontainer.binary.tar import FOLDER, NS, Member
+from warmcontainer.binary.tar import FILE, FOLDER, NS, Member
+from warmcontainer.engine.image_files import ImageFiles
+from warmcontainer.errors import InputError
 from warmcontainer.planner import kinds
-from warmcontainer.planner.container import is_within
+from warmcontainer.planner.container import clean_path, is_within
 from warmcontainer.store import driver_cache
 from warmcontainer.transfer.read_cache import Content
 
 # In a layer, such a name deletes a file of the layers below.
 _WHITEOUT = ".wh."
+_MAX_LINKS = 40
 
 
 class Layer(NamedTuple):
@@ -108,3 +111,28 @@ def _is_there(member: Member, below: Member | None, is_driver: bool) -> bool:
         and below.size_bytes == member.size_bytes
         and (is_driver or below.mtime_ns // NS == member.mtime_ns // NS)
     )
+
+
+def place_in(files: ImageFiles, path: str) -> Place:
+    """Links are resolved, because a layer would put a folder in their place."""
+    real, steps, links = "/", path.split("/"), 0
+    folders: dict[str, Member] = {}
+    while steps:
+        step = clean_path(steps.pop(0), real)
+        if step == "/" or step in folders:
+            real = step
+        elif not files.exists(step):
+            return Place(clean_path(posixpath.join(step, *steps)), folders)
+        elif links < _MAX_LINKS and (target := files.link_target(step)):
+            real, steps, links = "/", [*target.split("/"), *steps], links + 1
+        else:
+            with files.archive(step) as reader:
+                member = next(iter(reader), Member(step))
+            if member.kind != FOLDER:
+                raise InputError(
+                    f"the cache belongs at {path}, but {step} is not a folder in the image",
+                    fix="remove it from the image, or point the cache's variable elsewhere",
+                )
+            real, folders[step] = step, member._replace(mode=member.mode & 0o7777)
+    with files.archive(real) as reader:
+        return Place(real, folders, {m.path.partition("/")[2]: m for m in reader if m.kind == FILE})
