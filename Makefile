@@ -6,7 +6,7 @@ PYTEST = $(BIN)/python -m pytest
 # The engine tests mostly wait, so one worker more than there are cores pays.
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
-.PHONY: test demo lint setup tools test-faults test-libraries test-frameworks test-kubernetes \
+.PHONY: test demo lint setup tools test-faults test-parity test-libraries test-frameworks test-kubernetes \
 	test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
@@ -38,11 +38,15 @@ tools:
 test-faults: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py
 
+test-parity: setup tools
+	PARITY_CASES=500 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
+
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py
 
 test-frameworks: setup tools
-	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py
+	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py \
+		tests/real/test_stale_code.py
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl

@@ -22,6 +22,7 @@ x-warm: &warm
     - warm-driver-d3119ea9:/var/cache/warmcontainer/cuda:nocopy
     - warm-cpu-d89cecc6:/var/cache/warmcontainer/cpu:nocopy
     - warm-tag-83b2ed9b:/var/cache/warmcontainer/tag:nocopy
+    - {type: tmpfs, target: "/var/cache/warmcontainer/cpu/inductor/aotautograd", tmpfs: {mode: 1023}}
 
 services:
   app:

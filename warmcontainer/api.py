@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from warmcontainer.engine import endpoint, sdk, sdk_arguments
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError
 from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.planner.records import Purpose
 from warmcontainer.planner.run_args import Flag
 from warmcontainer.prepare.plan_container import Planned, plan_container
 from warmcontainer.prepare.setup import Setup
@@ -152,7 +154,9 @@ def _ready(
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
     container = sdk_arguments.container_from(_reference(image), command, kwargs)
-    planned = plan_container(setup, container, found, scans=False)
+    planned = plan_container(
+        setup, container, found, Purpose(nonce=os.urandom(8).hex()), scans=False
+    )
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
     return _public(ready.planned)

@@ -90,10 +90,11 @@ def test_variables_exported_on_the_host_do_not_matter(wc, image):
 @pytest.mark.parametrize("variable", [CUDA, TRITON])
 def test_the_images_own_path_is_kept_warm_without_hiding_what_it_ships(wc, make_image, variable):
     image = make_image(f"ENV {variable}=/opt/mine", files={"opt/mine/a/b/c0": "shipped\n"})
-    wc(*RUN, "-u", "1234", image, *write(variable))
-    script = f"echo ${variable}; cat /opt/mine/entry /opt/mine/a/b/c0"
-    shown = wc(*RUN, "-u", "1234", image, "sh", "-c", script).stdout
-    assert shown.split() == ["/opt/mine", "compiled", "shipped"]
+    asked = {"WARMCONTAINER_ENABLE": "triton"}
+    wc(*RUN, "-u", "1234", image, *write(variable), env=asked)
+    script = f"cat ${variable}/entry ${variable}/a/b/c0 /opt/mine/a/b/c0"
+    shown = wc(*RUN, "-u", "1234", image, "sh", "-c", script, env=asked).stdout
+    assert shown.split() == ["compiled", "shipped", "shipped"]
 
 
 def test_a_cache_that_the_image_ships_at_its_default_place_stays_in_use(wc, make_image):

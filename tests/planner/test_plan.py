@@ -4,16 +4,19 @@ from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import FILES, Facts, Gpu, Image, Machine
 from warmcontainer.planner.keys import folder_name, split_reference
-from warmcontainer.planner.plan import Purpose, Wishes, make_plan
+from warmcontainer.planner.plan import make_plan
+from warmcontainer.planner.records import Purpose, Wishes
 
 H100 = Machine("580.1", (Gpu("H100", 90),), "Xeon")
 
 
-def plan(env=None, mounts=(), image_env=None, wanted=None, machine=H100, **facts):
+def plan(env=None, mounts=(), image_env=None, wanted=None, machine=H100, enabled=(), **facts):
     container = Container("app:1", env=env or {}, mounts=tuple(mounts))
     image = Image("sha256:abc", env=image_env or {}, workdir="/app/src")
     return make_plan(
-        Facts(container, image, machine, **facts), Wishes(wanted or kinds.select()), Purpose()
+        Facts(container, image, machine, **facts),
+        Wishes(wanted or kinds.select(), "", enabled),
+        Purpose(),
     )
 
 
@@ -25,7 +28,7 @@ def test_format_1_folder_names_and_container_paths_never_change():
     assert folder_name("ghcr.io/Team/app") == "ghcr-io-team-app-35ea1577692fe3e0"
     assert {target: part.folder_name for target, part in plan().mounts.items()} == {
         "/var/cache/warmcontainer/cuda": "driver-dfe44ce2688898f6",
-        "/var/cache/warmcontainer/cpu": "cpu-31265b023052eb18",
+        "/var/cache/warmcontainer/cpu": "cpu-8e1763d82e87c5e7",
         "/var/cache/warmcontainer/tag": "tag-cd7863361a5f9644",
         "/var/cache/warmcontainer/image": "image-e233fb8519c6f06a",
     }
@@ -39,8 +42,10 @@ def test_variables_that_would_move_tokens_are_never_set():
 
 
 @pytest.mark.parametrize("source", ["env", "image_env"])
-def test_the_users_path_wins_and_is_mounted(source):
-    made = plan(**{source: {"CUDA_CACHE_PATH": "../nv/", "TRITON_CACHE_AUTOTUNING": "0"}})
+def test_the_users_path_is_mounted_only_on_their_word(source):
+    given = {source: {"CUDA_CACHE_PATH": "../nv/", "TRITON_CACHE_AUTOTUNING": "0"}}
+    assert slot(plan(**given), "cuda") == slot(plan(), "cuda")
+    made = plan(**given, enabled=["cuda"])
     assert not {"CUDA_CACHE_PATH", "TRITON_CACHE_AUTOTUNING"} & set(made.environment)
     assert made.mounts["/app/nv"] == slot(plan(), "cuda").part
     assert made.warnings == ()
@@ -76,7 +81,7 @@ def test_the_users_own_mount_is_neither_covered_nor_bypassed():
     ],
 )
 def test_a_setting_that_defeats_the_cache_gets_one_warning(env, mounts, said):
-    made = plan(env, mounts)
+    made = plan(env, mounts, enabled=["numba"])
     (warning,) = made.warnings
     assert said in warning
     assert not set(env) & set(made.environment)
@@ -84,21 +89,11 @@ def test_a_setting_that_defeats_the_cache_gets_one_warning(env, mounts, said):
 
 
 def test_a_copy_of_the_images_files_is_kept_for_that_image_alone():
-    made = plan({"TRITON_CACHE_DIR": "/opt/t"}, shipped={"/opt/t": FILES})
+    made = plan({"TRITON_CACHE_DIR": "/opt/t"}, shipped={"/opt/t": FILES}, enabled=["triton"])
     assert (slot(made, "triton").part.field("image"), slot(made, "triton").seed) == (
         "abc",
         "/opt/t",
     )
-
-
-@pytest.mark.parametrize("kind", ["inductor", "vllm"])
-def test_a_rebuild_does_not_get_the_last_builds_gradients(kind):
-    facts = Facts(Container("app:1"), Image("sha256:abc"), H100)
-    rebuilt = facts._replace(image=Image("sha256:def"))
-    before, after = (
-        slot(make_plan(f, Wishes(kinds.select()), Purpose()), kind) for f in (facts, rebuilt)
-    )
-    assert before.part != after.part
 
 
 def test_native_cpu_code_stays_with_its_cpu_model():

@@ -108,6 +108,35 @@ def jax_image():
     return python_image("jax", "jax")
 
 
+def compiler_image():
+    """Real libraries that compile on the CPU, with this host's C++ compiler."""
+    packages = ("torch==2.13.0", "numpy", "numba", "warp-lang", "ninja", "setuptools", "sympy")
+    base = python_image("stale", *packages)
+    tag = f"{base}-compiler"
+    with one_at_a_time(tag):
+        if not docker("images", "-q", tag):
+            with tempfile.TemporaryDirectory() as root:
+                _add_compiler(Path(root))
+                container = docker("create", base, "true")
+                docker("cp", f"{root}/.", f"{container}:/")
+                path = "--change=ENV PATH=/usr/bin:/bin:/site-packages/bin"
+                docker("commit", path, container, tag)
+                docker("rm", container)
+    return tag
+
+
+def _add_compiler(root):
+    machine = subprocess.check_output(["g++", "-dumpmachine"], text=True).strip()
+    for folder in ("/usr/include", "/usr/lib/gcc", sysconfig.get_path("include")):
+        subprocess.run(["cp", "-rL", "--parents", folder, root], capture_output=True)
+    programs = [Path("/usr/bin", name) for name in ("g++", "c++", "gcc", "as", "ld", "openssl")]
+    patterns = ("*crt*.o", "libc.*", "libc_*.a", "libm.*", "libm-*", "libmvec.*", "libgcc_s.*")
+    linked = [path for pattern in patterns for path in Path("/usr/lib", machine).glob(pattern)]
+    write_files(root, {str(path): path for path in programs + linked})
+    write_files(root, {str(path).removeprefix("/usr"): path for path in linked})
+    add_shared_libraries(root, *programs, *root.glob("usr/lib/gcc/*/*/cc1plus"))
+
+
 def _add_python(root, requirements):
     python = Path(sys.executable).resolve()
     library = Path(sysconfig.get_path("stdlib"))

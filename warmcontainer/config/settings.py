@@ -125,7 +125,7 @@ class Settings:
         for layer in reversed(self.layers):
             for name, row in layer.values.get("kinds", {}).items():
                 scope = kinds.TAG if row.get("self_keyed") else kinds.IMAGE
-                custom[name] = Kind(name, row["variable"], scope)
+                custom[name] = Kind(name, row["variable"], scope, is_users_own=True)
         known = [*(kind.name for kind in kinds.KINDS), *custom]
         for key in ("enable", "disable"):
             names, source = self.with_source(key)

@@ -11,8 +11,8 @@ from warmcontainer.doctor import findings, findings_bake
 from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
 from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding, counted
 from warmcontainer.doctor.native_releases import first_cudnn, lasting_fix
+from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
-from warmcontainer.planner.plan import driver_cache_defeat
 from warmcontainer.text.units import format_duration, format_size, version_tuple
 
 _DRIVER_DEFAULT_LIMIT_BYTES = 1 << 30

@@ -22,7 +22,8 @@ class Users(NamedTuple):
     """Host paths and volume names."""
 
     running: frozenset[str]
-    stopped: frozenset[str]
+    stopped: frozenset[str] | None
+    """None if the engine does not answer, so that any part may belong to a stopped container."""
 
     def are_running_on(self, cache: CacheFolder) -> bool:
         volumes = f"warmcontainer-{cache.folder_name}-"
@@ -41,18 +42,18 @@ def of_engine(engine: Engine) -> Users:
 
 def find(engine: Engine, store: Store) -> Users:
     """The kernel also knows other engines' containers, and those that outlive their engine."""
-    users = Users(frozenset(), frozenset())
+    users = Users(frozenset(), None)
     with contextlib.suppress(EngineError):
         users = of_engine(engine)
     return users._replace(running=users.running | mounts.mounted_below(store.caches_path))
 
 
-def is_held(cache: CacheFolder) -> bool:
-    """Whether a command is working on the cache, or about to start a container on it."""
-    with contextlib.suppress(OSError):
-        if os.path.exists(cache.lock_path):
-            with locks.holding(cache.lock_path, wait=False) as free:
-                return not free
+def is_held(*lock_paths: str) -> bool:
+    """Whether a command is working on a cache or part, or about to start a container on it."""
+    for path in filter(os.path.exists, lock_paths):
+        with contextlib.suppress(OSError), locks.holding(path, wait=False) as free:
+            if not free:
+                return True
     return False
 
 

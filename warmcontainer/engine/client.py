@@ -44,6 +44,7 @@ class EngineInfo(NamedTuple):
     default_runtime: str = ""
     rootless: bool = False
     selinux: bool = False
+    exports_outlive_containers: bool = False
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
@@ -181,6 +182,12 @@ class Engine:
         is_image = isinstance(details, dict) and "Id" in details
         return Image.from_inspect(details) if is_image else None
 
+    def history(self, image_id: str) -> list[str]:
+        """What made each step of an image, the latest first."""
+        return [
+            str(row["CreatedBy"]) for row in self.call("GET", f"/images/{image_id}/history") or ()
+        ]
+
     def tag_image(self, image_id: str, repository: str, tag: str) -> None:
         self.call("POST", f"/images/{image_id}/tag", {"repo": repository, "tag": tag})
 
@@ -219,6 +226,7 @@ class Engine:
             default_runtime=details.get("DefaultRuntime") or "",
             rootless="name=rootless" in security,
             selinux="name=selinux" in security,
+            exports_outlive_containers=details.get("Driver") in ("overlay2", "overlayfs"),
         )
         memo = {"identity": identity, "time": time.time(), "info": list(info)}
         store.remember(f"engine-{self.endpoint.url}", memo)

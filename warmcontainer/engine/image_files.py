@@ -16,6 +16,7 @@ from warmcontainer.store.root import Store
 from warmcontainer.text.printable import printable
 
 _SILENCE_TIMEOUT_S = 300
+_MAX_LINKS, _IS_FOLDER = 40, 1 << 31
 
 
 @contextlib.contextmanager
@@ -49,6 +50,25 @@ class ImageFiles:
         """Empty if `path` is no link. An archive need not show one: an engine may follow it."""
         target = (self._status(path) or {}).get("linkTarget") or path
         return "" if (target := clean_path(target, posixpath.dirname(path))) == path else target
+
+    def real_path(self, path: str) -> str:
+        """With its links followed. Empty if it lies below a file."""
+        real, steps, links = "/", path.split("/"), 0
+        while steps:
+            step = clean_path(steps.pop(0), real)
+            if not self.exists(step):
+                return clean_path(posixpath.join(step, *steps))
+            if links < _MAX_LINKS and (target := self.link_target(step)):
+                real, steps, links = "/", [*target.split("/"), *steps], links + 1
+            elif steps and not (self._status(step) or {}).get("mode", _IS_FOLDER) & _IS_FOLDER:
+                return ""
+            else:
+                real = step
+        return real
+
+    def let_go(self) -> None:
+        """Remove the container, which keeps `docker rmi` off its image. An open export goes on."""
+        self._engine.remove_container(self._url.rpartition("/")[2])
 
     @contextlib.contextmanager
     def archive(self, path: str = "") -> Iterator[Reader]:

@@ -134,6 +134,7 @@ def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Co
         asks_for_gpu=bool(arguments.get("device_requests"))
         or any(containers.is_gpu_device(str(device)) for device in arguments.get("devices") or ()),
         volumes_from=tuple(arguments.get("volumes_from") or ()),
+        interactive=bool(arguments.get("stdin_open")),
     )
 
 

@@ -8,7 +8,7 @@ from warmcontainer.engine.client import Engine
 from warmcontainer.engine.scratch import idle_container
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import volume_name
-from warmcontainer.planner.plan import CachePlan, Slot
+from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import read_json, write_json

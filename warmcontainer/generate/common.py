@@ -11,7 +11,7 @@ from warmcontainer.generate import deployment
 from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.facts import Image
-from warmcontainer.planner.plan import FILE, Purpose
+from warmcontainer.planner.records import FILE, Purpose
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.root import write_atomically

@@ -155,7 +155,11 @@ def _service(
     return {
         "name": name,
         "environment": {k: for_compose(v) for k, v in target.deployment.plan.environment.items()},
-        "mounts": [_mount(v.name, spell(v.target), ":" in v.target) for v in volumes],
+        "mounts": [_mount(v.name, spell(v.target), ":" in v.target) for v in volumes]
+        + [
+            f"{{type: tmpfs, target: {yaml_line(spell(path))}, tmpfs: {{mode: {0o1777}}}}}"
+            for path in target.deployment.plan.throwaway
+        ],
         "volumes": [v.name for v in volumes] + [s["name"] for s in steps if s["name"] == tools],
         "steps": steps,
         "waits_for": [step["name"] for step in steps[-1:]],

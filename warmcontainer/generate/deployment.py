@@ -6,7 +6,7 @@ from typing import NamedTuple
 from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.plan import CachePlan, Slot
+from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.transfer import cache_image
 from warmcontainer.workload.profiles import SHELL, Profile
 

@@ -155,6 +155,7 @@ def _additions(
         environment={k: for_kubernetes(v) for k, v in planned.plan.environment.items()},
         volume=prefix,
         mounts=planned.volumes,
+        throwaway=planned.plan.throwaway,
         node_folder=f"{NODE_FOLDER}/{folder_name(planned.plan.name)}",
         needs_tools=any(step.needs_tools for step in steps),
         restricted=restricted,

@@ -69,14 +69,17 @@ class Meter:
                 shut_out.append(error)
             if part and part.field("engine"):
                 sizes = {part.kind or part.scope: self._volume_size(cache, part)}
-            parts.append(PartUsage(folder, part, _last_used(path), sizes))
+            in_use = os.path.join(path, "data") in self._users.running or cache_users.is_held(
+                os.path.join(path, "lock"), cache.all_parts_lock_path
+            )
+            parts.append(PartUsage(folder, part, _last_used(path), sizes, in_use))
         return CacheUsage(
             cache.name,
             cache.folder_name,
             tuple(parts),
             cache.count(RUNS),
             () if any(p.part and p.part.field("engine") for p in parts) else tuple(compiled),
-            in_use=self._users.are_running_on(cache) or cache_users.is_held(cache),
+            in_use=self._users.are_running_on(cache) or cache_users.is_held(cache.lock_path),
             complete=not any(isinstance(error, PermissionError) for error in shut_out),
         )
 

@@ -45,23 +45,25 @@ def remove(setup: Setup, cache: CacheFolder, folders: Collection[str] | None = N
 def _take_away(
     setup: Setup, cache: CacheFolder, folders: Collection[str] | None, trash: str
 ) -> None:
-    with cache_users.exclusively(setup.engine, cache) as users:
+    with cache_users.exclusively(setup.engine, cache) as idle, contextlib.ExitStack() as held:
+        parts = cache.parts()
+        doomed = {name: part for name, part in parts.items() if folders is None or name in folders}
+        is_whole = len(doomed) == len(parts)
+        users = idle or (None if is_whole else _users_if_free(setup, cache, doomed, held))
         if users is None:
             raise InUse(
                 f"the cache {cache.name} is in use by a container or another command",
                 fix="stop that container (see `docker ps`), then try again",
             )
-        parts = cache.parts()
-        doomed = {name: part for name, part in parts.items() if folders is None or name in folders}
         for part in filter(None, doomed.values()):
             if part.field("engine"):
                 _remove_volume(setup, volume_name(cache.name, part), str(part.field("engine")))
         kept_for_restart = {
             part: _subfolders(cache.data_path(part))
             for part in filter(None, doomed.values())
-            if cache.data_path(part) in users.stopped
+            if users.stopped is None or cache.data_path(part) in users.stopped
         }
-        names = os.listdir(cache.path) if len(doomed) == len(parts) else list(doomed)
+        names = os.listdir(cache.path) if is_whole else list(doomed)
         try:
             os.makedirs(trash, 0o700, exist_ok=True)
         except OSError:  # The disk is too full even for a folder, so delete in place.
@@ -78,9 +80,22 @@ def _take_away(
             os.rename(cache.path, os.path.join(trash, "cache"))
 
 
+def _users_if_free(
+    setup: Setup, cache: CacheFolder, folders: Collection[str], held: contextlib.ExitStack
+) -> cache_users.Users | None:
+    """Keep everyone off these parts of a cache that is in use. None if one of them is in use."""
+    paths = [os.path.join(cache.path, folder) for folder in folders]
+    for lock in (cache.all_parts_lock_path, *(f"{path}/lock" for path in paths)):
+        if not held.enter_context(locks.holding(lock, wait=False)):
+            return None
+    users = cache_users.find(setup.engine, setup.store)
+    return None if users.running & {f"{path}/data" for path in paths} else users
+
+
 def _subfolders(path: str) -> list[str]:
-    with os.scandir(path) as entries:
+    with contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
         return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)][:100]
+    return []
 
 
 def _remove_volume(setup: Setup, name: str, engine_url: str) -> None:
@@ -132,8 +147,13 @@ def tidy() -> None:
             caches = measure_store(setup)
             took_s = time.process_time() - started
             size_bytes = sum(cache.size_bytes for cache in caches)
-            # The cache used last stays even if it alone is too large: it would only fill again.
-            caches[:1] = [cache._replace(in_use=True) for cache in caches[:1]]
+            # What the latest run used stays even if it alone is too large: it would fill again.
+            for latest in caches[:1]:
+                kept = (
+                    p._replace(in_use=p.in_use or p.last_used == latest.last_used)
+                    for p in latest.parts
+                )
+                caches[0] = latest._replace(parts=tuple(kept))
             for eviction in choose_evictions(caches, max_bytes=setup.settings.max_size):
                 size_bytes -= eviction.size_bytes if _evict(setup, eviction) else 0
             setup.store.mark_tidied(size_bytes, took_s)

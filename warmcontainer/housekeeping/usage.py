@@ -15,6 +15,7 @@ class PartUsage(NamedTuple):
     """None if its description is damaged."""
     last_used: float
     bytes_by_kind: Mapping[str, int] = {}
+    in_use: bool = False
 
     @property
     def size_bytes(self) -> int:
@@ -82,7 +83,14 @@ def choose_evictions(
     """
     reasons: dict[tuple[str, str], str] = {}
     total_bytes = sum(cache.size_bytes for cache in caches)
-    idle = [(cache, part) for cache in caches if not cache.in_use for part in cache.parts]
+    # A cache can be in use in ways that no part shows, as when its volumes are.
+    idle = [
+        (cache, part)
+        for cache in caches
+        if not cache.in_use or any(part.in_use for part in cache.parts)
+        for part in cache.parts
+        if not part.in_use
+    ]
     for cache, usage in idle:
         part = usage.part
         made_for = part.field("driver") if part and part.scope == kinds.DRIVER else ""

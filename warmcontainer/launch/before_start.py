@@ -8,7 +8,12 @@ from typing import NamedTuple
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.precompile import companion_request
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.prepare.ready_cache import Prepared, image_record_path, report
+from warmcontainer.prepare.ready_cache import (
+    Prepared,
+    image_record_path,
+    report,
+    take_in_former_parts,
+)
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_json
 from warmcontainer.system import processes
@@ -45,7 +50,8 @@ def ready_to_start(
             _refuse_a_known_miss(prepared)
         planned.cache.log(RUNS)
         _tidy_if_due(planned)
-        os.set_inheritable(prepared.lock_fd, True)
+        for fd in prepared.lock_fds:
+            os.set_inheritable(fd, True)
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
@@ -59,6 +65,7 @@ def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
     from warmcontainer.transfer.pull_if_cold import pull_if_cold
 
     pull_if_cold(planned, say)
+    take_in_former_parts(planned)
     return True
 
 

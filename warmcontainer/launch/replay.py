@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SETTINGS = ("WARMCONTAINER_", "DOCKER_", "CONTAINER", "XDG_CACHE_", "XDG_CONFIG_", "XDG_DATA_")
-_VARIABLES = ("HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_RUNTIME_DIR")
+_VARIABLES = ("HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_RUNTIME_DIR", "SUDO_UID")
 _ENGINE_TIMEOUT_S = 2
 
 
@@ -63,7 +63,7 @@ def observe(paths: Iterable[str], texts: Iterable[str], variables: Iterable[str]
 
 def replay(words: list[str]) -> None:
     """Become the container's `docker run`, or return having changed nothing."""
-    lock_fd = None
+    fds: list[int] = []
     try:
         key, root = key_for(words), paths.store_root()
         with open(recipe_path(root, key), "rb") as file:
@@ -71,13 +71,13 @@ def replay(words: list[str]) -> None:
             if not root or status.st_uid != os.geteuid() or file.read(len(key)) != key:
                 return
             recipe = marshal.loads(file.read())
-        lock_fd = locks.acquire(recipe["lock"], shared=True)
-        if lock_fd is not None and _still_holds(recipe, root):
-            _launch(recipe, words, lock_fd)
+        fds.extend(filter(None, (locks.acquire(path, shared=True) for path in recipe["locks"])))
+        if _still_holds(recipe, root):
+            _launch(recipe, words, fds)
     except (OSError, EOFError, ValueError, TypeError, LookupError):
         pass
-    if lock_fd is not None:
-        os.close(lock_fd)
+    for fd in fds:
+        os.close(fd)
 
 
 def _still_holds(recipe: dict[str, Any], root: str) -> bool:
@@ -101,12 +101,13 @@ def _ask(socket_path: str, request: bytes) -> bytes:
         connection.close()
 
 
-def _launch(recipe: dict[str, Any], words: list[str], lock_fd: int) -> None:
+def _launch(recipe: dict[str, Any], words: list[str], lock_fds: list[int]) -> None:
     now = time.time()
     for path in recipe["used"]:
         os.utime(path, (now, now))
     paths.append_stamp(recipe["runs"])
-    os.set_inheritable(lock_fd, True)
+    for fd in lock_fds:
+        os.set_inheritable(fd, True)
     if recipe["companion"]:
         command = words[len(words) - recipe["command_words"] :]
         os.set_inheritable(processes.start_companion(recipe["companion"], command), True)

@@ -14,6 +14,7 @@ from warmcontainer.gpu import detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
 from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare.image_facts import places_on_host
 from warmcontainer.prepare.ready_cache import image_record_path
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import RUNS
@@ -49,7 +50,7 @@ def record(
             "socket": engine.endpoint.socket_path,
             "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
             "image_id": f'"Id":"{facts.image.id}"'.encode(),
-            "lock": cache.lock_path,
+            "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
             "used": [*map(cache.description_path, parts), image_record_path(planned)],
             "runs": os.path.join(cache.path, RUNS),
             "companion": ready.companion,
@@ -63,7 +64,7 @@ def record(
 
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     planned = ready.planned
-    store, engine, _ = planned.setup
+    store, engine, settings = planned.setup
     cache, image_id = planned.cache, planned.facts.image.id
     paths = [
         *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
@@ -72,6 +73,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),
+        *filter(None, places_on_host(planned.facts, settings.selected_kinds()).values()),
     ]
     for slot in planned.plan.slots:
         data = cache.data_path(slot.part)

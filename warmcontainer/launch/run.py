@@ -14,6 +14,7 @@ from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import UsageError, in_words
 from warmcontainer.launch import replay_recipe
 from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.planner.records import THROWAWAY_OPTIONS
 from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
 from warmcontainer.prepare.ready_cache import report
@@ -95,7 +96,8 @@ class Run:
         """Memory that ends with the container, so nothing is left however that happens."""
         skipped = "; the warm-up is skipped" if self.settings.warm_up else ""
         self.say(f"cold: --warm-cold gives an empty throwaway cache{skipped}")
-        mounts = [f"--tmpfs={slot.path}:rw,exec,mode=777" for slot in planned.plan.slots]
+        paths = [*(slot.path for slot in planned.plan.slots), *planned.plan.throwaway]
+        mounts = [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in paths]
         return mounts + planned.environment_flags()
 
     def _with_options(self, found: Endpoint) -> Endpoint:

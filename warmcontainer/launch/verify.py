@@ -13,8 +13,10 @@ from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.housekeeping.measure import is_entry
+from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.kinds import CUDA
-from warmcontainer.planner.plan import NO_JIT, Slot, driver_cache_defeat
+from warmcontainer.planner.plan import NO_JIT
+from warmcontainer.planner.records import Slot
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.planner.warmth import why_unused
 from warmcontainer.prepare.plan_container import Planned, plan_for_args

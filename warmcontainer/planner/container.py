@@ -29,6 +29,7 @@ class Container(NamedTuple):
     runtime: str = ""
     asks_for_gpu: bool = False
     volumes_from: tuple[str, ...] = ()
+    interactive: bool = False
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -88,6 +89,7 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         asks_for_gpu=bool(args.values("--gpus"))
         or any(map(is_gpu_device, args.values("--device"))),
         volumes_from=tuple(args.values("--volumes-from")),
+        interactive=args.is_on("--interactive"),
     )
 
 

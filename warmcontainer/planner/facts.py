@@ -1,9 +1,9 @@
 """What is known before a container starts. `plan.make_plan` decides from these alone."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.planner.container import Container
+from warmcontainer.planner.container import Container, UserMount, covering
 
 
 class Gpu(NamedTuple):
@@ -94,6 +94,22 @@ class Facts(NamedTuple):
     """Versions by framework, once the image has been scanned."""
     old_math: str = ""
     """See `Inventory.old_math`."""
+    real_paths: Mapping[str, str] = {}
+    """Where the image's links lead, for the paths that have one. Empty for one below a file."""
+    filled_by_user: Collection[str] = ()
+    """The default places that lie in a mount of the user's, and may hold something there."""
+    outdated_bakes: Collection[str] = ()
+    """The kinds that were baked in below a later layer, which may have changed their sources."""
+
+    def real(self, path: str) -> str:
+        return self.real_paths.get(path, path)
+
+    def mount_over(self, path: str) -> UserMount | None:
+        mounts = (m._replace(target=self.real(m.target)) for m in self.container.mounts)
+        return covering(self.real(path), (mount for mount in mounts if mount.target))
+
+    def decides(self, variable: str) -> bool:
+        return variable in self.container.env or variable in self.image.env
 
     @property
     def env(self) -> dict[str, str]:

@@ -85,18 +85,16 @@ _KEY_FIELDS = {
 }
 
 
-def part_for(scope: str, facts: Facts, named: bool, kind: str = "", path: str = "") -> Part:
+def part_for(scope: str, facts: Facts, named: bool, kind: str = "", **more: str) -> Part:
     """`named` is whether the user chose the cache, which shares it between tags."""
     values = machine_key(facts.machine) | {
         "tag": "" if named else split_reference(facts.container.image, facts.image)[1],
         "user": facts.account.uid,
         "image": facts.image.id.removeprefix("sha256:"),
     }
-    key = {field: values[field] for field in _KEY_FIELDS[scope]} | ({"path": path} if path else {})
-    # Inductor's autograd entries do not notice a changed backward, so they end with their build.
-    # TORCHINDUCTOR_AUTOGRAD_CACHE=0 is no way out: vLLM refuses to start with it.
-    if scope == kinds.CPU and values["image"]:
-        key["image"] = values["image"]
+    key = {field: values[field] for field in _KEY_FIELDS[scope]} | {
+        k: v for k, v in more.items() if v
+    }
     if facts.machine.remote:
         key["engine"] = facts.machine.remote
     return Part(scope, tuple(sorted(key.items())), kind)

@@ -16,6 +16,10 @@ DRIVER, TAG, CPU, IMAGE, DOWNLOADS = SCOPES = ("driver", "tag", "cpu", "image", 
 NEVER_SET = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "PYTHONPYCACHEPREFIX")
 
 
+# What a cache's entries check of the code that they were made from.
+CONTENT, MTIME, NOTHING = "content", "mtime", "nothing"
+
+
 class Kind(NamedTuple):
     name: str
     variable: str
@@ -38,6 +42,20 @@ class Kind(NamedTuple):
     leftovers: str = ""
     """Names the function of `store.leftovers` that finds what a killed container leaves."""
 
+    checks: str = CONTENT
+    """Of its least careful input. Any but CONTENT can serve stale code."""
+    compiles_library_only: bool = False
+    """Whether its sources all lie in its own package, which a mount of data cannot change."""
+    freezes_variables: bool = False
+    """Whether entries hold values that the program read from its environment."""
+    unchecked_folder: str = ""
+    """The one subfolder that can be stale, in a cache that otherwise checks itself."""
+    stays_here: str = ""
+    """A pattern for the start of paths that must not leave this host."""
+    is_users_own: bool = False
+    subfolders: Mapping[str, str] = {}
+    """More variables, each for a folder below the kind's own."""
+
     @property
     def is_bound_to_hardware(self) -> bool:
         return self.scope == CPU or self.bound_to_gpu
@@ -59,77 +77,59 @@ KINDS = (
     CUDA,
     # Inductor builds CPU code with -march=native, and vLLM keeps Inductor's cache inside its own.
     Kind(
-        "inductor",
-        "TORCHINDUCTOR_CACHE_DIR",
-        CPU,
-        "/tmp/torchinductor_{user}",
-        {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1"},
-        frameworks=_TORCH,
-    ),
-    Kind("vllm", "VLLM_CACHE_ROOT", CPU, "{home}/.cache/vllm", frameworks=_TORCH),
-    Kind(
-        "triton",
-        "TRITON_CACHE_DIR",
-        TAG,
-        "{home}/.triton/cache",
-        {"TRITON_CACHE_AUTOTUNING": "1"},
-        frameworks=_TORCH,
+        "inductor", "TORCHINDUCTOR_CACHE_DIR", CPU, "/tmp/torchinductor_{user}",
+        {"TORCHINDUCTOR_FX_GRAPH_CACHE": "1"}, frameworks=_TORCH,
+        # It misses a changed backward. vLLM refuses to start with TORCHINDUCTOR_AUTOGRAD_CACHE=0.
+        unchecked_folder="aotautograd", stays_here="aotautograd/",
     ),
     Kind(
-        "jiterator",
-        "PYTORCH_KERNEL_CACHE_PATH",
-        TAG,
-        "{home}/.cache/torch/kernels",
+        "vllm", "VLLM_CACHE_ROOT", CPU, "{home}/.cache/vllm", frameworks=_TORCH,
+        stays_here="assets/",
+    ),
+    Kind(
+        "triton", "TRITON_CACHE_DIR", TAG, "{home}/.triton/cache",
+        {"TRITON_CACHE_AUTOTUNING": "1"}, frameworks=_TORCH, leftovers="cut_triton_entries",
+    ),
+    Kind(
+        "jiterator", "PYTORCH_KERNEL_CACHE_PATH", TAG, "{home}/.cache/torch/kernels",
         frameworks=_TORCH,
     ),
     Kind(
-        "jax",
-        "JAX_COMPILATION_CACHE_DIR",
-        TAG,
-        settings={"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
-        frameworks=("jax",),
+        "jax", "JAX_COMPILATION_CACHE_DIR", TAG, "",
+        {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}, frameworks=("jax",),
         leftovers="truncated_jax_entries",
     ),
-    Kind("cupy", "CUPY_CACHE_DIR", TAG, "{home}/.cupy/kernel_cache", frameworks=()),
+    Kind("cupy", "CUPY_CACHE_DIR", TAG, "{home}/.cupy/kernel_cache", frameworks=(), checks=NOTHING),
     Kind("deepgemm", "DG_JIT_CACHE_DIR", TAG, "{home}/.deep_gemm", frameworks=_TORCH),
     Kind(
-        "torch-extensions",
-        "TORCH_EXTENSIONS_DIR",
-        IMAGE,
-        "{home}/.cache/torch_extensions",
-        frameworks=_TORCH,
-        leftovers="torch_extension_locks",
+        "torch-extensions", "TORCH_EXTENSIONS_DIR", IMAGE, "{home}/.cache/torch_extensions",
+        frameworks=_TORCH, leftovers="torch_extension_locks", checks=MTIME,
     ),
-    # Numba misses changes to callees in other files, so a rebuilt image could run stale code.
-    Kind("numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba", frameworks=()),
-    Kind("sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang", frameworks=_TORCH),
     Kind(
-        "flashinfer",
-        "FLASHINFER_WORKSPACE_BASE",
-        IMAGE,
-        "{home}/.cache/flashinfer",
-        frameworks=_TORCH,
+        "numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba", frameworks=(), checks=NOTHING,
+        freezes_variables=True,
     ),
-    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp", frameworks=()),
+    Kind(
+        "sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang", frameworks=_TORCH,
+        checks=MTIME, compiles_library_only=True,
+        subfolders={"SGLANG_DG_CACHE_DIR": "deep_gemm", "SGLANG_JIT_CACHE_DIR": "jit"},
+        # Beside its kernels, it keeps weights and tables of the model.
+        stays_here="(?!(deep_gemm|jit|cute_aot|flashinfer)/)",
+    ),
+    Kind(
+        "flashinfer", "FLASHINFER_WORKSPACE_BASE", IMAGE, "{home}/.cache/flashinfer",
+        frameworks=_TORCH, checks=MTIME, compiles_library_only=True,
+    ),
+    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp", frameworks=(), checks=NOTHING),
     Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
     Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen", frameworks=()),
     Kind(
-        "tensorflow-xla",
-        "TF_XLA_FLAGS",
-        IMAGE,
-        flag="--tf_xla_persistent_cache_directory",
-        needs=("tensorflow", "2.9.3"),
-        frameworks=("tensorflow",),
-        bound_to_gpu=True,
+        "tensorflow-xla", "TF_XLA_FLAGS", IMAGE, flag="--tf_xla_persistent_cache_directory",
+        needs=("tensorflow", "2.9.3"), frameworks=("tensorflow",), bound_to_gpu=True,
     ),
     Kind(
-        "xla-autotune",
-        "XLA_FLAGS",
-        IMAGE,
-        flag="--xla_gpu_per_fusion_autotune_cache_dir",
-        needs=("tensorflow", "2.18.1"),
-        also_read_by=("jax", "0.4.36"),
-        frameworks=("tensorflow",),
+        "xla-autotune", "XLA_FLAGS", IMAGE, flag="--xla_gpu_per_fusion_autotune_cache_dir",
+        needs=("tensorflow", "2.18.1"), also_read_by=("jax", "0.4.36"), frameworks=("tensorflow",),
     ),
     Kind("huggingface", "HF_HUB_CACHE", DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True),
     Kind("torch-hub", "TORCH_HOME", DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
@@ -139,22 +139,22 @@ KINDS = (
         "ORT_TENSORRT_CACHE_PATH",
         IMAGE,
         settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"},
-        opt_in=True,
-        bound_to_gpu=True,
+        opt_in=True, bound_to_gpu=True, checks=NOTHING,
     ),
     Kind(
         "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
     ),
     Kind("tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True),
-)
+)  # fmt: skip
 
 
 def select(
     enable: Iterable[str] = (), disable: Iterable[str] = (), custom: Iterable[Kind] = ()
 ) -> tuple[Kind, ...]:
+    """One that can be stale ends with its build, unless the user has asked for it by name."""
     wanted, unwanted = set(enable), set(disable)
     return tuple(
-        kind
+        kind if kind.checks == CONTENT or kind.name in wanted else kind._replace(scope=IMAGE)
         for kind in (*KINDS, *custom)
         if (kind.name in wanted or not kind.opt_in) and kind.name not in unwanted
     )

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from warmcontainer.planner import kinds
+from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.keys import Part, differences
-from warmcontainer.planner.plan import CachePlan, driver_cache_defeat
+from warmcontainer.planner.records import CachePlan
 
 _REASONS = {
     "driver": "new driver ({new}; the cache is for {old})",

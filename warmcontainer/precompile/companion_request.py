@@ -2,7 +2,7 @@
 
 import json
 
-from warmcontainer.planner.plan import driver_cache_defeat
+from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.prepare.plan_container import Planned
 from warmcontainer.store.ledger import DONE, MAX_ATTEMPTS, NATIVE
 

@@ -1,29 +1,26 @@
 """Gather the facts about one container, and make its plan. Every command starts here."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from warmcontainer.engine import docker_cli
 from warmcontainer.engine.client import Engine, EngineInfo
 from warmcontainer.engine.env_files import read_env_files
-from warmcontainer.errors import EngineError, StoreError, UsageError
+from warmcontainer.errors import EngineError, UsageError
 from warmcontainer.planner import container as containers
 from warmcontainer.planner.container import Container, UserMount
-from warmcontainer.planner.facts import DRIVER_ENTRIES, Account, Facts, Image, Machine, find_account
-from warmcontainer.planner.keys import digest, volume_name
-from warmcontainer.planner.kinds import CUDA, KINDS, Kind
-from warmcontainer.planner.plan import FILE, CachePlan, Purpose, Wishes, make_plan, paths_to_probe
+from warmcontainer.planner.facts import Facts, Image, Machine
+from warmcontainer.planner.keys import volume_name
+from warmcontainer.planner.plan import make_plan
+from warmcontainer.planner.records import FILE, THROWAWAY_OPTIONS, CachePlan, Purpose, Wishes
 from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare import image_facts
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import Ledger
 from warmcontainer.text.warm_up_command import AUTO
-
-if TYPE_CHECKING:
-    from warmcontainer.engine.image_files import ImageFiles
 
 
 class Planned(NamedTuple):
@@ -69,6 +66,7 @@ class Planned(NamedTuple):
                 words += ["--mount", f"type={'bind' if self.info.local else 'volume'},{quoted}"]
             else:
                 words += ["-v", f"{source}:{target}{':z' if self.info.selinux else ''}"]
+        words += [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in self.plan.throwaway]
         return words + self.environment_flags()
 
     def environment_flags(self) -> list[str]:
@@ -135,31 +133,21 @@ def plan_container(
             settings.warm_up and "tensorflow" in f"{container.image} {settings.warm_up}".lower()
         )
         scans = is_auto or bool((scans or is_named) and (info.local or is_file))
-        facts = _with_scan(setup, _look_inside(setup, facts, wanted), scans)
+        facts = image_facts.with_scan(setup, image_facts.look_inside(setup, facts, wanted), scans)
     else:
-        facts = _without_image(facts, is_file)
+        facts = image_facts.without_image(facts, is_file)
     if is_file:  # Its names must not change with a rebuild, or with the engine that made it.
         image_id = container.image.rpartition("@")[2] if purpose.pinned else ""
         facts = facts._replace(image=image._replace(id=image_id))
     else:
         asking.join()
     facts = facts._replace(machine=machines[0] if machines else setup.machine())
-    enabled = [*settings.enable, *(kind.name for kind in wanted if kind not in KINDS)]
-    wishes = Wishes(wanted, settings.name, enabled, settings.strict)
+    if info.local:
+        places = image_facts.places_on_host(facts, wanted).items()
+        filled = [place for place, path in places if image_facts.may_be_filled(path)]
+        facts = facts._replace(filled_by_user=filled)
+    wishes = Wishes(wanted, settings.name, settings.enable, settings.strict)
     return Planned(setup, info, facts, make_plan(facts, wishes, purpose))
-
-
-def _with_scan(setup: Setup, facts: Facts, scans: bool) -> Facts:
-    match setup.store.recall(f"summary-{facts.image.id}"):
-        case [dict(frameworks), str(old_math)]:
-            versions = {name: str(version) for name, version in frameworks.items()}
-            return facts._replace(frameworks=versions, old_math=old_math)
-    if not scans:
-        return facts
-    from warmcontainer.scan.image_scan import scan_image
-
-    found = scan_image(setup.engine, setup.store, facts.image.id)
-    return facts._replace(frameworks=found.frameworks, old_math=found.old_math)
 
 
 def _quietly(ask: Callable[[], Machine]) -> list[Machine]:
@@ -177,66 +165,3 @@ def _mounts_of(engine: Engine, spec: str) -> list[UserMount]:
         UserMount(mount["Destination"], mount["Source"], mode == "ro" or not mount["RW"])
         for mount in details.get("Mounts") or ()
     ]
-
-
-def _without_image(facts: Facts, is_file: bool) -> Facts:
-    """What to assume of an image that cannot be looked into."""
-    account = find_account(facts.user, "")
-    if not account.uid.isdigit():
-        account = Account(facts.user, facts.user, f"/home/{facts.user}")
-    facts = facts._replace(account=account)
-    # Driver entries that it may have at the default place are then copied, not left behind.
-    places = [p for p, own in paths_to_probe(facts, [CUDA]).items() if not own and p != CUDA.path]
-    return facts._replace(shipped=dict.fromkeys(places if is_file else (), DRIVER_ENTRIES))
-
-
-def _look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
-    """Add the container's account, and the caches that the image ships. Once an image and user."""
-    store = setup.store
-    key = f"inside-{digest([facts.image.id, facts.user])}"
-    surveyed: dict[str, str] = {}
-    with contextlib.suppress(TypeError, KeyError, ValueError):
-        memo = store.recall(key)
-        facts, surveyed = facts._replace(account=Account(*memo["account"])), dict(memo["paths"])
-        if all(
-            f"{path}:{whole}" in surveyed for path, whole in paths_to_probe(facts, wanted).items()
-        ):
-            return _with_shipped(facts, wanted, surveyed)
-    from warmcontainer.scan import shipped
-
-    with _probe(setup, facts.image.id) as files:
-        passwd = "" if facts.user in ("0", "root") else shipped.passwd(files)
-        facts = facts._replace(account=find_account(facts.user, passwd))
-        paths = paths_to_probe(facts, wanted)
-        found = shipped.survey(files, paths)
-    surveyed |= {f"{path}:{whole}": found.get(path, "") for path, whole in paths.items()}
-    store.remember(key, {"account": list(facts.account), "paths": surveyed})
-    return _with_shipped(facts, wanted, surveyed)
-
-
-@contextlib.contextmanager
-def _probe(setup: Setup, image_id: str) -> Iterator["ImageFiles"]:
-    """The container that this creates also shows that the engine can reach the store.
-
-    A snap's confinement or NFS root squashing may hide it, and the real start would then fail.
-    """
-    from warmcontainer.engine.image_files import files_of
-
-    store, engine, _ = setup
-    mount = {"Type": "bind", "Source": store.memos_path, "Target": "/.warmcontainer"}
-    mounts = [mount] if engine.info(store).local and not store.read_only else []
-    try:
-        with files_of(engine, store, image_id, {"Mounts": mounts}) as files:
-            yield files
-    except EngineError as error:
-        if store.memos_path not in error.problem:
-            raise
-        raise StoreError(
-            f"the container engine cannot reach the store at {store.root}",
-            fix="set WARMCONTAINER_HOME to a local folder that it can mount",
-        ) from error
-
-
-def _with_shipped(facts: Facts, wanted: Sequence[Kind], surveyed: dict[str, str]) -> Facts:
-    held = {p: surveyed[f"{p}:{whole}"] for p, whole in paths_to_probe(facts, wanted).items()}
-    return facts._replace(shipped={path: holds for path, holds in held.items() if holds})

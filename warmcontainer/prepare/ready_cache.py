@@ -3,20 +3,21 @@
 import contextlib
 import errno
 import os
-import time
 from collections.abc import Iterator
 
 from warmcontainer.cuda import old_math
-from warmcontainer.engine import cache_users, volumes
+from warmcontainer.engine import volumes
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner import warmth
+from warmcontainer.planner.container import is_within
 from warmcontainer.planner.keys import Part, digest
-from warmcontainer.planner.plan import Slot
+from warmcontainer.planner.records import Slot
 from warmcontainer.planner.warmth import Warmth
+from warmcontainer.prepare import repairs
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.store import driver_cache, leftovers, mounts
-from warmcontainer.store.cache_folder import RUNS, WAITING, CacheFolder
+from warmcontainer.store import driver_cache, merge, mounts
+from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
@@ -24,14 +25,15 @@ from warmcontainer.text.reporter import Reporter
 
 
 class Prepared:
-    """A cache that is ready, and safe from `cache rm` and `prune` while `lock_fd` is open."""
+    """A cache that is ready, and safe from `cache rm` and `prune` while `lock_fds` are open."""
 
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
+        self.lock_fds: list[int] = []
         self._volumes_existed = self.awaits_repair = False
         store, engine, _ = planned.setup
         try:
-            self.lock_fd = reclaiming(engine, store, planned.cache.path, self._prepare)
+            reclaiming(engine, store, planned.cache.path, self._prepare)
         except OSError as error:
             raise store.failure(error) from error
 
@@ -39,31 +41,31 @@ class Prepared:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self.lock_fd)
+        while self.lock_fds:
+            os.close(self.lock_fds.pop())
 
-    def _prepare(self) -> int:
+    def _prepare(self) -> None:
         planned, cache, plan = self.planned, self.planned.cache, self.planned.plan
         if planned.info.local:
             if not has_room(cache.store.root):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self.awaits_repair = not _repair(planned)
-        lock_fd = cache.hold()
-        try:
+            self.awaits_repair = not repairs.clear_leftovers(planned)
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            self.lock_fds.append(cache.hold())
             if planned.info.local:
-                for part in plan.mounts.values():
-                    cache.prepare(part, [s.subfolder for s in plan.slots if s.part == part])
-                _finish_a_killed_import(cache)
+                self.lock_fds.extend(map(cache.hold_part, plan.mounts.values()))
+                _make_folders(planned)
+                take_in_former_parts(planned)
                 _seed(planned)
+                repairs.open_roots_files(planned)
             else:
                 with locks.holding(os.path.join(cache.path, "volumes.lock")):
                     self._volumes_existed = volumes.prepare(
                         planned.setup.engine, cache, plan, planned.facts.image.id
                     )
             cache.mark_used(plan.mounts.values())
-        except BaseException:
-            os.close(lock_fd)
-            raise
-        return lock_fd
+            undo.pop_all()
 
     def warmth(self) -> Warmth:
         planned = self.planned
@@ -123,40 +125,22 @@ def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
         say(note)
 
 
-def _repair(planned: Planned) -> bool:
-    """Remove what killed containers left. False if that must wait until the cache is idle."""
-    cache, is_clean = planned.cache, True
+def _make_folders(planned: Planned) -> None:
+    """The engine would make the points of nested mounts too, but as root's."""
+    plan = planned.plan
+    paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
+    for target, part in plan.mounts.items():
+        planned.cache.prepare(part, [p[len(target) :] for p in paths if is_within(p, target)])
+
+
+def take_in_former_parts(planned: Planned) -> None:
+    """Also what a killed import had still to merge."""
+    cache = planned.cache
+    merge.finish(cache)
     for slot in planned.plan.slots:
-        find = leftovers.FINDERS.get(slot.kind.leftovers)
-        if find is None:
-            continue
-        stamp_path = os.path.join(cache.part_path(slot.part), f"checked-{slot.kind.name}.json")
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            _opened(planned, slot) as fd,
-        ):
-            if not os.listdir(fd):
-                continue
-            stamp, started = read_json(stamp_path), time.time()
-            since = stamp if isinstance(stamp, float) else 0
-            if find(fd, since):
-                with cache_users.exclusively(planned.setup.engine, cache) as idle:
-                    if not idle:
-                        is_clean = False
-                        continue
-                    for path in find(fd, since):
-                        parent, _, name = path.rpartition("/")
-                        with tree.folder(fd, parent) as parent_fd:
-                            os.unlink(name, dir_fd=parent_fd)
-            write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
-    return is_clean
-
-
-def _finish_a_killed_import(cache: CacheFolder) -> None:
-    if os.path.isdir(os.path.join(cache.path, WAITING)):
-        from warmcontainer.store import merge
-
-        merge.finish(cache)
+        if slot.former and os.path.isdir(cache.data_path(slot.former)):
+            with tree.folder(cache.data_path(slot.former)) as old, _opened(planned, slot) as new:
+                merge.move_entries(old, new)
 
 
 def _seed(planned: Planned) -> None:

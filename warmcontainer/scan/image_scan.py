@@ -39,6 +39,8 @@ def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = in
                 files.archive() as reader,
                 open(os.path.join(space.path, "spool"), "w+b") as spool,
             ):
+                if engine.info(store).exports_outlive_containers:
+                    files.let_go()
                 inventory = scan_tar(reader, spool, on_read)
             store.remember(key, stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.

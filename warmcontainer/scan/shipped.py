@@ -1,7 +1,6 @@
 """What an image has at the places of caches, and its accounts."""
 
 import os
-from collections.abc import Mapping
 
 from warmcontainer.binary.tar import FILE, FOLDER
 from warmcontainer.engine.image_files import ImageFiles
@@ -21,9 +20,10 @@ def passwd(files: ImageFiles) -> str:
     return ""
 
 
-def survey(files: ImageFiles, paths: Mapping[str, bool]) -> dict[str, str]:
-    """`Facts.shipped` for the result of `plan.paths_to_probe`."""
-    return {p: _classify(files, p, whole) for p, whole in paths.items() if files.exists(p)}
+def survey(files: ImageFiles, path: str, whole: bool) -> list[str]:
+    """Where a path of `places.paths_to_probe` leads, and what it holds."""
+    real = files.real_path(path)
+    return [real, _classify(files, real, whole) if real and files.exists(real) else ""]
 
 
 def _classify(files: ImageFiles, path: str, whole: bool) -> str:

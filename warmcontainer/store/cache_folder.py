@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, folder_name
-from warmcontainer.planner.plan import Slot
+from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.paths import STAMP_BYTES, append_stamp
 from warmcontainer.store.root import Store, read_json, write_json
@@ -28,6 +28,7 @@ class CacheFolder:
         self.folder_name = folder or folder_name(name)
         self.path = os.path.join(store.caches_path, self.folder_name)
         self.lock_path = os.path.join(self.path, "lock")
+        self.all_parts_lock_path = os.path.join(self.path, "parts.lock")
 
     @classmethod
     def all_in(cls, store: Store) -> Iterator["CacheFolder"]:
@@ -72,11 +73,24 @@ class CacheFolder:
                     raise
                 return fd
 
+    def part_lock_path(self, part: Part) -> str:
+        return os.path.join(self.part_path(part), "lock")
+
+    def hold_part(self, part: Part) -> int:
+        """The same for one part, which the size limit may evict while others are in use."""
+        while True:
+            os.makedirs(self.part_path(part), 0o700, exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                if (fd := locks.acquire(self.part_lock_path(part), shared=True)) is not None:
+                    return fd
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Hold the cache and every part of it."""
         fd = self.hold()
         try:
-            yield
+            with locks.holding(self.all_parts_lock_path, shared=True):
+                yield
         finally:
             os.close(fd)
 
@@ -114,7 +128,7 @@ class CacheFolder:
             return False
 
     def filled_kinds(self, slots: Iterable[Slot]) -> list[str]:
-        return [slot.kind.name for slot in slots if self.is_filled(slot.part, slot.subfolder)]
+        return list({s.kind.name: 0 for s in slots if self.is_filled(s.part, s.subfolder)})
 
     def mark_used(self, parts: Iterable[Part]) -> None:
         now = time.time()

@@ -1,14 +1,16 @@
 """Find what a killed container leaves in a cache, and what would hang or slow every later one."""
 
 import contextlib
+import json
 import os
+import struct
 import zlib
 from typing import Any, BinaryIO
 
 from warmcontainer.system import tree
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_CHUNK_BYTES = 4096
+_CHUNK_BYTES, _MAX_JSON_BYTES = 4096, 16 << 20
 _MAX_UNPACKED_BYTES = 4 << 30
 
 
@@ -32,6 +34,36 @@ def truncated_jax_entries(fd: int, since: float) -> list[str]:
     return found
 
 
+def cut_triton_entries(fd: int, since: float) -> list[str]:
+    """All the files of each entry that has a broken one. Triton would fail on it for ever."""
+    files: dict[str, list[str]] = {}
+    broken = set()
+    for file in tree.walk(fd):
+        entry, _, name = file.path.partition("/")
+        if name and "/" not in name:
+            files.setdefault(entry, []).append(file.path)
+            with contextlib.suppress(OSError):
+                if file.status.st_ctime > since and _is_broken(file):
+                    broken.add(entry)
+    return [path for entry in sorted(broken) for path in files[entry]]
+
+
+def _is_broken(file: tree.File) -> bool:
+    if not file.name.endswith((".json", ".cubin", ".hsaco", ".so")):
+        return False
+    with tree.open_file(file.folder_fd, file.name) as opened:
+        if not file.name.endswith(".json"):
+            # ELF keeps its table of sections at the end.
+            header = opened.read(64)
+            is_elf = header.startswith(b"\x7fELF") and len(header) == 64
+            table_at, count = struct.unpack("<40xQ12xH2x", header) if is_elf else (0, 0)
+            return not header or table_at + 64 * count > file.status.st_size
+        try:
+            return json.loads(opened.read(_MAX_JSON_BYTES)) is None
+        except (ValueError, RecursionError):
+            return file.status.st_size <= _MAX_JSON_BYTES
+
+
 def _is_cut_short(file: BinaryIO) -> bool:
     """JAX compresses with zstd if it can, else zlib. Other content is not ours to judge."""
     chunk = file.read(_CHUNK_BYTES)
@@ -53,4 +85,7 @@ def _ends_early(chunk: bytes, file: BinaryIO, unpacker: Any) -> bool:
     return not chunk and not unpacker.eof
 
 
-FINDERS = {find.__name__: find for find in (torch_extension_locks, truncated_jax_entries)}
+FINDERS = {
+    find.__name__: find
+    for find in (torch_extension_locks, truncated_jax_entries, cut_triton_entries)
+}

@@ -53,16 +53,16 @@ def _merge_waiting(cache: CacheFolder) -> None:
             tree.folder(source, "data", create=True) as source_fd,
             tree.folder(cache.data_path(part)) as target_fd,
         ):
-            _merge(source_fd, target_fd)
+            move_entries(source_fd, target_fd)
             if part.scope == kinds.DRIVER:
                 driver_cache.rebuild_index(target_fd, waiting)
     tree.remove(waiting)
 
 
-def _merge(source_fd: int, target_fd: int) -> None:
+def move_entries(source_fd: int, target_fd: int) -> None:
     """A folder that the cache lacks moves in whole, so an entry of several files is whole."""
     with os.scandir(source_fd) as found:
-        entries = [(entry.name, entry.is_dir()) for entry in found]
+        entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]
     for name, is_folder in entries:
         try:
             mode = os.lstat(name, dir_fd=target_fd).st_mode
@@ -85,4 +85,4 @@ def _merge(source_fd: int, target_fd: int) -> None:
                 tree.folder(source_fd, name) as source_child,
                 tree.folder(target_fd, name, create=True) as target_child,
             ):
-                _merge(source_child, target_child)
+                move_entries(source_child, target_child)

@@ -17,10 +17,17 @@ def user_folder(variable: str, default: str) -> str:
 
 def store_root() -> str:
     """Empty for a user with no home who has not chosen a folder."""
-    if chosen := os.environ.get("WARMCONTAINER_HOME"):
-        return os.path.expanduser(chosen)
     base = user_folder("XDG_CACHE_HOME", ".cache")
-    return base and os.path.join(base, "warmcontainer")
+    chosen = os.path.expanduser(os.environ.get("WARMCONTAINER_HOME", ""))
+    root = existing = chosen or (base and os.path.join(base, "warmcontainer"))
+    if root and os.geteuid() == 0:
+        # Under `sudo -E`, root would leave folders in a user's home that they cannot remove.
+        while not os.path.exists(existing):
+            existing = os.path.dirname(os.path.abspath(existing))
+        owner = os.stat(existing).st_uid
+        if owner and (not chosen or str(owner) == os.environ.get("SUDO_UID")):
+            return os.path.expanduser("~root/.cache/warmcontainer")
+    return root
 
 
 def has_room(path: str) -> bool:

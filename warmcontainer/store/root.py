@@ -74,10 +74,13 @@ class Store:
                 fix="upgrade warmcontainer, or set WARMCONTAINER_HOME to another folder",
             )
         with contextlib.suppress(OSError):
-            if (owner := os.stat(self.caches_path).st_uid) != os.geteuid():
+            is_open = os.access(self.root, os.X_OK)
+            if (
+                owner := os.stat(self.caches_path if is_open else self.root).st_uid
+            ) != os.geteuid():
                 raise StoreError(
                     f"the store at {self.root} belongs to uid {owner}",
-                    fix="run as that user, or set WARMCONTAINER_HOME to a folder of your own",
+                    fix="run as that user, remove it as them, or set WARMCONTAINER_HOME elsewhere",
                 )
         folders = (self.caches_path, self.memos_path, self.scratch_path)
         return version == FORMAT_VERSION and all(map(os.path.isdir, folders))

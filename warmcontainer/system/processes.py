@@ -28,7 +28,18 @@ def python_command(module: str, function: str) -> list[str]:
 def find_program(name: str) -> str | None:
     """Like `shutil.which`, which takes too long to import for `run`."""
     candidates = (os.path.join(folder, name) for folder in os.get_exec_path())
-    return next((p for p in candidates if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+    programs = (p for p in candidates if os.path.isfile(p) and os.access(p, os.X_OK))
+    return next((path for path in programs if not _leads_here(path)), None)
+
+
+def _leads_here(path: str) -> bool:
+    """A link or script named `docker` may start warmcontainer, which would call it for ever."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(1024)
+    except OSError:
+        return False
+    return start.startswith(b"#!") and b"warmcontainer" in start.partition(b"\n")[2]
 
 
 def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:

@@ -9,7 +9,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.plan import BAKE, Purpose, Slot
+from warmcontainer.planner.records import BAKE, Purpose, Slot
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_container, require_image
 from warmcontainer.prepare.ready_cache import Prepared, local_warmth
@@ -62,7 +62,7 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
             facts.image.id,
             layer,
             lambda config: bake_label.changed_config(
-                config, planned.plan, slots, [*earlier, record]
+                config, planned.plan, slots, [*earlier, record], planned.facts.account.name
             ),
         )
     host = f" for {record.arch} with driver {record.driver}" if record.arch else ""
@@ -82,7 +82,8 @@ def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
 
 def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter) -> list[Slot]:
     def filled(of: Planned) -> list[Slot]:
-        return [slot for slot in of.plan.slots if slot.kind.name in outgoing.kinds_in(slot.part)]
+        slots = (slot for slot in of.plan.slots if slot.kind.variable)
+        return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
     slots, left_out = filled(planned), {row.kind: row.reason for row in planned.plan.left_out}
     left_out |= {slot.kind.name: "" for slot in planned.plan.slots if slot not in slots}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from warmcontainer.planner.plan import CachePlan, Slot
+from warmcontainer.planner.records import CachePlan, Slot
 
 LABEL = "io.warmcontainer.baked"
 FORMAT_VERSION = 1
@@ -41,12 +41,22 @@ def _bake(row: Any) -> Bake:
 
 
 def changed_config(
-    config: Mapping[str, Any], plan: CachePlan, slots: Iterable[Slot], bakes: Sequence[Bake]
+    config: Mapping[str, Any],
+    plan: CachePlan,
+    slots: Iterable[Slot],
+    bakes: Sequence[Bake],
+    user_name: str,
 ) -> dict[str, Any]:
     """Only the baked kinds' variables are set: moving an empty cache could only do harm."""
-    names = {name for slot in slots for name in (slot.kind.variable, *slot.kind.settings)}
+    baked = [slot.kind for slot in slots]
+    names = {"USER", *(n for k in baked for n in (k.variable, *k.settings, *k.subfolders))}
     added = {name: value for name, value in plan.environment.items() if name in names}
     kept = [line for line in config.get("Env") or () if line.partition("=")[0] not in added]
+    # Under a uid that the image does not know, Inductor crashes unless something names the user.
+    if any(kind.name == "inductor" for kind in baked) and not any(
+        line.startswith(("USER=", "LOGNAME=")) for line in kept
+    ):
+        added.setdefault("USER", user_name)
     label = json.dumps({"format": FORMAT_VERSION, "bakes": [bake._asdict() for bake in bakes]})
     return {
         **config,

@@ -10,13 +10,12 @@ from warmcontainer.binary.tar import FILE, FOLDER, NS, Member
 from warmcontainer.engine.image_files import ImageFiles
 from warmcontainer.errors import InputError
 from warmcontainer.planner import kinds
-from warmcontainer.planner.container import clean_path, is_within
+from warmcontainer.planner.container import is_within
 from warmcontainer.store import driver_cache
 from warmcontainer.transfer.read_cache import Content
 
 # In a layer, such a name deletes a file of the layers below.
 _WHITEOUT = ".wh."
-_MAX_LINKS = 40
 
 
 class Layer(NamedTuple):
@@ -115,24 +114,18 @@ def _is_there(member: Member, below: Member | None, is_driver: bool) -> bool:
 
 def place_in(files: ImageFiles, path: str) -> Place:
     """Links are resolved, because a layer would put a folder in their place."""
-    real, steps, links = "/", path.split("/"), 0
+    if not (real := files.real_path(f"{path}/.")):
+        raise InputError(
+            f"the cache belongs at {path}, but the image has a file in its way",
+            fix="remove it from the image, or point the cache's variable elsewhere",
+        )
     folders: dict[str, Member] = {}
-    while steps:
-        step = clean_path(steps.pop(0), real)
-        if step == "/" or step in folders:
-            real = step
-        elif not files.exists(step):
-            return Place(clean_path(posixpath.join(step, *steps)), folders)
-        elif links < _MAX_LINKS and (target := files.link_target(step)):
-            real, steps, links = "/", [*target.split("/"), *steps], links + 1
-        else:
-            with files.archive(step) as reader:
-                member = next(iter(reader), Member(step))
-            if member.kind != FOLDER:
-                raise InputError(
-                    f"the cache belongs at {path}, but {step} is not a folder in the image",
-                    fix="remove it from the image, or point the cache's variable elsewhere",
-                )
-            real, folders[step] = step, member._replace(mode=member.mode & 0o7777)
+    step = ""
+    for name in real.split("/")[1:]:
+        if not files.exists(step := f"{step}/{name}"):
+            return Place(real, folders)
+        with files.archive(step) as reader:
+            member = next(iter(reader))
+        folders[step] = member._replace(mode=member.mode & 0o7777)
     with files.archive(real) as reader:
         return Place(real, folders, {m.path.partition("/")[2]: m for m in reader if m.kind == FILE})

@@ -77,8 +77,11 @@ def _part(row: Any) -> Part:
 
 
 def can_travel(part: Part) -> bool:
-    """Downloads may be licensed or private, and a remote engine's volumes are out of reach."""
-    return part.scope != kinds.DOWNLOADS and part.field("engine") is None
+    """Downloads may be licensed or private, and a remote engine's volumes are out of reach.
+
+    A part for one command line is of no use elsewhere.
+    """
+    return part.scope != kinds.DOWNLOADS and not part.field("engine") and not part.field("line")
 
 
 def misfits(parts: Iterable[Part], machine: Machine) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -19,6 +20,7 @@ from warmcontainer.transfer.manifest import Tally
 _SPARSE_ABOVE_BYTES = 64 << 20
 _SPARSE_RATIO = 20
 
+_STAYING = {kind.name: re.compile(kind.stays_here) for kind in kinds.KINDS if kind.stays_here}
 Content = Iterable[bytes]
 
 
@@ -60,7 +62,7 @@ class Outgoing:
 
     def _holds_files(self, part: Part, subfolder: str) -> bool:
         with contextlib.suppress(OSError), self._opened(part, subfolder) as fd:
-            return any(not _is_index(part, file.path) for file in tree.walk(fd))
+            return any(not _stays_here(part, subfolder, file.path) for file in tree.walk(fd))
         return False
 
     def files(self, part: Part, subfolder: str = "") -> Iterator[tuple[Member, Content]]:
@@ -72,7 +74,7 @@ class Outgoing:
                 return
             unwanted = self._leftovers(fd, part.kind or subfolder)
             for file in tree.walk(fd, self._leave_out):
-                if file.path in unwanted or _is_index(part, file.path):
+                if file.path in unwanted or _stays_here(part, subfolder, file.path):
                     continue
                 size_bytes = file.status.st_size
                 if size_bytes > max(_SPARSE_ABOVE_BYTES, _SPARSE_RATIO * file.disk_bytes):
@@ -119,8 +121,11 @@ class Outgoing:
         return tree.folder(self.cache.data_path(part), subfolder)
 
 
-def _is_index(part: Part, path: str) -> bool:
-    return path == driver_cache.INDEX and part.scope == kinds.DRIVER
+def _stays_here(part: Part, subfolder: str, path: str) -> bool:
+    if part.scope == kinds.DRIVER:
+        return path == driver_cache.INDEX
+    kind, _, below = f"{part.kind or subfolder}/{path}".lstrip("/").partition("/")
+    return kind in _STAYING and bool(_STAYING[kind].match(below))
 
 
 def _exactly(file: BinaryIO, size_bytes: int, path: str) -> Iterator[bytes]:

@@ -1,0 +1,12 @@
+"""A sample of `cases.Case`. `make test-parity` plays 500."""
+
+import os
+
+import pytest
+
+from tests.parity.cases import Case
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PARITY_CASES", 12))))
+def test_docker_and_warmcontainer_agree(seed, tmp_path, wc, new_tag):
+    Case(seed, tmp_path, wc, new_tag).play()

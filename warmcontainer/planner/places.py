@@ -1,0 +1,158 @@
+"""Where one kind's folder goes, given what the image and the user have decided."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from warmcontainer.planner import kinds, staleness
+from warmcontainer.planner.container import clean_path, is_within
+from warmcontainer.planner.facts import DRIVER_ENTRIES, NOT_A_CACHE, Facts
+from warmcontainer.planner.keys import part_for
+from warmcontainer.planner.kinds import CUDA, Kind
+from warmcontainer.planner.records import FILE, Purpose, Slot, Wishes
+
+# A variable may name one of these, but a lasting mount there would change the whole container.
+_SHARED_FOLDERS = re.compile(
+    r"/(tmp|var|var/(tmp|cache|lib|log|run)|run|home|root|opt|srv|mnt|etc|usr|usr/\w+|s?bin|lib\w*"
+    r"|(dev|proc|sys)(/.*)?)?"
+)
+_BY_HAND = "it is in a mount of your own"
+
+
+class Choice(NamedTuple):
+    slot: Slot | None = None
+    value: str | None = None
+    """What to set the kind's variable to."""
+    warning: str = ""
+    in_use: bool = True
+    reason: str = ""
+    """Why there is no slot, where no warning says so."""
+    matters: bool = False
+    throwaway: str = ""
+
+
+def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
+    """The image paths that the plan depends on, and whether each is a user's own choice."""
+    paths = {kinds.ROOT: False} | {mount.target: False for mount in facts.container.mounts}
+    for kind in wanted:
+        own = own_path(kind, facts)
+        if own and own != kind.path:
+            paths[own] = not facts.mount_over(own) and not _is_shared(own, facts)
+        if kind.variable:
+            for path in filter(None, (kind.path, default_place(kind, facts))):
+                paths.setdefault(path, False)
+    return paths
+
+
+def choose(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice:
+    own = own_path(kind, facts)
+    if not kind.variable:
+        return Choice()
+    if own is None or own == kind.path or is_outdated(kind, facts):
+        return _at_our_path(kind, facts, wishes, own)
+    if not own:
+        return Choice(in_use=False, reason=f"your {kind.variable} names no folder; remove it")
+    if mount := facts.mount_over(own):
+        problem = "" if mount.source else "which ends with the container"
+        problem = "which is read-only" if mount.read_only else problem
+        warning = f"{kind.variable} points into your mount at {mount.target}, {problem}"
+        warning = f"{warning}, so the {kind.name} cache is lost" if problem else ""
+        return Choice(warning=warning, reason="" if problem else _BY_HAND)
+    # A mount there could not be removed, made or given another mode, and its parents would be
+    # root's. So it takes the user's word, or a file that they can read first.
+    if purpose.use == FILE or (kind.name in wishes.enabled and not kind.opt_in):
+        return _at_own_path(kind, facts, wishes, own)
+    way = f"remove {kind.variable}, or name the kind in `enable` to have a mount at {own}"
+    if kind != CUDA and (kind.variable in facts.container.env or own in facts.shipped):
+        return Choice(
+            reason=f"you or the image keep it in a folder of your own; {way}", matters=True
+        )
+    return _at_our_path(kind, facts, wishes, own)
+
+
+def is_outdated(kind: Kind, facts: Facts) -> bool:
+    is_unchecked = kind.checks != kinds.CONTENT or bool(kind.unchecked_folder)
+    is_as_baked = kind.variable not in facts.container.env
+    return is_unchecked and is_as_baked and kind.name in facts.outdated_bakes
+
+
+def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
+    shipped = facts.shipped.get(own)
+    foreign = shipped == NOT_A_CACHE or (kind == CUDA and shipped not in (None, DRIVER_ENTRIES))
+    if foreign or _is_shared(own, facts) or not facts.real(own):
+        return Choice(
+            warning=f"{kind.variable} points at {own}, which holds more than a cache and so is "
+            "not kept; give the cache a folder of its own, or remove the variable"
+        )
+    # A copy of the image's files must not outlive that image.
+    scope = kinds.IMAGE if shipped and kind != CUDA else kind.scope
+    part = part_for(scope, facts, bool(wishes.name), kind.name, path=own * (kind != CUDA))
+    return Choice(Slot(kind, part, own, own if shipped else ""))
+
+
+def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> Choice:
+    place, named = own or default_place(kind, facts), bool(wishes.name)
+    if own is None and place:
+        mount = facts.mount_over(place)
+        is_theirs = mount and (mount.target == facts.real(place) or place in facts.filled_by_user)
+        if mount and mount.source and is_theirs and not mount.read_only:
+            return Choice(reason=_BY_HAND)
+        if kind != CUDA and place in facts.shipped and not mount:
+            return Choice(reason="moving it would hide the one that the image ships; remove that")
+    value = None if own == kind.path else value_for(kind, facts)
+    mount = facts.mount_over(kind.path)
+    if mount and is_within(mount.target, kinds.ROOT) and not mount.read_only:
+        return Choice(value=value, reason=_BY_HAND)
+    if mount and (mount.source or mount.read_only):
+        what = "is read-only" if mount.read_only else "would gain folders of ours"
+        warning = f"your mount at {mount.target} {what}, so no cache below it can be kept"
+        return Choice(warning=warning, in_use=False)
+    if not facts.real(kinds.ROOT) or facts.shipped.get(kind.path) == NOT_A_CACHE:
+        return Choice(warning=f"the image has a file in the way of {kinds.ROOT}", in_use=False)
+    # Driver entries do not depend on their path, so those at another place can move.
+    sources = [kind.path, *[place] * (kind == CUDA and facts.shipped.get(place) == DRIVER_ENTRIES)]
+    seed = next((path for path in sources if path in facts.shipped), "")
+    if is_outdated(kind, facts) and not kind.unchecked_folder:
+        seed = ""
+    if kind.freezes_variables and (line := staleness.line_key(facts, with_command=False)):
+        return Choice(
+            Slot(kind, part_for(kind.scope, facts, named, kind.name, line=line), kind.path), value
+        )
+    part = part_for(kind.scope, facts, named, kind.name if kind == CUDA else "")
+    is_moved = own and value and kind != CUDA and not is_outdated(kind, facts)
+    former = part_for(kind.scope, facts, named, kind.name, path=place) if is_moved else None
+    return Choice(Slot(kind, part, kind.path, seed, former), value)
+
+
+def own_path(kind: Kind, facts: Facts) -> str | None:
+    """The folder that the user chose: None if they chose nothing, empty if it is no folder."""
+    if not facts.decides(kind.variable):
+        return None
+    value = facts.env.get(kind.variable, "")
+    if kind.flag:
+        if value.strip() and not value.lstrip().startswith("-"):
+            return ""  # XLA takes this for the name of a file of flags.
+        match = re.search(rf"{kind.flag}=(\S*)", value)
+        if not match:
+            return None
+        value = match[1].strip("'\"")
+    is_folder = value and "://" not in value and not value.startswith("~")
+    return clean_path(value, facts.workdir) if is_folder else ""
+
+
+def value_for(kind: Kind, facts: Facts) -> str:
+    if not kind.flag:
+        return kind.path
+    others = re.sub(rf"\s*{kind.flag}=\S*", "", facts.env.get(kind.variable, ""))
+    return f"{others} {kind.flag}={kind.path}".lstrip()
+
+
+def default_place(kind: Kind, facts: Facts) -> str:
+    home = facts.env.get("HOME") or facts.account.home
+    place = kind.default_place.format(home=home, user=facts.account.name)
+    return clean_path(place) if place else ""
+
+
+def _is_shared(path: str, facts: Facts) -> bool:
+    homes = (facts.workdir, facts.env.get("HOME") or facts.account.home, kinds.ROOT)
+    return bool(_SHARED_FOLDERS.fullmatch(path)) or any(is_within(home, path) for home in homes)

@@ -1,0 +1,92 @@
+"""What a plan is made for, and what it says."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import CUDA, Kind
+
+START, FILE, BAKE = "start", "file", "bake"
+THROWAWAY_OPTIONS = "rw,exec,mode=777"
+
+
+class Purpose(NamedTuple):
+    """What a plan is for: a container here, a file for hosts that we never see, or an image."""
+
+    use: str = START
+    pinned: bool = False
+    """Whether a file can only ever start this very image. If not, nothing notices a rebuild."""
+    framework: str = ""
+    """The one that a file is for, if the user named it. `cuda` stands for any."""
+    same_hardware: bool = False
+    nonce: str = ""
+    """For a caller that cannot mount memory. It then gets folders that no other plan has."""
+
+
+class Wishes(NamedTuple):
+    kinds: Sequence[Kind]
+    name: str = ""
+    """The cache that the user chose. By default the image's repository names it."""
+    enabled: Collection[str] = ()
+    """The kinds that the user asked for by name."""
+    strict: bool = False
+
+
+class LeftOut(NamedTuple):
+    kind: str
+    reason: str
+    """With the way to keep it."""
+    matters: bool = True
+    """False if nothing is lost by it, or a warning says so already."""
+
+
+class Slot(NamedTuple):
+    """Where one kind of cache lives."""
+
+    kind: Kind
+    part: Part
+    path: str
+    """In the container."""
+    seed: str = ""
+    """A folder of the image that is copied in first, so that the mount hides nothing."""
+    former: Part | None = None
+    """Where format 1 kept it at first. What that holds is moved here."""
+
+    @property
+    def subfolder(self) -> str:
+        """Its place below the part's data."""
+        return "" if self.part.kind else self.kind.name
+
+    @property
+    def mount_target(self) -> str:
+        return self.path if self.part.kind else self.path.rpartition("/")[0]
+
+
+class CachePlan(NamedTuple):
+    name: str
+    slots: tuple[Slot, ...]
+    environment: Mapping[str, str]
+    """Only what must be added: the user's own values are not repeated."""
+    warnings: tuple[str, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    strict_environment: Mapping[str, str] = {}
+    """For the user's own container, and not for a warm-up."""
+    throwaway: tuple[str, ...] = ()
+    """Folders that must start empty, and end with the container."""
+
+    def notes(self, *, every: bool) -> list[str]:
+        """One line for each reason why caches are left out."""
+        found: dict[str, list[str]] = {}
+        for kind, reason, matters in self.left_out:
+            if matters or every:
+                found.setdefault(reason, []).append(kind)
+        return [f"left out {', '.join(names)}: {reason}" for reason, names in found.items()]
+
+    @property
+    def mounts(self) -> dict[str, Part]:
+        """The part to mount, by its path in the container."""
+        return {slot.mount_target: slot.part for slot in self.slots}
+
+    @property
+    def driver_slot(self) -> Slot | None:
+        return next((slot for slot in self.slots if slot.kind == CUDA), None)
