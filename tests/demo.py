@@ -5,10 +5,9 @@ import subprocess
 import tempfile
 import time
 
-from warmcontainer.gpu import detect
-
 from tests.bench.timing import PROGRAM
 from tests.support import gpu_images, images, workloads
+from warmcontainer.gpu import detect
 
 
 def compare(title, words, store):

@@ -4,13 +4,19 @@ import sys
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["docker"]:
+        del sys.argv[0]
+    if is_docker := sys.argv[0].rpartition("/")[2] == "docker":
+        from warmcontainer.launch.stand_in import hand_over_unless_ours
+
+        hand_over_unless_ours(sys.argv[1:])
     if sys.argv[1:2] == ["run"]:
         from warmcontainer.launch.replay import replay
 
         replay(sys.argv[1:])
     from warmcontainer.cli.dispatch import dispatch
 
-    dispatch()
+    dispatch(is_docker)
 
 
 if __name__ == "__main__":

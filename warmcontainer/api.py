@@ -132,7 +132,9 @@ def _ready(
     command: str | list[str] | None,
     kwargs: Mapping[str, Any],
 ) -> Plan:
-    def run_warm_up(planned: Planned, warm_up: WarmUp) -> int:
+    def run_warm_up(planned: Planned, warm_up: WarmUp) -> str:
+        if setup.settings.ready and warm_up.entrypoint is None:
+            return "is a server, which only the command line can warm"
         like = {key: value for key, value in kwargs.items() if key not in _IDENTITY}
         if warm_up.entrypoint is not None:
             like["entrypoint"] = [warm_up.entrypoint]
@@ -142,9 +144,9 @@ def _ready(
             try:
                 container.start()
             except docker.errors.APIError as error:
-                _log.warning("the warm-up did not start: %s", error.explanation)
-                return 125
-            return int(container.wait()["StatusCode"])
+                return f"did not start: {error.explanation}"
+            status = container.wait()["StatusCode"]
+            return f"exited with status {status}" if status else ""
 
     exact = image if isinstance(image, str) else str(image.id)
     found = setup.open().engine.image(exact)

@@ -15,12 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.bench.timing import PROGRAM, Targets, interleaved
+from tests.support.stored import TAG_PART
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.transfer import archive
-
-from tests.bench.timing import PROGRAM, Targets, interleaved
-from tests.support.stored import TAG_PART
 
 ROUNDS = 5
 FILES_PER_ENTRY = 7

@@ -11,13 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from warmcontainer.precompile import split_compile
-
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import images
 from tests.support.gpu_images import GPU_FLAGS, PRODUCT_IS_RIGHT, cublas_image
 from tests.support.stacks import STACKS
 from tests.support.stand_in import entries, helpers_of, wait_for
+from warmcontainer.precompile import split_compile
 
 PLAIN_LIMIT_S = int(os.environ.get("PLAIN_LIMIT_S", 1200))
 _IN_OPEN = 0x20

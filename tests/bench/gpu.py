@@ -12,8 +12,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from warmcontainer.gpu import detect
-
 from tests.bench import first_starts, overhead
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
@@ -26,6 +24,7 @@ from tests.support.gpu_images import (
     lazy_image,
 )
 from tests.support.stand_in import helpers_of, wait_for
+from warmcontainer.gpu import detect
 
 
 def median_of(count, measure):

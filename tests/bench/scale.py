@@ -4,13 +4,12 @@ import os
 import tempfile
 from pathlib import Path
 
-from warmcontainer.planner.keys import Part
-from warmcontainer.store.cache_folder import RUNS, CacheFolder
-from warmcontainer.store.root import Store
-
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images
 from tests.support.caches import RUN, write
+from warmcontainer.planner.keys import Part
+from warmcontainer.store.cache_folder import RUNS, CacheFolder
+from warmcontainer.store.root import Store
 
 FILES_PER_CACHE = 1000
 

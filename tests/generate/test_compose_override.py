@@ -30,7 +30,11 @@ def one_service(lines):
 
 def added(result):
     app = yaml.safe_load(result.stdout)["services"]["app"]
-    targets = [mount.split(":", 1)[1].removesuffix(":nocopy") for mount in app.get("volumes", ())]
+    targets = [
+        mount.split(":", 1)[1].removesuffix(":nocopy")
+        for mount in app.get("volumes", ())
+        if isinstance(mount, str)
+    ]
     return app.get("environment", {}), targets
 
 

@@ -52,7 +52,7 @@ def test_caches_for_one_image_are_kept_only_for_a_digest(generate):
     )
     assert "TORCH_EXTENSIONS_DIR" not in by_tag["environment"]
     assert "TORCH_EXTENSIONS_DIR" in first["environment"]
-    shared = set(first["volumes"]) & set(second["volumes"])
+    shared = [m for m in first["volumes"] if m in second["volumes"] and isinstance(m, str)]
     assert [mount.split(":")[1] for mount in shared] == ["/var/cache/warmcontainer/cuda"]
     assert "EXTENSIONS" not in generate("dockerfile", PINNED, "--framework=pytorch").stdout
 

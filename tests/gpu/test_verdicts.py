@@ -8,10 +8,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from warmcontainer.gpu import detect
 
 from tests.support import images
 from tests.support.cuda_fixtures import compile_cuda, gencode
+from warmcontainer.gpu import detect
 
 GPU_FLAGS = shlex.split(os.environ.get("GPU_FLAGS", "--gpus all"))
 VERDICTS = {

@@ -44,7 +44,7 @@ def test_variables_that_would_move_tokens_are_never_set():
 @pytest.mark.parametrize("source", ["env", "image_env"])
 def test_the_users_path_is_mounted_only_on_their_word(source):
     given = {source: {"CUDA_CACHE_PATH": "../nv/", "TRITON_CACHE_AUTOTUNING": "0"}}
-    assert slot(plan(**given), "cuda") == slot(plan(), "cuda")
+    assert slot(plan(**given), "cuda") == (slot(plan(), "cuda") if source == "image_env" else None)
     made = plan(**given, enabled=["cuda"])
     assert not {"CUDA_CACHE_PATH", "TRITON_CACHE_AUTOTUNING"} & set(made.environment)
     assert made.mounts["/app/nv"] == slot(plan(), "cuda").part

@@ -161,7 +161,7 @@ def test_a_cache_is_called_incomplete_until_anyone_has_compiled_the_rest(
     (gpu.folder / "open").touch()
     line = ["run", "--warm-no-precompile", *gpu.flags, image]
     said = wc(*line).stderr
-    assert said.startswith("warmcontainer: incomplete: ")
+    assert "warmcontainer: incomplete: " in said
     assert f"has {left} of 3 modules still to compile" in said
     assert ": warm: " in wc(*line).stderr
 

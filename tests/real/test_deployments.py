@@ -5,12 +5,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from warmcontainer.workload.profiles import NAMES
 
 from tests.support import deploying
 from tests.support.deploying import CHECK_DRIVER_CACHE
 from tests.support.images import docker
 from tests.support.registry import Registry
+from warmcontainer.workload.profiles import NAMES
 
 RUN = ("run", "--rm", "--network=none", "--pull=never")
 

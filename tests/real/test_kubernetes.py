@@ -5,12 +5,12 @@ import shlex
 
 import pytest
 import yaml
-from warmcontainer.planner.kinds import ROOT
-from warmcontainer.workload.profiles import NAMES
 
 from tests.support import deploying, kubernetes
 from tests.support.deploying import CHECK_DRIVER_CACHE, ODD_TEXT
 from tests.support.manifests import MIXED
+from warmcontainer.planner.kinds import ROOT
+from warmcontainer.workload.profiles import NAMES
 
 pytestmark = pytest.mark.timeout(900)
 IMAGE, SEED = "absent.invalid/team/my_app:1", ("--cache-image", "absent.invalid/caches:1")

@@ -4,10 +4,10 @@ import json
 import os
 
 import pytest
-from warmcontainer.scan.path_scan import scan_path
 
 from tests.support import real_libraries
 from tests.support.cuda_fixtures import cuobjdump
+from warmcontainer.scan.path_scan import scan_path
 
 pytestmark = pytest.mark.timeout(1800)
 

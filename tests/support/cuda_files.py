@@ -2,9 +2,8 @@
 
 import struct
 
-from warmcontainer.scan.build_inventory import Survey
-
 from warmcontainer.binary.region import Region
+from warmcontainer.scan.build_inventory import Survey
 
 
 def entry(kind, arch, payload=b"code" * 4, *, version=(6, 4), flags=0, size=0):

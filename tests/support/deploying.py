@@ -7,11 +7,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.support import images, tools
 from warmcontainer.engine import endpoint
 from warmcontainer.planner.kinds import ROOT
 from warmcontainer.store import driver_cache
-
-from tests.support import images, tools
 
 ODD_TEXT = "a b 'c' \"d\" $HOME ${X:-y} $$ $(id) #e \\n \\ é 日本 😀 {{ x }}: [f], - !g\ttab"
 # Fails unless the driver would use the cache as this user: see `driver_cache.prepare`.

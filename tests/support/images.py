@@ -131,6 +131,7 @@ def _add_compiler(root):
         subprocess.run(["cp", "-rL", "--parents", folder, root], capture_output=True)
     programs = [Path("/usr/bin", name) for name in ("g++", "c++", "gcc", "as", "ld", "openssl")]
     patterns = ("*crt*.o", "libc.*", "libc_*.a", "libm.*", "libm-*", "libmvec.*", "libgcc_s.*")
+    patterns += ("libpthread.*", "libgomp.*", "libdl.*", "librt.*")
     linked = [path for pattern in patterns for path in Path("/usr/lib", machine).glob(pattern)]
     write_files(root, {str(path): path for path in programs + linked})
     write_files(root, {str(path).removeprefix("/usr"): path for path in linked})

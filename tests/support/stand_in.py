@@ -102,7 +102,7 @@ def helpers_of(store_path):
         try:
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
             is_helper = re.search(
-                rb"warmcontainer\.(precompile|housekeeping)\.|cuda_worker", command
+                rb"warmcontainer\.(precompile|housekeeping|launch)\.|cuda_worker", command
             )
             if is_helper and os.fsencode(store_path) in Path(f"/proc/{pid}/environ").read_bytes():
                 found.append(int(pid))

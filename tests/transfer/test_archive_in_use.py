@@ -40,4 +40,4 @@ class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
         data = wc("cache", "export", image, "-o", "-", text=False).stdout
         shut_away("kept")
         wc("cache", "import", "-", input=data, text=False)
-        assert sorted(stored.contents(user[1])) == ["tag/cupy/k/exported", "tag/cupy/k/kept"]
+        assert sorted(stored.contents(user[1])) == ["image/cupy/k/exported", "image/cupy/k/kept"]

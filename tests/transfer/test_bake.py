@@ -96,8 +96,10 @@ def test_the_images_own_cache_path_is_warm_and_the_folders_above_it_are_kept(
 def test_the_same_cache_gives_the_same_layer_and_only_what_is_safe_is_baked(
     wc, image, new_tag, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("WARMCONTAINER_ENABLE", "huggingface")
-    variables = "$TRITON_CACHE_DIR $NUMBA_CACHE_DIR $TORCHINDUCTOR_CACHE_DIR $HF_HUB_CACHE"
+    monkeypatch.setenv("WARMCONTAINER_ENABLE", "huggingface,numba")
+    variables = (
+        "$TRITON_CACHE_DIR $NUMBA_CACHE_DIR $WARP_CACHE_PATH $TORCHINDUCTOR_CACHE_DIR $HF_HUB_CACHE"
+    )
     script = f"""umask 77; for d in {variables}; do
         mkdir $d/k; echo code >$d/k/entry; touch -d @1600000000 $d/k/entry
         ln -s /etc/passwd $d/link; touch $d/.wh.k; done"""

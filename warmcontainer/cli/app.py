@@ -12,6 +12,7 @@ from warmcontainer.cli import (
     doctor,
     generate,
     run,
+    stats,
     transfer,
     verify_bench,
     warm,
@@ -25,11 +26,16 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 app.command(cls=DockerStyleCommand)(run.run)
+# `dispatch` takes these three before Typer does. They stand here for the help.
+app.command("create", cls=DockerStyleCommand, help="`docker create`, with caches.")(run.run)
+app.command("compose", help="`docker compose`, with caches for its GPU services.")(lambda: None)
+app.command("docker", help="Stand in for `docker`, as does a link of that name.")(lambda: None)
 app.command(cls=DockerStyleCommand)(warm.warm)
 app.command(cls=DockerStyleCommand)(verify_bench.verify)
 app.command(cls=DockerStyleCommand)(verify_bench.bench)
 app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
+app.command()(stats.stats)
 transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(generate.app, name="generate")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.errors import UsageError
@@ -19,6 +19,9 @@ def bake(
     tag: Annotated[str, typer.Option("--tag", metavar="NEW", help="The name of the new image.")],
     warm_up: WarmUp = None,
     warm_name: WarmName = None,
+    ready: Ready = None,
+    request: Requests = None,
+    timeout: Timeout = None,
     from_store: Annotated[
         bool, typer.Option("--from-store", help="Bake what the store holds, and warm nothing.")
     ] = False,
@@ -33,8 +36,8 @@ def bake(
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
     from warmcontainer.transfer import bake as command
 
-    if from_store and warm_up:
-        raise UsageError("--from-store runs no --warm-up", fix="leave out one of the two")
+    if from_store and (warm_up or ready or request):
+        raise UsageError("--from-store runs no --warm-up or server", fix="leave out one of the two")
     args = run_args(ctx)
     setup = Setup.load(args.image, args.own)
     reference = command.check_request(setup, args, tag)

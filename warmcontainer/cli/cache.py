@@ -108,7 +108,7 @@ def prune(
     setup = Setup.load(dry=dry_run)
     limit = setup.settings.max_size if max_bytes is None else max_bytes
     evictions = prune_store(setup, older_than_s, limit, dry_run=dry_run)
-    for eviction in evictions:
+    for eviction in (e for e in evictions if e.size_bytes or e.parts == e.cache.parts):
         share = "" if len(eviction.parts) == len(eviction.cache.parts) else "part of "
         print(
             f"{'would remove' if dry_run else 'removed'} {share}{eviction.cache.name} "

@@ -8,6 +8,7 @@ from typing import NoReturn
 from warmcontainer.cli.messages import line, say
 from warmcontainer.config.settings import RUN_OPTIONS
 from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.launch.stand_in import become_docker
 
 # Docker's options from before `run`. Those that choose the engine become its variables.
 _ENGINE_OPTIONS = {
@@ -22,21 +23,27 @@ _CLI_SWITCHES = ("-D", "--debug", "--tls", "--tlsverify")
 _DOCKERS_OWN_ERROR = 125
 
 
-def dispatch() -> NoReturn:
+def dispatch(is_docker: bool) -> NoReturn:
     words, cli_options = _take_docker_options(sys.argv[1:])
-    if words[:2] == ["container", "run"]:
+    if words[:2] in (["container", "run"], ["container", "create"]):
         del words[0]
-    is_run = words[:1] == ["run"]
+    is_run = words[:1] in (["run"], ["create"])
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             # Unwind, so that helper containers and temporary files are removed.
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        if is_run and _run(words[1:], cli_options):
+        if is_run and _run(words, cli_options):
             sys.exit(0)
+        if words[:1] == ["compose"]:
+            from warmcontainer.launch.compose import compose
+
+            compose(words[1:], cli_options, say)
+        if is_docker:
+            become_docker(sys.argv[1:])
         from warmcontainer.cli.app import app
 
-        app(["run", "--help"] if is_run else words, prog_name="warmcontainer")
+        app([words[0], "--help"] if is_run else words, prog_name="warmcontainer")
         sys.exit(0)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -54,10 +61,10 @@ def _run(words: list[str], cli_options: list[str]) -> bool:
     from warmcontainer.engine import docker_cli
     from warmcontainer.launch.run import Run
 
-    args = docker_cli.parse(words, RUN_OPTIONS)
+    args = docker_cli.parse(words[1:], RUN_OPTIONS)
     if args.is_on("--help"):
         return False
-    Run(args, cli_options, line).start()
+    Run(args, cli_options, line, words[0]).start()
     return True
 
 

@@ -8,10 +8,20 @@ from typer.core import TyperCommand
 
 from warmcontainer.config.settings import RUN_HELP, RUN_OPTIONS
 from warmcontainer.engine import docker_cli, env_files
+from warmcontainer.errors import UsageError
 from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
 WarmName = Annotated[str | None, typer.Option(metavar="NAME", help=RUN_HELP["--warm-name"][1])]
 WarmUp = Annotated[str | None, typer.Option(metavar="COMMAND", help=RUN_HELP["--warm-up"][1])]
+Ready = Annotated[str | None, typer.Option(metavar="PROBE", help=RUN_HELP["--warm-ready"][1])]
+Requests = Annotated[
+    list[str] | None,
+    typer.Option("--request", metavar="REQUEST", help=RUN_HELP["--warm-request"][1]),
+]
+Timeout = Annotated[
+    str | None, typer.Option(metavar="DURATION", help=RUN_HELP["--warm-timeout"][1])
+]
+_SETTINGS = (*RUN_OPTIONS, "--ready", "--request", "--timeout")
 
 
 class DockerStyleCommand(TyperCommand):
@@ -43,8 +53,12 @@ class DockerStyleCommand(TyperCommand):
                 parsed.own + after.own,
                 parsed.understood and after.understood,
             )
+        late = "".join(parsed.command[:1]).partition("=")[0]
+        if late in own and (late.startswith(OWN_PREFIX) or late == "--ready"):
+            problem = f"{late} stands after the image, and so would be its command"
+            raise UsageError(problem, fix="write it before the image")
         # Settings read their own flags, so that each value's source is known.
-        settings = tuple(flag for flag in parsed.own if flag.name in RUN_OPTIONS)
+        settings = tuple(flag for flag in parsed.own if flag.name in _SETTINGS)
         ctx.meta["run_args"] = env_files.rereadable(parsed._replace(own=settings))
         return super().parse_args(ctx, _words(parsed.own))
 

@@ -38,9 +38,10 @@ Force = Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.
 @app.command()
 def compose(
     image: Image = "",
-    source: Annotated[
-        str, typer.Option("--from", metavar="FILE", help="Write an override for this compose file.")
-    ] = "",
+    sources: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="FILE", help="Write an override for this file. Repeatable."),
+    ] = None,
     service: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Cover this service, or give IMAGE's service this name."),
@@ -63,12 +64,13 @@ def compose(
     from warmcontainer.generate.common import write_output
     from warmcontainer.generate.compose_project import Project
 
+    source, *overrides = sources or [""]
     _check_source(image, source, {"--command": command, "--user": user})
     options = _options(framework, cache_image, tools_image, templates)
-    if source == "-":
+    if "-" in (source, *overrides):
         raise UsageError("an override refers to its compose file", fix="give --from a path")
     if source:
-        project = Project(source)
+        project = Project(source, *overrides)
         text = compose_file.override(project, service or (), warm_up, options)
         write_output(text, output, force, project.paths_read)
         return

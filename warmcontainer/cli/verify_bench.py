@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import bar
 from warmcontainer.cli.tables import AsJson, print_json
@@ -15,7 +15,14 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.printable import printable
 
 
-def verify(ctx: typer.Context, warm_name: WarmName = None, as_json: AsJson = False) -> None:
+def verify(
+    ctx: typer.Context,
+    warm_name: WarmName = None,
+    ready: Ready = None,
+    request: Requests = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
     """Run a workload with the driver's JIT disabled, and check that no cache gains an entry.
 
     Exits with 0 if it is warm, 1 for a miss, and 3 if the workload fails whatever the cache.
@@ -40,6 +47,9 @@ def verify(ctx: typer.Context, warm_name: WarmName = None, as_json: AsJson = Fal
 def bench(
     ctx: typer.Context,
     warm_up: WarmUp = None,
+    ready: Ready = None,
+    request: Requests = None,
+    timeout: Timeout = None,
     repeat: Annotated[
         int, typer.Option(min=1, metavar="N", help="Take the median of N starts.")
     ] = 3,
@@ -58,12 +68,18 @@ def bench(
                 "first_speedup": timings.plain_s / timings.first_s,
                 "warm_speedup": timings.plain_s / timings.warm_s,
                 "cache_helps": timings.helps,
+                "ready_seconds": dict(
+                    zip(("plain", "first", "warm"), timings.ready_s, strict=False)
+                )
+                or None,
             }
         )
         return
-    for label, seconds in zip(("docker run", "first start", "warm start"), timings, strict=True):
-        drawn = bar(seconds / max(timings), 40)
-        print(f"{label:<12} {drawn} {seconds:8.2f} s  {timings.plain_s / seconds:6.1f}x")
+    for row, label in enumerate(("docker run", "first start", "warm start")):
+        seconds = timings[:3][row]
+        drawn = bar(seconds / max(timings[:3]), 40)
+        was_ready = f"  (ready after {timings.ready_s[row]:.2f} s)" if timings.ready_s else ""
+        print(f"{label:<12} {drawn} {seconds:8.2f} s  {timings.plain_s / seconds:6.1f}x{was_ready}")
     if not timings.helps:
         print(
             "A warm start is no faster: the time goes somewhere that no cache reaches.\n"

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from warmcontainer.cli.docker_style import WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.cli.tables import AsJson, print_json
@@ -19,6 +19,9 @@ def warm(
     ctx: typer.Context,
     warm_up: WarmUp = None,
     warm_name: WarmName = None,
+    ready: Ready = None,
+    request: Requests = None,
+    timeout: Timeout = None,
     library: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Compile only libraries that match. Repeatable."),

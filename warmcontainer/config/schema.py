@@ -94,6 +94,8 @@ class _Reader:
         read = SETTINGS[key].read
         if read is None:
             return dict(self.kind(*pair) for pair in self.pairs(node))
+        if isinstance(node, yaml.SequenceNode) and key == "requests":
+            return [request for item in node.value for request in self.setting(key, item)]
         if isinstance(node, yaml.SequenceNode) and key in ("warm_up", "enable", "disable"):
             text = shlex.join(map(self.text, node.value))
         else:
@@ -111,10 +113,6 @@ class _Reader:
             )
         row = dict(self.fields(node, ["variable", "self_keyed"]))
         variable = self.text(row["variable"]).strip() if "variable" in row else ""
-        for built_in in kinds.KINDS:
-            if name == built_in.name or (variable and variable == built_in.variable):
-                fix = f"remove it, and list {built_in.name!r} under `enable` if it is opt-in"
-                raise self.error(key, f"the kind {built_in.name!r} is built in", fix)
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
             fix = "add `variable: NAME`, with the variable that names its folder"
             raise self.error(key, f"the kind {name!r} has no valid variable", fix)

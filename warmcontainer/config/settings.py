@@ -10,7 +10,8 @@ from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import split_reference
 from warmcontainer.planner.kinds import Kind
 from warmcontainer.planner.run_args import Flag
-from warmcontainer.text.units import parse_size
+from warmcontainer.text.server_words import parse_probe, parse_request
+from warmcontainer.text.units import parse_duration, parse_size
 from warmcontainer.text.warm_up_command import parse_warm_up
 
 _T = TypeVar("_T")
@@ -38,6 +39,29 @@ def _read_name(text: str) -> str:
 def _read_command(text: str) -> str:
     if text.strip():
         parse_warm_up(text)
+    return text.strip()
+
+
+def _read_probe(text: str) -> str:
+    if text.strip():
+        parse_probe(text)
+    return text.strip()
+
+
+def _read_requests(text: str) -> list[str]:
+    parse_request(text)
+    return [text.strip()]
+
+
+def _read_seconds(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise ValueError(f"{text!r} is no time at all")
+    return seconds
+
+
+def _read_repository(text: str) -> str:
+    if not re.fullmatch(r"([\w.:\[\]-]+/)?[a-z0-9][a-z0-9._/-]{0,254}|", text.strip()):
+        raise ValueError(f"{text!r} is not a repository without a tag")
     return text.strip()
 
 
@@ -81,6 +105,13 @@ RUN_HELP = {
     "--warm-up": ("COMMAND", "A workload that fills the cache, or `auto` for a built-in one."),
     "--warm-name": ("NAME", "Use the cache of this name."),
     "--warm-from": ("REPOSITORY", "On a cold cache, pull one from here first."),
+    "--warm-push": ("REPOSITORY", "Publish there, in the background, what the container compiles."),
+    "--warm-ready": (
+        "PROBE",
+        "For a server: health, log:REGEX, tcp:PORT or http://localhost:PORT/PATH.",
+    ),
+    "--warm-request": ("REQUEST", "Once it is ready: a command, or a URL and @FILE. Repeatable."),
+    "--warm-timeout": ("DURATION", "Give up on the workload after this. A server gets 30m."),
     "--warm-jobs": ("N", "Precompile on at most N cores."),
     "--warm-precompile": ("", "On a cold cache, compile on every core beside the container."),
     "--warm-no-precompile": ("", "Do not."),
@@ -101,6 +132,11 @@ class Settings:
     name = Setting(_read_name, "")
     warm_up = Setting(_read_command, "")
     from_ = Setting(_read_name, "")
+    push = Setting(_read_repository, "")
+    push_after = Setting(_read_seconds, 10.0, harmless=True)
+    ready = Setting(_read_probe, "")
+    requests = Setting[list[str]](_read_requests, [])
+    timeout = Setting(_read_seconds, 0.0, harmless=True)
     precompile = Setting(read_switch, True, harmless=True)
     jobs = Setting(_read_count, 0, harmless=True)
     split = Setting(read_switch, True, harmless=True)
@@ -145,10 +181,14 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
     layers = []
+    requests: list[str] = []
     for name, value in flags:
-        text, key = "true" if value is None else value, name.removeprefix("--warm-")
+        text, key = "true" if value is None else value, name[2:].removeprefix("warm-")
         if key == "no-precompile":
             layers.append(Layer(name, {"precompile": not _read("precompile", text, name)}))
+        elif key == "request":
+            requests = [*requests, *_read("requests", text, name)]
+            layers.append(Layer(name, {"requests": requests}))
         elif (key := "warm_up" if key == "up" else key) in SETTINGS:
             layers.append(Layer(name, {key: _read(key, text, name)}))
     return layers[::-1]

@@ -57,6 +57,8 @@ class Inventory:
     unreadable: tuple[Unreadable, ...] = ()
     old_math: str = ""
     """In words, the libraries that give wrong numbers on sm_80 and later."""
+    uncompiled: dict[str, int] = field(default_factory=dict)
+    """The folders of Python packages that lack much bytecode, and for how many modules."""
 
 
 def follow_links(path: str, links: Mapping[str, str], used: set[str] | None = None) -> str:
@@ -108,6 +110,7 @@ def from_json(stored: Any) -> Inventory | None:
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),
             unreadable=tuple(map(Unreadable._make, stored["unreadable"])),
             old_math=stored["old_math"],
+            uncompiled=dict(stored["uncompiled"]),
         )
     except (KeyError, TypeError, ValueError):
         return None

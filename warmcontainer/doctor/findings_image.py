@@ -219,6 +219,19 @@ def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
         yield findings.steady_state(f"the driver has nothing to compile for {name}")
 
 
+def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if folders := diagnosis.subject.inventory.uncompiled:
+        yield Finding(
+            "bytecode-missing",
+            WARNING,
+            "Python compiles each module that it imports, in every new container.",
+            tuple(f"{folder}: {counted(count, 'module')}" for folder, count in folders.items()),
+            f"Add `RUN python3 -m compileall -q -j0 {shlex.join(folders)} || true` to the "
+            "Dockerfile. Until then, `warmcontainer warm` caches it.",
+            cache_helps=True,
+        )
+
+
 def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
     if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != NATIVE]:
         yield Finding(
@@ -276,6 +289,7 @@ _CHECKS = (
     _old_cudnn,
     _compat_driver,
     _frameworks,
+    _bytecode,
     _other_libraries,
     _unreadable,
 )

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmcontainer.engine import podman
@@ -196,6 +196,47 @@ class Engine:
 
     def container(self, name: str) -> dict[str, Any]:
         return dict(self.call("GET", f"/containers/{name}/json") or {})
+
+    def wait(self, container: str, timeout_s: float | None = None) -> int | None:
+        """Its exit status, or None if it is gone."""
+        ended = self.call("POST", f"/containers/{container}/wait", timeout_s=timeout_s)
+        return int(ended["StatusCode"]) if ended else None
+
+    def stop(self, container: str) -> None:
+        """With the container's own signal and time to finish."""
+        self.call("POST", f"/containers/{container}/stop", timeout_s=None)
+
+    def execute(self, container: str, command: Sequence[str], timeout_s: float) -> tuple[int, str]:
+        """As `docker exec`. Returns the exit status and the end of the output."""
+        body = {"Cmd": command, "AttachStdout": True, "AttachStderr": True, "Tty": True}
+        if not (made := self.call("POST", f"/containers/{container}/exec", body=body)):
+            return 125, "the container is gone"
+        url, last, deadline = f"/exec/{made['Id']}", b"", time.monotonic() + timeout_s
+        with (
+            self.request("POST", f"{url}/start", None, {"Tty": True}, timeout_s) as reply,
+            contextlib.suppress(TimeoutError),
+        ):
+            while time.monotonic() < deadline and (line := reply.body.readline(1 << 16)):
+                last = (last + line)[-2000:]
+        while (state := self.call("GET", f"{url}/json") or {}).get("Running"):
+            if time.monotonic() > deadline:
+                return 124, "it did not end in time"
+            time.sleep(0.01)
+        status = state.get("ExitCode")
+        return 125 if status is None else status, last.decode(errors="replace")
+
+    def logs(self, container: str) -> Iterator[bytes]:
+        """Each line so far, behind the engine's header if the container has no terminal."""
+        query = {"stdout": "1", "stderr": "1"}
+        with self.request("GET", f"/containers/{container}/logs", query) as reply:
+            yield from iter(lambda: reply.body.readline(1 << 16), b"")
+
+    def cpu_seconds(self, container: str) -> float:
+        stats = self.call("GET", f"/containers/{container}/stats", {"stream": "0", "one-shot": "1"})
+        return (
+            float((stats or {}).get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage", 0))
+            / 1e9
+        )
 
     def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
         query = {"all": str(int(stopped_too)), "filters": json.dumps({"label": [label]})}

@@ -2,16 +2,13 @@
 
 import functools
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
-from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner import run_args
 from warmcontainer.planner.docker_flags import flags_in_help
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.store.root import Store
 
 STDERR = 2
 
@@ -41,34 +38,3 @@ def pull(engine: Engine, args: RunArgs) -> bool:
     command = engine.endpoint.command("pull", *options, "--", args.image)
     output = subprocess.DEVNULL if args.is_on("--quiet") else STDERR
     return subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output).returncode == 0
-
-
-def run_beside(
-    engine: Engine,
-    store: Store,
-    args: RunArgs,
-    added: Sequence[str] = (),
-    output: int = STDERR,
-    stop_when: Callable[[], bool] | None = None,
-) -> int:
-    """Run a container of our own that is set up like the user's, and return its exit status.
-
-    Both its streams go to the descriptor `output`. It is removed however this ends.
-    """
-    import subprocess
-
-    with scratch(store, engine) as space:
-        labels = [f"--label={name}={value}" for name, value in space.labels.items()]
-        command = engine.endpoint.command("run", *args.anonymous().words([*added, *labels, "--rm"]))
-        # Its own session, so that a Ctrl-C reaches only us, and we remove the container.
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        ) as cli:
-            try:
-                while stop_when and cli.poll() is None:
-                    if stop_when():
-                        cli.kill()
-                    time.sleep(0.05)
-                return cli.wait()
-            finally:
-                cli.kill()

@@ -46,6 +46,9 @@ class ImageFiles:
     def exists(self, path: str) -> bool:
         return self._status(path) is not None
 
+    def size_bytes(self, path: str) -> int:
+        return int((self._status(self.real_path(path) or "/") or {}).get("size", 0))
+
     def link_target(self, path: str) -> str:
         """Empty if `path` is no link. An archive need not show one: an engine may follow it."""
         target = (self._status(path) or {}).get("linkTarget") or path

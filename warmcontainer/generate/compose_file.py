@@ -74,6 +74,11 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
                 f"note: `docker compose run {service.name}` now needs its image to exist; "
                 "`docker compose up` or `docker compose build` makes it"
             )
+        if found["warm_up"] and project.given_paths[1:]:
+            options.say(
+                f"note: {service.name} gets no warm-up step, which can extend only one file"
+            )
+            found["warm_up"] = None
         found["profiles"] = list(dict.fromkeys(_spelled_items(service, "profiles")))
         if found["warm_up"]:
             found["warm_up"] |= _apart_from(service, shared, project)
@@ -186,6 +191,11 @@ def _workload(
 ) -> WarmUp | None:
     text = (target.setup.settings.warm_up if text is None else text).strip()
     word, _, framework = text.partition(":")
+    if word != AUTO and text:
+        words = parsed("--warm-up", text, parse_warm_up).command
+        if target.setup.settings.ready or words == target.deployment.facts.image.command:
+            options.say(f"note: {name} gets no warm-up step, because a server's would never end")
+            return None
     if word != AUTO:
         return parsed("--warm-up", text, parse_warm_up) if text else None
     if not framework and not target.knows_framework:

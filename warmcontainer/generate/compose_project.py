@@ -18,12 +18,14 @@ _MAX_VARIABLES_CHARS = 64 << 20
 
 
 class Project:
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, *overrides: str) -> None:
+        """As in Compose, the paths in later files are relative to the first."""
+        self.path, self.given_paths = path, (path, *overrides)
         self.warnings: list[str] = []
         self.paths_read: list[str] = []
         self._files: dict[str, list[dict[str, Any]]] = {}
-        documents = self._documents(path)
+        documents = [document for given in self.given_paths for document in self._documents(given)]
+        self._files[path] = documents
         self._variables = self._read_variables()
         names = (name for document in documents for name in self._services(document, path))
         self.service_names = list(dict.fromkeys(names))

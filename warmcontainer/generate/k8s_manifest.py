@@ -52,7 +52,7 @@ def manifest(
     documents = yaml_files.parse(text, source)
     for index, document in enumerate(documents):
         for found in k8s_pods.objects_in(data_of(expanded(document, source)), source):
-            if (pod := k8s_pods.pod_of(found)) and pod.children("containers"):
+            if (pod := next(k8s_pods.pods_in(found), None)) and pod.children("containers"):
                 container = pod.children("containers")[0]
                 additions = _additions(pod, container, target, restricted, options)
                 # The DaemonSet's own container only keeps the pod alive.
@@ -71,12 +71,20 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
         (index, found, pod, container)
         for index, in_document in enumerate(held)
         for found in in_document
-        if (pod := k8s_pods.pod_of(found))
+        for pod in k8s_pods.pods_in(found)
         for container in pod.children("containers")
     ]
+    for found in objects:
+        covered = {container.path for _, owner, _, container in candidates if owner is found}
+        for place in k8s_pods.gpu_requests(found.values, found.path):
+            if place not in covered:
+                where = f"{found.where}: {'.'.join(map(str, place))}"
+                options.say.warn(
+                    f"{where} asks for a GPU, but is no pod's container, and gets no cache"
+                )
     if not candidates:
         raise InputError(
-            f"{path} holds no Deployment, StatefulSet, DaemonSet, Job, CronJob or Pod",
+            f"{path} holds no pod or pod template",
             fix="give the manifest that has the containers",
         )
     known = [container.text("name") for *_, container in candidates]
@@ -87,7 +95,11 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
     chosen = [
         (index, found, pod, container)
         for index, found, pod, container in candidates
-        if (container.text("name") in names if names else k8s_pods.asks_for_gpu(pod, container))
+        if (
+            container.text("name") in names
+            if names
+            else k8s_pods.asks_for_gpu(pod, container, objects)
+        )
     ]
     if not chosen:
         raise InputError(f"no container in {path} asks for a GPU", fix="name some with --container")

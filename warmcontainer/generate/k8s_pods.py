@@ -9,17 +9,6 @@ from warmcontainer.text.yaml_nodes import expect
 
 Path = tuple[str | int, ...]
 
-_TEMPLATE = ("spec", "template", "spec")
-# By API group too, because custom resources reuse these names for other layouts.
-_POD_PATHS: dict[tuple[str, str], Path] = {
-    ("", "Pod"): ("spec",),
-    ("apps", "Deployment"): _TEMPLATE,
-    ("apps", "StatefulSet"): _TEMPLATE,
-    ("apps", "DaemonSet"): _TEMPLATE,
-    ("apps", "ReplicaSet"): _TEMPLATE,
-    ("batch", "Job"): _TEMPLATE,
-    ("batch", "CronJob"): ("spec", "jobTemplate", *_TEMPLATE),
-}
 _READ_ONLY_VOLUMES = {"configMap", "secret", "projected", "downwardAPI", "image"}
 LOCAL_VOLUMES = {"emptyDir", "hostPath", *_READ_ONLY_VOLUMES}
 
@@ -55,7 +44,7 @@ class Part(NamedTuple):
 def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Part]:
     if isinstance(document, dict):
         found = Part(document, source, path)
-        if found.text("kind") == "List":
+        if found.text("kind").endswith("List") and "items" in document:
             for item in found.children("items"):
                 yield from objects_in(item.values, source, item.path)
         else:
@@ -63,20 +52,61 @@ def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Part]:
             yield found._replace(where=f"{source}: {found.text('kind')} {name}".rstrip())
 
 
-def pod_of(found: Part) -> Part | None:
-    path = _POD_PATHS.get((found.text("apiVersion").rpartition("/")[0], found.text("kind")))
-    return found.child(*path) if path else None
+def pods_in(found: Part) -> Iterator[Part]:
+    """Whatever has the shape of a pod's spec, in a resource of any kind."""
+    if found.text("kind") != "CustomResourceDefinition":
+        yield from _pods_below(found.values.get("spec"), found.where, (*found.path, "spec"))
 
 
-def asks_for_gpu(pod: Part, container: Part) -> bool:
+def _pods_below(value: Any, where: str, path: Path) -> Iterator[Part]:
+    if isinstance(value, dict) and "containers" in value:
+        yield Part(value, where, path)
+    else:
+        for key, item in _items(value):
+            yield from _pods_below(item, where, (*path, key))
+
+
+def _items(value: Any) -> Iterable[tuple[str | int, Any]]:
+    return (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value if isinstance(value, list) else ())
+    )
+
+
+def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
+    """The path of whatever has `resources` with a GPU, also where it is no pod's container."""
+    for key, item in _items(value):
+        if key == "resources" and "nvidia.com/" in str(item):
+            yield path
+        elif key != "openAPIV3Schema":
+            yield from gpu_requests(item, (*path, key))
+
+
+def asks_for_gpu(pod: Part, container: Part, objects: Iterable[Part]) -> bool:
     resources = container.child("resources")
     amounts = {**resources.child("requests").values, **resources.child("limits").values}
-    variables = [entry.text("name") for entry in container.children("env")]
+    env = {entry.text("name"): entry.text("value") for entry in container.children("env")}
+    is_shown_gpus = env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("void", "none")
     return (
         any(name.startswith("nvidia.com/") and amount != "0" for name, amount in amounts.items())
-        or any("gpu" in claim.text("name").lower() for claim in resources.children("claims"))
-        or ("nvidia" in pod.text("runtimeClassName") and "NVIDIA_VISIBLE_DEVICES" in variables)
+        or any(_is_gpu_claim(c.text("name"), pod, objects) for c in resources.children("claims"))
+        or ("nvidia" in pod.text("runtimeClassName") and is_shown_gpus)
     )
+
+
+def _is_gpu_claim(name: str, pod: Part, objects: Iterable[Part]) -> bool:
+    """By its device class. One that is not in the file may well be a GPU."""
+    claims = [claim for claim in pod.children("resourceClaims") if claim.text("name") == name]
+    keys = ("resourceClaimName", "resourceClaimTemplateName")
+    sources = {part.text(k) for c in claims for part in (c, c.child("source")) for k in keys}
+    found = [
+        str(other.values.get("spec")).lower()
+        for other in objects
+        if other.text("kind").startswith("ResourceClaim")
+        and other.child("metadata").text("name") in sources
+    ]
+    return not found or any(re.search("gpu|nvidia", text) for text in found)
 
 
 def user_of(pod: Part, container: Part) -> str:

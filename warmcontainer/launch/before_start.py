@@ -1,7 +1,9 @@
 """Everything between a plan and the start of the user's container, for `run` and the Python API."""
 
 import contextlib
+import json
 import os
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,12 +16,16 @@ from warmcontainer.prepare.ready_cache import (
     report,
     take_in_former_parts,
 )
+from warmcontainer.stats import starts
 from warmcontainer.store.cache_folder import RUNS
+from warmcontainer.store.paths import count_one
 from warmcontainer.store.root import write_json
 from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import warm_up
+
+PUBLISH_LABEL = "io.warmcontainer.publish"
 
 
 class Ready(NamedTuple):
@@ -27,35 +33,64 @@ class Ready(NamedTuple):
     companion: bytes
     is_settled: bool
     """Whether the same start again would do and say just the same."""
+    counter_path: str
 
 
 @contextlib.contextmanager
 def ready_to_start(
-    planned: Planned, runner: warm_up.Runner, say: Reporter, *, detached: bool
+    planned: Planned, runner: warm_up.Runner, say: Reporter, *, detached: bool, later: bool = False
 ) -> Iterator[Ready]:
     """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
 
     The holds survive an `exec` inside the block, and so last as long as the new program.
+    `later` is for a container that is only created now.
     """
     with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
         report(planned, say)
         pulled = _pull_if_cold(prepared, say)
+        planned = planned.again() if pulled else planned
         warmth, workload = prepared.warmth(), _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         record_image(planned)
-        companion = _start_companion(planned, detached, descriptors)
+        companion = _start_companion(planned, detached, later, descriptors)
         if workload:
             warm_up.run_once(planned, workload, runner, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
         planned.cache.log(RUNS)
+        count_one(counter := starts.counter_path(planned.cache, warmth.code))
         _tidy_if_due(planned)
         for fd in prepared.lock_fds:
             os.set_inheritable(fd, True)
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
-        yield Ready(planned.strictly(), companion, is_settled)
+        yield Ready(planned.strictly(), companion, is_settled, counter)
+
+
+def start_publisher(planned: Planned, say: Reporter) -> list[str]:
+    """Returns the flags by which it knows the container."""
+    store, engine, settings = planned.setup
+    if settings.push and not planned.info.local:
+        say.warn("nothing is pushed, because a remote engine's volumes are out of reach")
+    if not settings.push or not planned.info.local:
+        return []
+    request = {
+        "store": store.root,
+        "endpoint": engine.endpoint,
+        "settings": {
+            key: settings.with_source(key)[0] for key in ("name", "push", "push_after", "ready")
+        },
+        "cache": planned.plan.name,
+        "parts": [part.to_json() for part in planned.plan.mounts.values()],
+        "image": planned.facts.container.image,
+        "user": planned.facts.account.uid,
+        "started": time.time() - 0.02,  # File times lag the clock by a tick.
+        "token": (token := os.urandom(8).hex()),
+    }
+    command = processes.python_command("warmcontainer.launch.publisher", "main")
+    processes.start_detached([*command, json.dumps(request)])
+    return [f"--label={PUBLISH_LABEL}={token}"]
 
 
 def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
@@ -69,8 +104,10 @@ def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
     return True
 
 
-def _start_companion(planned: Planned, detached: bool, descriptors: contextlib.ExitStack) -> bytes:
-    if request := companion_request.companion_request(planned, detached):
+def _start_companion(
+    planned: Planned, detached: bool, later: bool, descriptors: contextlib.ExitStack
+) -> bytes:
+    if request := companion_request.companion_request(planned, detached, later):
         fd = processes.start_companion(request, planned.facts.container.command)
         descriptors.callback(os.close, fd)
         os.set_inheritable(fd, True)

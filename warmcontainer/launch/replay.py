@@ -106,6 +106,7 @@ def _launch(recipe: dict[str, Any], words: list[str], lock_fds: list[int]) -> No
     for path in recipe["used"]:
         os.utime(path, (now, now))
     paths.append_stamp(recipe["runs"])
+    paths.count_one(recipe["counter"])
     for fd in lock_fds:
         os.set_inheritable(fd, True)
     if recipe["companion"]:

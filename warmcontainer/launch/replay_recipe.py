@@ -15,6 +15,7 @@ from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.image_facts import places_on_host
+from warmcontainer.prepare.plan_container import bytecode_folder
 from warmcontainer.prepare.ready_cache import image_record_path
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import RUNS
@@ -53,6 +54,7 @@ def record(
             "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
             "used": [*map(cache.description_path, parts), image_record_path(planned)],
             "runs": os.path.join(cache.path, RUNS),
+            "counter": ready.counter_path,
             "companion": ready.companion,
             "command_words": len(args.command),
             "said": said,
@@ -73,6 +75,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),
+        bytecode_folder(planned.setup, planned.facts),
         *filter(None, places_on_host(planned.facts, settings.selected_kinds()).values()),
     ]
     for slot in planned.plan.slots:

@@ -13,7 +13,7 @@ from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import UsageError, in_words
 from warmcontainer.launch import replay_recipe
-from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.launch.before_start import ready_to_start, start_publisher
 from warmcontainer.planner.records import THROWAWAY_OPTIONS
 from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
@@ -26,11 +26,15 @@ from warmcontainer.workload.warm_up import cli_runner
 
 class Run:
     def __init__(
-        self, args: RunArgs, cli_options: Sequence[str], render: Callable[[str], bytes]
+        self,
+        args: RunArgs,
+        cli_options: Sequence[str],
+        render: Callable[[str], bytes],
+        verb: str = "run",
     ) -> None:
         """`cli_options` are Docker's own, from before `run`. `render` gives a message's line."""
         self.args = self.typed = args
-        self.cli_options = cli_options
+        self.cli_options, self.verb = cli_options, verb
         self._render, self._said = render, b""
         self.began = time.time()
         self.dry = _switch(args, "--warm-dry-run")
@@ -81,11 +85,19 @@ class Run:
         return self._throwaway_flags(planned) if self.throwaway else planned.docker_flags()
 
     def _cache_flags(self, planned: Planned, held: contextlib.ExitStack) -> list[str]:
-        args, detached = self.args, self.args.is_on("--detach")
+        args, detached = self.args, self.args.is_on("--detach") or self.verb == "create"
         ready = held.enter_context(
-            ready_to_start(planned, cli_runner(args), self.say, detached=detached)
+            ready_to_start(
+                planned,
+                cli_runner(args, self.say),
+                self.say,
+                detached=detached,
+                later=self.verb == "create",
+            )
         )
         flags = ready.planned.docker_flags()
+        if label := start_publisher(ready.planned, self.say):
+            return flags + label
         # A recipe cannot repeat a pull, a pipe or a look at other containers.
         if args == self.typed and sys.argv[1:2] == ["run"] and not args.values("--volumes-from"):
             command = self._cli().command("run", *args.words(flags))
@@ -108,12 +120,14 @@ class Run:
 
     def _refuse_what_the_sdk_cannot_do(self) -> None:
         if not self._cli().cli:
+            if self.verb != "run":
+                raise UsageError(f"{self.verb} needs the docker CLI", fix="install it")
             from warmcontainer.engine.sdk_arguments import refuse_unsupported
 
             refuse_unsupported(self.args)
 
     def _launch(self, added: Sequence[str]) -> None:
-        words = ["run", *self.args.words(added)]
+        words = [self.verb, *self.args.words(added)]
         if self.dry:
             program = os.path.basename(next(iter(self._cli().cli), "docker"))
             os.write(1, os.fsencode(shlex.join([program, *self.cli_options, *words]) + "\n"))

@@ -1,16 +1,10 @@
 """`warmcontainer verify`: prove that a workload compiles nothing."""
 
 import contextlib
-import os
-import re
-import shutil
-import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmcontainer.engine import docker_cli
 from warmcontainer.engine.reclaim import reclaiming
-from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.housekeeping.measure import is_entry
 from warmcontainer.planner.driver_settings import driver_cache_defeat
@@ -25,12 +19,10 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.system import tree
 from warmcontainer.text.reporter import Reporter
+from warmcontainer.workload.runner import Job, run_job
+from warmcontainer.workload.server import server_for
 
 WARM, MISS, WORKLOAD_FAILED = "warm", "miss", "workload-failed"
-# A workload may swallow the driver's refusal and fall back to the CPU.
-_REFUSAL = re.compile(
-    rb"JIT_COMPILATION_DISABLED|JitCompilationDisabled|JIT compilation was disabled"
-)
 _REBUILT = (".o", ".so", ".cubin")
 
 _Snapshot = set[tuple[str, str, int, int]]
@@ -58,18 +50,19 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
             fix="run it on the engine's host, or use `run --warm-strict`",
         )
     report(planned, say)
-    slots = planned.plan.slots
+    slots, job = planned.plan.slots, Job(args, (), server_for(setup, args, planned.facts.image))
     with Prepared(planned):
         planned.cache.log(FILLS)
         filled = tuple(planned.cache.filled_kinds(slots))
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
         before = _snapshot(planned, slots)
-        status, was_refused = _run_without_jit(planned, args)
+        flags = [*planned.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
+        status, problem, *_, was_refused = run_job(setup, job._replace(added=flags), say)
         missed = {kind for kind, *_ in _snapshot(planned, slots) - before}
         fails_anyway = False
         if status and not was_refused:
-            say(f"the workload exited with {status}; running it with the JIT on, to tell why")
-            was_refused = _needs_jit(planned, args)
+            say(f"the workload {problem}; running it with the JIT on, to tell why")
+            was_refused = _needs_jit(planned, job, say)
             fails_anyway = not was_refused
     defeat = driver_cache_defeat(planned.facts.env)
     if was_refused or (defeat and not filled and not fails_anyway):
@@ -83,23 +76,8 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
     )
 
 
-def _run_without_jit(planned: Planned, args: RunArgs) -> tuple[int, bool]:
-    store, engine, _ = planned.setup
-    flags = [*planned.docker_flags(), *(f"--env={name}={value}" for name, value in NO_JIT.items())]
-    with scratch(store) as space, open(os.path.join(space.path, "output"), "w+b") as output:
-        status = docker_cli.run_beside(engine, store, args, flags, output.fileno())
-        output.seek(0)
-        shutil.copyfileobj(output, sys.stderr.buffer)
-        sys.stderr.buffer.flush()
-        output.seek(0)
-        return status, any(
-            _REFUSAL.search(line) for line in iter(lambda: output.readline(1 << 20), b"")
-        )
-
-
-def _needs_jit(planned: Planned, args: RunArgs) -> bool:
+def _needs_jit(planned: Planned, job: Job, say: Reporter) -> bool:
     """The first new entry settles it, so a cold cache does not cost the whole compile."""
-    store, engine, _ = planned.setup
     driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
     before = _snapshot(planned, driver)
     added: _Snapshot = set()
@@ -109,10 +87,9 @@ def _needs_jit(planned: Planned, args: RunArgs) -> bool:
         added.update(_snapshot(planned, driver) - before)
         return bool(added)
 
-    with open(os.devnull, "wb") as nowhere:
-        flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
-        status = docker_cli.run_beside(engine, store, args, flags, nowhere.fileno(), has_compiled)
-    return status == 0 or has_compiled()
+    flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
+    job = job._replace(added=flags, shows_output=False, stop_when=has_compiled)
+    return run_job(planned.setup, job, say).status == 0 or has_compiled()
 
 
 def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:

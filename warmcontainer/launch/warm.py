@@ -25,7 +25,8 @@ from warmcontainer.store.root import Store, read_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration, format_size
 from warmcontainer.text.warm_up_command import WarmUp
-from warmcontainer.workload import warm_up
+from warmcontainer.workload import bytecode, warm_up
+from warmcontainer.workload.server import server_for
 
 RECENT_S = 30 * 86400
 
@@ -63,9 +64,13 @@ def warm(
     workload = (
         WarmUp(args.command) if args.command and not by_flag else warm_up.chosen(planned, say)
     )
+    if server_for(setup, args, planned.facts.image):
+        workload = workload or WarmUp(())
     with Prepared(planned):
         record_image(planned)
         planned.cache.log(FILLS)
+        bytecode.fill(planned, args, say)
+        planned = planned.again()
         try:
             result = _precompile(planned, options, say, watch)
         except DriverUnusable as error:
@@ -77,9 +82,9 @@ def warm(
         if planned.facts.machine.gpus and not planned.has_gpu:
             say.warn("the warm-up has no GPU; add your usual options, such as --gpus all")
         say("running the warm-up")
-        if status := warm_up.run_now(planned, workload, warm_up.cli_runner(args)):
+        if problem := warm_up.run_now(planned, workload, warm_up.cli_runner(args, say)):
             raise WarmcontainerError(
-                f"the warm-up exited with status {status}",
+                f"the warm-up {problem}",
                 fix="see its output above; what was compiled so far is kept",
             )
     return result._replace(ran_warm_up=True)

@@ -54,6 +54,7 @@ class Image(NamedTuple):
     labels: Mapping[str, str] = {}
     architecture: str = ""
     size_bytes: int | None = None
+    has_health_check: bool = False
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
@@ -69,6 +70,8 @@ class Image(NamedTuple):
             labels=config.get("Labels") or {},
             architecture=details.get("Architecture") or "",
             size_bytes=details.get("Size") or None,
+            has_health_check=((config.get("Healthcheck") or {}).get("Test") or ["NONE"])[0]
+            != "NONE",
         )
 
 
@@ -100,6 +103,10 @@ class Facts(NamedTuple):
     """The default places that lie in a mount of the user's, and may hold something there."""
     outdated_bakes: Collection[str] = ()
     """The kinds that were baked in below a later layer, which may have changed their sources."""
+    python: str = ""
+    """Names the image's Python and C library, which is all that self-checking entries depend on."""
+    bytecode: Collection[str] = ()
+    """The markers of finished work in this image's bytecode cache."""
 
     def real(self, path: str) -> str:
         return self.real_paths.get(path, path)

@@ -88,7 +88,9 @@ _KEY_FIELDS = {
 def part_for(scope: str, facts: Facts, named: bool, kind: str = "", **more: str) -> Part:
     """`named` is whether the user chose the cache, which shares it between tags."""
     values = machine_key(facts.machine) | {
-        "tag": "" if named else split_reference(facts.container.image, facts.image)[1],
+        "tag": ""
+        if named
+        else facts.python or split_reference(facts.container.image, facts.image)[1],
         "user": facts.account.uid,
         "image": facts.image.id.removeprefix("sha256:"),
     }

@@ -72,6 +72,9 @@ CUDA = Kind(
     "{home}/.nv/ComputeCache",
     {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)},
 )
+# Its files check the content of their sources. Python's own would go by size and time, so it is
+# told to write none.
+BYTECODE = Kind("bytecode", "PYTHONPYCACHEPREFIX", IMAGE, settings={"PYTHONDONTWRITEBYTECODE": "1"})
 _TORCH = ("pytorch",)
 KINDS = (
     CUDA,
@@ -121,6 +124,22 @@ KINDS = (
         frameworks=_TORCH, checks=MTIME, compiles_library_only=True,
     ),
     Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp", frameworks=(), checks=NOTHING),
+    Kind(
+        "tilelang", "TILELANG_CACHE_DIR", IMAGE, "{home}/.tilelang/cache",
+        frameworks=_TORCH, checks=NOTHING,
+    ),
+    Kind(
+        "tvm-ffi", "TVM_FFI_CACHE_DIR", IMAGE, "{home}/.cache/tvm-ffi",
+        frameworks=_TORCH, checks=MTIME,
+    ),
+    Kind("quack", "QUACK_CACHE_DIR", IMAGE, checks=NOTHING, frameworks=_TORCH),
+    Kind("cute-dsl", "CUTE_DSL_CACHE_DIR", IMAGE, checks=NOTHING, frameworks=_TORCH),
+    Kind(
+        "flash-attention", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", IMAGE,
+        settings={"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}, frameworks=_TORCH,
+        checks=NOTHING, compiles_library_only=True,
+    ),
+    BYTECODE,
     Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
     Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen", frameworks=()),
     Kind(
@@ -152,10 +171,13 @@ def select(
     enable: Iterable[str] = (), disable: Iterable[str] = (), custom: Iterable[Kind] = ()
 ) -> tuple[Kind, ...]:
     """One that can be stale ends with its build, unless the user has asked for it by name."""
-    wanted, unwanted = set(enable), set(disable)
+    wanted, unwanted, custom = set(enable), set(disable), tuple(custom)
+    # A kind of the user's own may have been built in since. It stays theirs, where it is.
+    taken = {text for kind in custom for text in (kind.name, kind.variable)}
+    built_in = (kind for kind in KINDS if not taken & {kind.name, kind.variable})
     return tuple(
         kind if kind.checks == CONTENT or kind.name in wanted else kind._replace(scope=IMAGE)
-        for kind in (*KINDS, *custom)
+        for kind in (*built_in, *custom)
         if (kind.name in wanted or not kind.opt_in) and kind.name not in unwanted
     )
 

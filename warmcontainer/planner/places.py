@@ -63,10 +63,10 @@ def choose(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice
     if purpose.use == FILE or (kind.name in wishes.enabled and not kind.opt_in):
         return _at_own_path(kind, facts, wishes, own)
     way = f"remove {kind.variable}, or name the kind in `enable` to have a mount at {own}"
+    if kind == CUDA and kind.variable in facts.container.env:
+        return Choice(warning=f"the driver's cache at {own} ends with the container; {way}")
     if kind != CUDA and (kind.variable in facts.container.env or own in facts.shipped):
-        return Choice(
-            reason=f"you or the image keep it in a folder of your own; {way}", matters=True
-        )
+        return Choice(reason=f"you or the image have chosen its folder; {way}", matters=True)
     return _at_our_path(kind, facts, wishes, own)
 
 
@@ -119,9 +119,11 @@ def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> C
             Slot(kind, part_for(kind.scope, facts, named, kind.name, line=line), kind.path), value
         )
     part = part_for(kind.scope, facts, named, kind.name if kind == CUDA else "")
-    is_moved = own and value and kind != CUDA and not is_outdated(kind, facts)
-    former = part_for(kind.scope, facts, named, kind.name, path=place) if is_moved else None
-    return Choice(Slot(kind, part, kind.path, seed, former), value)
+    by_tag = facts._replace(python="")
+    former = [part_for(kind.scope, by_tag, named, part.kind)]
+    if own and value and kind != CUDA and not is_outdated(kind, facts):
+        former += [part_for(kind.scope, f, named, kind.name, path=own) for f in (by_tag, facts)]
+    return Choice(Slot(kind, part, kind.path, seed, tuple(set(former) - {part})), value)
 
 
 def own_path(kind: Kind, facts: Facts) -> str | None:

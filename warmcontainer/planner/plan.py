@@ -106,6 +106,15 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
         return refusal("the image is not known to have a TensorFlow that accepts it", False)
     if kind.needs and staleness.mount_over_packages(facts):
         return refusal("your mounts may hold an older TensorFlow; keep packages in the image")
+    if kind == kinds.BYTECODE:
+        own = places.own_path(kind, facts)
+        is_filled = staleness.bytecode_marker(facts) in facts.bytecode or own == kind.path
+        if own not in (None, kind.path) or facts.env.get("PYTHONOPTIMIZE"):
+            return refusal("your own settings choose Python's bytecode", False)
+        if not is_filled or (purpose.use == BAKE and ".checked" not in facts.bytecode):
+            return refusal(
+                "the image lacks none, or `warmcontainer warm` is still to make it", False
+            )
     if purpose.use == BAKE and kind.scope == kinds.DOWNLOADS:
         return refusal("downloads may be private or licensed; copy them in yourself")
     if purpose.use == BAKE and kind.is_bound_to_hardware and not purpose.same_hardware:

@@ -49,8 +49,8 @@ class Slot(NamedTuple):
     """In the container."""
     seed: str = ""
     """A folder of the image that is copied in first, so that the mount hides nothing."""
-    former: Part | None = None
-    """Where format 1 kept it at first. What that holds is moved here."""
+    former: tuple[Part, ...] = ()
+    """Where format 1 kept it at first. What those hold of this kind is moved here."""
 
     @property
     def subfolder(self) -> str:

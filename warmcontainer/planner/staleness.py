@@ -42,6 +42,12 @@ def doubt(kind: Kind, facts: Facts) -> str:
     return "an interactive session" if facts.container.interactive else ""
 
 
+def bytecode_marker(facts: Facts) -> str:
+    """Bytecode hides all other, so it serves only where the same packages are mounted."""
+    mount = mount_over_packages(facts)
+    return f".complete-{digest(mount[:2])}" if mount else ".complete"
+
+
 def line_key(facts: Facts, *, with_command: bool) -> str:
     """Stands for the code and values that the line itself gives. Empty if there are none."""
     given = [sorted(facts.container.env.items()), facts.argv if with_command else ()]

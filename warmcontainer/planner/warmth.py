@@ -1,5 +1,6 @@
 """Say whether a start will be warm, and if not, why."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,8 +15,11 @@ _REASONS = {
     "gpu": "other GPU model ({new}; the cache is for {old})",
     "user": "other user (uid {new}; the cache is uid {old}'s)",
     "cpu": "other CPU model ({new}; the cache is for {old})",
-    "tag": "other tag ({new}; the cache is for {old}); --warm-name shares one between tags",
+    "tag": "other tag or Python ({new}; the cache is for {old}); --warm-name shares one",
     "image": "the image was rebuilt, and this kind of cache is only valid for one build",
+}
+_CODES = {"first-run": "first run", "disabled": "cache disabled"} | {
+    f"other-{field}": re.split("[({,]", reason)[0] for field, reason in _REASONS.items()
 }
 
 
@@ -26,6 +30,12 @@ class Warmth(NamedTuple):
     """Whether something that was compiled before cannot be used."""
     label: str = ""
     """For a state that is neither warm nor cold."""
+
+    @property
+    def code(self) -> str:
+        """One of a few words, for counting."""
+        known = (code for code, start in _CODES.items() if self.detail.startswith(start))
+        return "warm" if self.warm else self.label.replace(" ", "-") or next(known, "empty")
 
     def __str__(self) -> str:
         return f"{self.label or ('warm' if self.warm else 'cold')}: {self.detail}"

@@ -27,7 +27,7 @@ from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
 
 _ENGINE_POLL_S = 0.25
-_GUESS_AFTER_S = 2.5
+_GUESS_AFTER_S, _AWAIT_START_S = 2.5, 60
 _WORKER_NICENESS = 19
 _MANY_MODULES = 3
 
@@ -47,6 +47,10 @@ def accompany(request: Mapping[str, Any], started: float) -> None:
         setup.store.noting_failure(f"precompiling for {cache.name}"),
         locks.holding(os.path.join(cache.path, name), wait=False) as first,
     ):
+        while first and request["later"] and not companion.is_running():
+            if time.time() - started > _AWAIT_START_S:
+                return
+            time.sleep(_ENGINE_POLL_S)
         if first and request["part"]:
             companion.precompile(Part.from_json(request["part"]), started)
         elif first:
@@ -66,6 +70,9 @@ class _Companion:
         """Whether any container is still on the cache."""
         if not user_terminal.is_released() or time.monotonic() - self._asked_at < _ENGINE_POLL_S:
             return True
+        return self.is_running()
+
+    def is_running(self) -> bool:
         self._asked_at = time.monotonic()
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 

@@ -21,7 +21,7 @@ def obstacle(planned: Planned) -> str:
     return "" if planned.plan.driver_slot else "the driver's cache is not one that we keep"
 
 
-def companion_request(planned: Planned, detached: bool) -> bytes:
+def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
     """What to tell `processes.start_companion`. Empty if there is no work for one."""
     store, engine, settings = planned.setup
     facts, slot = planned.facts, planned.plan.driver_slot
@@ -46,5 +46,6 @@ def companion_request(planned: Planned, detached: bool) -> bytes:
         "settings": {"jobs": settings.jobs, "split": settings.split, "quiet": settings.quiet},
         "warns": planned.has_gpu and not facts.old_math,
         "detached": detached,
+        "later": later,
     }
     return json.dumps(request).encode()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from warmcontainer.errors import EngineError, StoreError
+from warmcontainer.planner.container import Container
 from warmcontainer.planner.facts import DRIVER_ENTRIES, Account, Facts, Image, find_account
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.kinds import CUDA, KINDS, Kind
@@ -27,6 +28,7 @@ def look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
     with contextlib.suppress(TypeError, KeyError, ValueError):
         memo = setup.store.recall(key)
         facts = facts._replace(account=Account(*memo["account"]), outdated_bakes=[*memo["bakes"]])
+        facts = facts._replace(python=memo["python"])
         known = dict(memo["paths"])
         return _with_paths(facts, wanted, known)
     from warmcontainer.scan import shipped
@@ -34,11 +36,18 @@ def look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
     with _probe(setup, facts.image.id) as files:
         passwd = "" if facts.user in ("0", "root") else shipped.passwd(files)
         facts = facts._replace(account=find_account(facts.user, passwd))
+        facts = facts._replace(python=shipped.python(files, facts.image.env))
         for path, whole in paths_to_probe(facts, wanted).items():
             known[f"{path}:{whole}"] = shipped.survey(files, path, whole)
     bakes = _outdated_bakes(setup, facts.image)
-    setup.store.remember(key, {"account": list(facts.account), "paths": known, "bakes": bakes})
+    memo = {"account": list(facts.account), "paths": known, "bakes": bakes, "python": facts.python}
+    setup.store.remember(key, memo)
     return _with_paths(facts._replace(outdated_bakes=bakes), wanted, known)
+
+
+def python_of(setup: Setup, image: Image) -> str:
+    """`Facts.python`, or nothing if the engine lacks the image."""
+    return look_inside(setup, Facts(Container(""), image), ()).python if image.id else ""
 
 
 def _with_paths(facts: Facts, wanted: Sequence[Kind], known: dict[str, list[str]]) -> Facts:

@@ -1,8 +1,9 @@
 """Gather the facts about one container, and make its plan. Every command starts here."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from warmcontainer.engine import docker_cli
@@ -12,7 +13,8 @@ from warmcontainer.errors import EngineError, UsageError
 from warmcontainer.planner import container as containers
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import Facts, Image, Machine
-from warmcontainer.planner.keys import volume_name
+from warmcontainer.planner.keys import part_for, split_reference, volume_name
+from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.planner.plan import make_plan
 from warmcontainer.planner.records import FILE, THROWAWAY_OPTIONS, CachePlan, Purpose, Wishes
 from warmcontainer.planner.run_args import RunArgs
@@ -42,6 +44,10 @@ class Planned(NamedTuple):
     def has_gpu(self) -> bool:
         return containers.has_gpu(self.facts.container, self.facts.env, self.info.default_runtime)
 
+    def again(self) -> "Planned":
+        """Once the cache has gained bytecode, which changes only the variables."""
+        return plan_container(self.setup, self.facts.container, self.facts.image, scans=False)
+
     def strictly(self) -> "Planned":
         """As the user's own container gets it."""
         environment = {**self.plan.environment, **self.plan.strict_environment}
@@ -57,8 +63,12 @@ class Planned(NamedTuple):
         }
 
     def docker_flags(self) -> list[str]:
+        throwaway = [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in self.plan.throwaway]
+        return [*self.mount_flags(self.sources()), *throwaway, *self.environment_flags()]
+
+    def mount_flags(self, sources: Mapping[str, str]) -> list[str]:
         words = []
-        for target, source in self.sources().items():
+        for target, source in sources.items():
             # `-v` lets a container restart after its cache was deleted, but cannot say a colon.
             if ":" in source + target:
                 fields = (f"source={source}", f"target={target}")
@@ -66,8 +76,7 @@ class Planned(NamedTuple):
                 words += ["--mount", f"type={'bind' if self.info.local else 'volume'},{quoted}"]
             else:
                 words += ["-v", f"{source}:{target}{':z' if self.info.selinux else ''}"]
-        words += [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in self.plan.throwaway]
-        return words + self.environment_flags()
+        return words
 
     def environment_flags(self) -> list[str]:
         return [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
@@ -138,16 +147,28 @@ def plan_container(
         facts = image_facts.without_image(facts, is_file)
     if is_file:  # Its names must not change with a rebuild, or with the engine that made it.
         image_id = container.image.rpartition("@")[2] if purpose.pinned else ""
-        facts = facts._replace(image=image._replace(id=image_id))
+        facts = facts._replace(image=image._replace(id=image_id), python="")
     else:
         asking.join()
     facts = facts._replace(machine=machines[0] if machines else setup.machine())
     if info.local:
         places = image_facts.places_on_host(facts, wanted).items()
         filled = [place for place, path in places if image_facts.may_be_filled(path)]
-        facts = facts._replace(filled_by_user=filled)
+        facts = facts._replace(filled_by_user=filled, bytecode=_bytecode_markers(setup, facts))
     wishes = Wishes(wanted, settings.name, settings.enable, settings.strict)
     return Planned(setup, info, facts, make_plan(facts, wishes, purpose))
+
+
+def bytecode_folder(setup: Setup, facts: Facts) -> str:
+    name = setup.settings.name or split_reference(facts.container.image, facts.image)[0]
+    part = part_for(BYTECODE.scope, facts, named=False)
+    return os.path.join(CacheFolder(setup.store, name).data_path(part), BYTECODE.name)
+
+
+def _bytecode_markers(setup: Setup, facts: Facts) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [name for name in os.listdir(bytecode_folder(setup, facts)) if name.startswith(".")]
+    return []
 
 
 def _quietly(ask: Callable[[], Machine]) -> list[Machine]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from warmcontainer.cuda import old_math
-from warmcontainer.engine import volumes
+from warmcontainer.engine import cache_users, volumes
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner import warmth
@@ -22,6 +22,8 @@ from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
 from warmcontainer.text.reporter import Reporter
+
+_KEPT_LINES = 32
 
 
 class Prepared:
@@ -54,6 +56,7 @@ class Prepared:
             undo.push(self)
             self.lock_fds.append(cache.hold())
             if planned.info.local:
+                _drop_old_lines(planned)
                 self.lock_fds.extend(map(cache.hold_part, plan.mounts.values()))
                 _make_folders(planned)
                 take_in_former_parts(planned)
@@ -125,6 +128,25 @@ def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
         say(note)
 
 
+def _drop_old_lines(planned: Planned) -> None:
+    """Each new command line adds a part, so only the latest are kept."""
+    cache = planned.cache
+    if all(os.path.isdir(cache.part_path(part)) for part in planned.plan.mounts.values()):
+        return
+    lines = [part for part in cache.parts().values() if part and part.field("line")]
+    if len(lines) > 2 * _KEPT_LINES:
+        with contextlib.suppress(OSError):
+            users = cache_users.find(planned.setup.engine, cache.store)
+            lines.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
+            for part in lines[:-_KEPT_LINES] if users.stopped is not None else ():
+                with locks.holding(cache.part_lock_path(part), wait=False) as free:
+                    if free and cache.data_path(part) not in {
+                        *users.running,
+                        *(users.stopped or ()),
+                    }:
+                        cache.forget(part)
+
+
 def _make_folders(planned: Planned) -> None:
     """The engine would make the points of nested mounts too, but as root's."""
     plan = planned.plan
@@ -138,8 +160,12 @@ def take_in_former_parts(planned: Planned) -> None:
     cache = planned.cache
     merge.finish(cache)
     for slot in planned.plan.slots:
-        if slot.former and os.path.isdir(cache.data_path(slot.former)):
-            with tree.folder(cache.data_path(slot.former)) as old, _opened(planned, slot) as new:
+        for part in slot.former:
+            with (
+                contextlib.suppress(FileNotFoundError, NotADirectoryError),
+                tree.folder(cache.data_path(part), "" if part.kind else slot.kind.name) as old,
+                _opened(planned, slot) as new,
+            ):
                 merge.move_entries(old, new)
 
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
@@ -13,6 +13,7 @@ from warmcontainer.cuda.inventory import CompatDriver, Inventory, Library, Unrea
 START_BYTES = 64
 """How much of a file `is_worth_reading` needs."""
 
+_MANY_MODULES = 100
 _DRIVER = re.compile(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)$")
 
 
@@ -30,8 +31,13 @@ class Survey:
         self._drivers: list[CompatDriver] = []
         self._unreadable: list[Unreadable] = []
         self._old_math: list[str] = []
+        self._uncompiled: Counter[str] = Counter()
 
     def add_name(self, path: str) -> None:
+        if path.endswith((".py", ".pyc")) and ".opt-" not in path:
+            folder, found, _ = path.partition("-packages/")
+            if found:
+                self._uncompiled[f"{folder}-packages"] += 1 if path.endswith(".py") else -1
         if clue := frameworks.clue_in(path):
             self._clues.add(clue)
 
@@ -78,6 +84,9 @@ class Survey:
             compat_drivers=tuple(sorted(self._drivers)),
             unreadable=tuple(sorted(self._unreadable)),
             old_math=" and ".join(sorted(self._old_math)),
+            uncompiled={
+                f: count for f, count in self._uncompiled.items() if count >= _MANY_MODULES
+            },
         )
 
     def _versions(self, libraries: list[Library]) -> dict[str, str]:

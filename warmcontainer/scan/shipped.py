@@ -1,15 +1,22 @@
 """What an image has at the places of caches, and its accounts."""
 
+import itertools
 import os
+import re
+from collections.abc import Mapping
 
 from warmcontainer.binary.tar import FILE, FOLDER
+from warmcontainer.cuda.library_choice import DEFAULT_PATH
 from warmcontainer.engine.image_files import ImageFiles
+from warmcontainer.planner.container import clean_path
 from warmcontainer.planner.facts import DRIVER_ENTRIES, FILES, NOT_A_CACHE
+from warmcontainer.planner.keys import digest
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 from warmcontainer.store import driver_cache
 from warmcontainer.system import tree
 
 _MAX_PASSWD_BYTES = 16 << 20
+_C_LIBRARIES = (f"/lib/{os.uname().machine}-linux-gnu/libc.so.6", "/lib64/libc.so.6")
 
 
 def passwd(files: ImageFiles) -> str:
@@ -17,6 +24,18 @@ def passwd(files: ImageFiles) -> str:
         with files.archive("/etc/passwd") as reader:
             for _ in reader:
                 return reader.read(_MAX_PASSWD_BYTES).decode(errors="replace")
+    return ""
+
+
+def python(files: ImageFiles, env: Mapping[str, str]) -> str:
+    """`Facts.python`. Triton's and Inductor's helpers are built for one Python and C library."""
+    for name, folder in itertools.product(
+        ("python3", "python"), env.get("PATH", DEFAULT_PATH).split(":")
+    ):
+        if (real := files.real_path(clean_path(name, folder))) and files.exists(real):
+            sizes = [files.size_bytes(path) for path in (real, *_C_LIBRARIES)]
+            version = re.search(r"python([\d.]*)$", real)
+            return f"python{version[1] if version else ''}-{digest(sizes)[:8]}"
     return ""
 
 

@@ -84,6 +84,19 @@ def rebuild_index(fd: int, workspace: str) -> None:
             os.unlink(temporary)
 
 
+def is_cut_short(entry: tree.File) -> bool:
+    """False for a layout that we do not know."""
+    with (
+        contextlib.suppress(OSError, struct.error),
+        tree.open_file(entry.folder_fd, entry.name) as file,
+    ):
+        magic, key_bytes, cubin_bytes, _ = ENTRY_HEADER.unpack(file.read(ENTRY_HEADER.size))
+        return bool(
+            magic == _MAGIC and entry.status.st_size < file.tell() + key_bytes + cubin_bytes
+        )
+    return False
+
+
 class Source(NamedTuple):
     """What one compilation starts from."""
 

@@ -39,3 +39,18 @@ def has_room(path: str) -> bool:
 def append_stamp(path: str) -> None:
     with open(path, "ab") as file:
         file.write(b"%017.6f\n" % time.time())
+
+
+def count_one(path: str) -> None:
+    """The file never grows, however many are counted."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.lockf(fd, os.F_LOCK, 0)
+        os.pwrite(fd, (int.from_bytes(os.pread(fd, 7, 0), "little") + 1).to_bytes(8, "little"), 0)
+    finally:
+        os.close(fd)
+
+
+def read_count(path: str) -> int:
+    with open(path, "rb") as file:
+        return int.from_bytes(file.read(7), "little")

@@ -49,14 +49,14 @@ def changed_config(
 ) -> dict[str, Any]:
     """Only the baked kinds' variables are set: moving an empty cache could only do harm."""
     baked = [slot.kind for slot in slots]
-    names = {"USER", *(n for k in baked for n in (k.variable, *k.settings, *k.subfolders))}
+    names = {n for k in baked for n in (k.variable, *k.settings, *k.subfolders)}
     added = {name: value for name, value in plan.environment.items() if name in names}
     kept = [line for line in config.get("Env") or () if line.partition("=")[0] not in added]
     # Under a uid that the image does not know, Inductor crashes unless something names the user.
     if any(kind.name == "inductor" for kind in baked) and not any(
         line.startswith(("USER=", "LOGNAME=")) for line in kept
     ):
-        added.setdefault("USER", user_name)
+        added["USER"] = plan.environment.get("USER", user_name)
     label = json.dumps({"format": FORMAT_VERSION, "bakes": [bake._asdict() for bake in bakes]})
     return {
         **config,

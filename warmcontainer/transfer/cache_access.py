@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from warmcontainer.errors import EngineError, Refused, StoreError
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Image, Machine
 from warmcontainer.planner.keys import Part, split_reference
+from warmcontainer.prepare.image_facts import python_of
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import merge
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.transfer import unpack
+from warmcontainer.transfer import cache_image, unpack
 from warmcontainer.transfer.cache_image import wanted_key
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.transfer.read_cache import Outgoing, check_readable
@@ -28,14 +30,23 @@ class Wanted(NamedTuple):
     name: str
     machine: Machine
     key: dict[str, str]
+    python: str = ""
+    """What stands in a key in place of the tag, for an image whose tags share their caches."""
+
+    def keys(self) -> list[dict[str, str]]:
+        """The one that `run` uses comes first."""
+        return [*[self.key | {"tag": self.python}] * bool(self.python), self.key]
+
+    def tags(self, *scopes: str) -> list[str]:
+        pairs = itertools.product(scopes or cache_image.SCOPES_HELD, self.keys())
+        return list(dict.fromkeys(cache_image.tag_for(self.name, k, scope) for scope, k in pairs))
 
     @classmethod
     def of(cls, setup: Setup, reference: str, image: Image, machine: Machine) -> "Wanted":
         repository, tag = split_reference(reference, image)
-        chosen = setup.settings.name
-        return cls(
-            chosen or repository, machine, wanted_key(machine, "" if chosen else tag, image.id)
-        )
+        if chosen := setup.settings.name:
+            return cls(chosen, machine, wanted_key(machine, "", image.id))
+        return cls(repository, machine, wanted_key(machine, tag, image.id), python_of(setup, image))
 
     @classmethod
     def here(cls, setup: Setup, reference: str) -> "Wanted":

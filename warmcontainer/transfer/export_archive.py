@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from warmcontainer.errors import EngineError, UsageError, WarmcontainerError
 from warmcontainer.planner.keys import Part, differences, split_reference
+from warmcontainer.prepare.image_facts import python_of
 from warmcontainer.prepare.setup import Setup, find_cache
 from warmcontainer.system import locks
 from warmcontainer.text.reporter import Reporter
@@ -39,16 +40,20 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
 def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Part]:
     """A tag narrows the export to what that image can use, on whichever host."""
     repository, tag = split_reference(image)
-    wanted = {}
+    wanted, python, found = {}, "", None
     if image != name and image.endswith(tag):
         wanted = {"tag": tag} if name == repository else {}
         with contextlib.suppress(EngineError):
             if found := setup.engine.image(image):
-                wanted["image"] = found.id.removeprefix("sha256:")
+                wanted["image"], python = found.id.removeprefix("sha256:"), python_of(setup, found)
     return [
         part
         for part in stored
-        if can_travel(part) and not any(has for has, _ in differences(part, wanted).values())
+        if can_travel(part)
+        and not any(
+            has and has != python and not (not found and has.startswith("python"))
+            for has, _ in differences(part, wanted).values()
+        )
     ]
 
 

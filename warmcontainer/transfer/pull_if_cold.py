@@ -78,7 +78,7 @@ def _pull(planned: Planned, source: str) -> str:
     def adopt(part: Part) -> Part | None:
         # The repository is trusted as the image is, and so serves whichever uid runs it.
         part = rekeyed(part, "user", facts.account.uid)
-        return part if any(part in (s.part, s.former) for s in planned.plan.slots) else None
+        return part if any(part in (s.part, *s.former) for s in planned.plan.slots) else None
 
     wanted = Wanted.of(planned.setup, facts.container.image, facts.image, facts.machine)
     patience = Patience(FIRST_ANSWER_S, SILENCE_S, TOTAL_S)

@@ -26,12 +26,17 @@ def pull(
     source: str,
     patience: Patience = Patience(),  # noqa: B008
     adopt: Adopt = lambda part: part,
+    names: set[tuple[str, str]] | None = None,
 ) -> str:
-    """Returns what was pulled, in words. `source` is a repository, or one image in it."""
+    """Returns what was pulled, in words. `source` is a repository, or one image in it.
+
+    `names` gains the scope and path of each file.
+    """
     store, engine, _ = setup
     repository, version = cache_image.parse_reference(source)
     temporary_images.sweep(engine, store)
     with cache_access.unpacking(store) as incoming:
+        incoming.names = names
         puller = _Puller(setup, wanted, repository, patience, adopt, incoming)
         if version:
             if not puller.fetch(version):
@@ -69,7 +74,7 @@ class _Puller:
         self.unfit: list[str] = []
 
     def fetch_scope(self, scope: str) -> bool:
-        return self.fetch(cache_image.tag_for(self._wanted.name, self._wanted.key, scope))
+        return any(map(self.fetch, self._wanted.tags(scope)))
 
     def fetch(self, version: str) -> bool:
         """Unpack what fits of one image. False if the registry does not have it."""
@@ -108,9 +113,10 @@ class _Puller:
 
     def _target_of(self, part: Part) -> Part | None:
         """Another tag's entries are harmless, and are met only in an image that the user named."""
-        part = cache_image.rekeyed(part, "tag", self._wanted.key["tag"])
+        key = self._wanted.keys()[0]
+        part = cache_image.rekeyed(part, "tag", key["tag"])
         self.unfit += misfits([part], self._wanted.machine)
-        return None if differences(part, self._wanted.key) else self._adopt(part)
+        return None if differences(part, key) else self._adopt(part)
 
     def _copy(self, files: ImageFiles, path: str, part: Part) -> None:
         if not files.exists(path):

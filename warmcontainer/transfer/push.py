@@ -1,7 +1,7 @@
 """`cache push` and `warm --push`: put a cache in a registry, as images."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from warmcontainer.engine import temporary_images
 from warmcontainer.engine.scratch import scratch
@@ -16,14 +16,25 @@ from warmcontainer.transfer.layer_writer import Layer, LayerWriter, Place
 from warmcontainer.transfer.manifest import Manifest, can_travel
 from warmcontainer.transfer.read_cache import Outgoing
 
+_STAGING_TAG = "staging"
+
 
 def push(setup: Setup, image: str, repository: str, say: Reporter) -> None:
     for reference in push_each(setup, image, repository, say):
         say(f"pushed {reference}")
 
 
-def push_each(setup: Setup, image: str, target: str, say: Reporter) -> Iterator[str]:
-    """Yields each image's reference once it is in the registry. The main one is the last."""
+def push_each(
+    setup: Setup,
+    image: str,
+    target: str,
+    say: Reporter,
+    may_move: Callable[[str], bool] | None = None,
+) -> Iterator[str]:
+    """Yields each image's reference once it is in the registry. The main one is the last.
+
+    `may_move` is asked about each tag at the last moment, and ends the push if it says no.
+    """
     repository, chosen_tag = cache_image.parse_reference(target)
     if ":" in chosen_tag:
         raise UsageError("a digest cannot be pushed to", fix=f"give just {repository}")
@@ -35,7 +46,7 @@ def push_each(setup: Setup, image: str, target: str, say: Reporter) -> Iterator[
         raise _nothing_to_push(image)
     with scratch(store) as space:
         with cache_access.reading(setup, cache, say) as outgoing:
-            parts = _choose(outgoing, wanted.key)
+            parts = choose(outgoing, wanted)
             if chosen_tag:
                 main = cache_image.SCOPES_HELD[kinds.TAG]
                 parts = {part: held for part, held in parts.items() if part.scope in main}
@@ -50,22 +61,30 @@ def push_each(setup: Setup, image: str, target: str, say: Reporter) -> Iterator[
             held = {p: k for p, k in parts.items() if p.scope in cache_image.SCOPES_HELD[scope]}
             # The driver's image serves every tag, and must not change when the tag does.
             manifest = Manifest(wanted.name, wanted.name if scope == kinds.DRIVER else image, held)
-            tag = chosen_tag or cache_image.tag_for(wanted.name, wanted.key, scope)
-            reference = cache_image.join_reference(repository, tag)
-            with temporary_images.passing(engine, store, reference, patience.total_s):
-                labels = {cache_image.LABEL: manifest.to_text()}
-                load_image.load_new(engine, reference, [layers[p] for p in held], labels)
-                pushed = registry.push(engine, repository, tag, patience)
+            tags = [chosen_tag] if chosen_tag else wanted.tags(scope)
+            labels = {cache_image.LABEL: manifest.to_text()}
+            for tag in [_STAGING_TAG] * bool(may_move) + tags:
+                reference = cache_image.join_reference(repository, tag)
+                with temporary_images.passing(engine, store, reference, patience.total_s):
+                    load_image.load_new(engine, reference, [layers[p] for p in held], labels)
+                    if may_move and tag != _STAGING_TAG and not may_move(tag):
+                        return
+                    pushed = registry.push(engine, repository, tag, patience)
             yield pushed
 
 
-def _choose(outgoing: Outgoing, key: Mapping[str, str]) -> dict[Part, tuple[str, ...]]:
+def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[str, ...]]:
     """What fits this host and image. Caches are code, so those of two uids are never mixed."""
     cache = outgoing.cache
-    stored = filter(None, cache.parts().values())
-    parts = cache_access.filled(
-        outgoing, (p for p in stored if can_travel(p) and not differences(p, key))
-    )
+    stored = [part for part in cache.parts().values() if part and can_travel(part)]
+    # One part for each path: that of the first key which has any.
+    by_place = {
+        (part.scope, part.field("user"), part.field("path")): (part, held)
+        for key in reversed(wanted.keys())
+        for part, held in cache_access.filled(outgoing, stored).items()
+        if not differences(part, key)
+    }
+    parts = dict(by_place.values())
     by_last_use = sorted(
         (part for part in parts if part.field("user")),
         key=lambda part: os.path.getmtime(cache.description_path(part)),

@@ -76,6 +76,8 @@ class Outgoing:
             for file in tree.walk(fd, self._leave_out):
                 if file.path in unwanted or _stays_here(part, subfolder, file.path):
                     continue
+                if part.scope == kinds.DRIVER and driver_cache.is_cut_short(file):
+                    continue
                 size_bytes = file.status.st_size
                 if size_bytes > max(_SPARSE_ABOVE_BYTES, _SPARSE_RATIO * file.disk_bytes):
                     self._leave_out(file.path, OSError(0, "mostly holes"))

@@ -62,6 +62,17 @@ def push(engine: Engine, repository: str, tag: str, patience: Patience) -> str:
     return join_reference(repository, tag) + pinned
 
 
+def digest_of(engine: Engine, repository: str, tag: str) -> str:
+    """Empty if the registry has no such image, or the engine cannot ask."""
+    with (
+        contextlib.closing(sdk.connect(engine.endpoint)) as client,
+        contextlib.suppress(*sdk.FAILURES),
+    ):
+        api: Any = client.api
+        return str(api.inspect_distribution(f"{repository}:{tag}")["Descriptor"]["digest"])
+    return ""
+
+
 def _follow(
     engine: Engine,
     start: Callable[[docker.APIClient], Iterable[Event]],

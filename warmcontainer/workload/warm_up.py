@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from warmcontainer.engine import docker_cli
+from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner.keys import digest, machine_key
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.plan_container import Planned
@@ -14,15 +14,20 @@ from warmcontainer.system import locks
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 
-Runner = Callable[[Planned, WarmUp], int]
-"""Starts a container like the user's on another command, and returns its exit status."""
+Runner = Callable[[Planned, WarmUp], str]
+"""Starts a container like the user's on another command. Returns what went wrong, if anything."""
 
 
-def cli_runner(args: RunArgs) -> Runner:
-    def run(planned: Planned, warm_up: WarmUp) -> int:
-        store, engine, _ = planned.setup
+def cli_runner(args: RunArgs, say: Reporter) -> Runner:
+    def run(planned: Planned, warm_up: WarmUp) -> str:
+        from warmcontainer.workload.runner import Job, run_job
+        from warmcontainer.workload.server import server_for
+
+        # A built-in warm-up replaces the entrypoint, and is no server.
+        is_own = warm_up.entrypoint is None
+        server = server_for(planned.setup, args, planned.facts.image) if is_own else None
         like = args.with_command(warm_up.command, warm_up.entrypoint)
-        return docker_cli.run_beside(engine, store, like, planned.docker_flags())
+        return run_job(planned.setup, Job(like, planned.docker_flags(), server), say).problem
 
     return run
 
@@ -62,28 +67,32 @@ def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Reporter) -
         if isinstance(failed_at, float) and arrived < failed_at <= time.time():
             say.warn("the warm-up failed in another run just now; it will be tried again")
             return False
-        status = run_now(planned, warm_up, runner)
-        if status:
+        try:
+            problem = run_now(planned, warm_up, runner)
+        except (InputError, UsageError) as error:
+            problem = f"did not start: {error}"
+        if problem:
             write_json(f"{record_path}.failed", time.time())
-            say.warn(f"the warm-up exited with status {status}; the next run tries it again")
-        return status == 0
+            say.warn(f"the warm-up {problem}; the next run tries it again")
+        return not problem
 
 
-def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> int:
+def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> str:
     cache = planned.cache
     cache.log(FILLS)
-    status = runner(planned, warm_up)
-    if status == 0:
+    if not (problem := runner(planned, warm_up)):
         parts = planned.plan.mounts.values()
         filled = [part for part in parts if not planned.info.local or cache.is_filled(part)]
         for part in filled:
             write_json(os.path.join(cache.part_path(part), _marker(planned, warm_up)), True)
         write_json(_record_path(planned, warm_up), sorted({part.scope for part in filled}))
-    return status
+    return problem
 
 
 def _marker(planned: Planned, warm_up: WarmUp) -> str:
-    return f"warmed-{digest([warm_up, machine_key(planned.facts.machine), planned.has_gpu])}"
+    settings, machine = planned.setup.settings, machine_key(planned.facts.machine)
+    served = [settings.ready, settings.requests] if settings.ready else []
+    return f"warmed-{digest([warm_up, machine, planned.has_gpu, *served])}"
 
 
 def _record_path(planned: Planned, warm_up: WarmUp) -> str:

@@ -1,0 +1,87 @@
+"""`stats`."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from warmcontainer.cli.tables import AsJson, print_json, print_table
+from warmcontainer.errors import UsageError
+from warmcontainer.housekeeping.measure import Meter
+from warmcontainer.prepare.setup import Setup, find_cache
+from warmcontainer.stats.starts import WARM, starts_of
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.text.units import format_duration, format_size
+
+_METRICS = (
+    ("starts_total", "counter", "starts", "Containers started on the cache."),
+    ("warm_starts_total", "counter", "warm_starts", "Those that found it warm."),
+    ("misses_total", "counter", "misses", "Those that did not, by reason."),
+    ("cache_size_bytes", "gauge", "size_bytes", "What the cache holds."),
+    (
+        "saved_seconds",
+        "gauge",
+        "saved_seconds",
+        "Warm starts times the saving that bench measured.",
+    ),
+)
+
+
+def stats(
+    image: Annotated[str, typer.Argument(metavar="[IMAGE]", show_default=False)] = "",
+    as_json: AsJson = False,
+    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics.")] = False,
+) -> None:
+    """Show how many starts were warm, why the others were not, and the time saved."""
+    if as_json and prometheus:
+        raise UsageError("--json and --prometheus are two formats", fix="give one of them")
+    setup = Setup.load(image)
+    caches = [find_cache(setup, image)] if image else list(CacheFolder.all_in(setup.store))
+    meter = Meter(setup)
+    records = [_record(cache, meter) for cache in caches]
+    if as_json:
+        print_json({"caches": records})
+    elif prometheus:
+        sys.stdout.buffer.write("".join(_metrics(records)).encode(errors="replace"))
+    else:
+        print_table(("CACHE", "STARTS", "WARM", "MISSES", "SIZE", "TIME SAVED"), map(_row, records))
+
+
+def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
+    starts = starts_of(cache)
+    return {
+        "name": cache.name,
+        "starts": sum(starts.counts.values()),
+        "warm_starts": starts.counts.get(WARM, 0),
+        "misses": starts.misses,
+        "size_bytes": meter.measure(cache).size_bytes,
+        "saved_seconds": starts.saved_s,
+        "saved_method": starts.method,
+    }
+
+
+def _row(record: dict[str, Any]) -> list[str]:
+    misses = ", ".join(f"{reason} {count}" for reason, count in record["misses"].items())
+    saved_s, saved = record["saved_seconds"], record["saved_method"]
+    if saved_s is not None:
+        saved = f"{format_duration(saved_s) if saved_s > 0 else 'none'}: {saved}"
+    counts = (str(record["starts"]), str(record["warm_starts"]))
+    return [record["name"], *counts, misses or "-", format_size(record["size_bytes"]), saved]
+
+
+def _metrics(records: Sequence[dict[str, Any]]) -> Iterator[str]:
+    for name, kind, field, meaning in _METRICS:
+        yield f"# HELP warmcontainer_{name} {meaning}\n# TYPE warmcontainer_{name} {kind}\n"
+        for record in records:
+            values = record[field] if field == "misses" else {"": record[field]}
+            for reason, value in values.items():
+                labels = f"cache={_quoted(record['name'])}" + f",reason={_quoted(reason)}" * bool(
+                    reason
+                )
+                if value is not None:
+                    yield f"warmcontainer_{name}{{{labels}}} {value}\n"
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

@@ -1,0 +1,114 @@
+"""`run --warm-push`: the background process that publishes what a healthy container compiles."""
+
+import json
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+from warmcontainer.config.settings import Layer, Settings
+from warmcontainer.engine.client import Engine
+from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.housekeeping.measure import is_entry
+from warmcontainer.launch.before_start import PUBLISH_LABEL
+from warmcontainer.planner.keys import Part
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
+from warmcontainer.system import locks, tree
+from warmcontainer.text.server_words import Probe, parse_probe
+from warmcontainer.transfer.manifest import can_travel
+from warmcontainer.workload.server import Attendant
+
+_APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
+
+
+def main() -> None:
+    os.nice(10)
+    os.chdir("/")
+    request = json.loads(sys.argv[1])
+    url, cli = request["endpoint"]
+    settings = Settings([Layer("run", request["settings"])])
+    setup = Setup(Store(request["store"]), Engine(Endpoint(url, tuple(cli))), settings)
+    with setup.store.noting_failure(f"pushing {request['cache']} to {settings.push}"):
+        deadline, label = (
+            time.monotonic() + _APPEARS_WITHIN_S,
+            f"{PUBLISH_LABEL}={request['token']}",
+        )
+        while time.monotonic() < deadline:
+            for found in setup.engine.containers(label, stopped_too=True):
+                if found["State"] != "created":
+                    _Publisher(setup, request, found["Id"]).follow()
+                    return
+            time.sleep(0.1)
+
+
+class _Publisher:
+    def __init__(self, setup: Setup, request: dict[str, Any], container: str) -> None:
+        self._setup, self._request, self._container = setup, request, container
+        self._cache = CacheFolder(setup.store, request["cache"])
+        self._parts = list(filter(can_travel, map(Part.from_json, request["parts"])))
+        self._status: list[int | None] = []
+        self._life = threading.Thread(
+            target=lambda: self._status.append(setup.engine.wait(container)), daemon=True
+        )
+        self._life.start()
+
+    def follow(self) -> None:
+        """A server may compile again at a later request, so this lasts as long as it does."""
+        pause_s = quiet_s = self._setup.settings.push_after
+        published: set[tuple[str, int, float]] = set()
+        self._await_readiness()
+        while True:
+            before = self._added()
+            self._life.join(pause_s)
+            has_ended = not self._life.is_alive()
+            if has_ended and self._status != [0]:
+                return
+            added = self._added()
+            if added - published and (has_ended or added == before):
+                self._publish(added)
+                published = added
+            if has_ended:
+                return
+            pause_s = (
+                quiet_s if added - published else min(2 * pause_s, max(quiet_s, _LONGEST_PAUSE_S))
+            )
+
+    def _await_readiness(self) -> None:
+        _, engine, settings = self._setup
+        probe = parse_probe(settings.ready) if settings.ready else None
+        if not probe and engine.container(self._container).get("State", {}).get("Health"):
+            probe = Probe("health")
+        with Attendant(
+            self._setup, self._container, lambda: engine.logs(self._container)
+        ) as server:
+            while probe and self._life.is_alive() and not server.is_ready(probe):
+                self._life.join(1)
+
+    def _added(self) -> set[tuple[str, int, float]]:
+        """Entries that were pulled keep the times at which they were made."""
+        found = set()
+        for part in self._parts:
+            with tree.folder(self._cache.data_path(part)) as fd:
+                found |= {
+                    (file.path, file.status.st_size, file.status.st_mtime)
+                    for file in tree.walk(fd)
+                    if is_entry(part, file) and file.status.st_mtime > self._request["started"]
+                }
+        return found
+
+    def _publish(self, added: set[tuple[str, int, float]]) -> None:
+        from warmcontainer.transfer.publish import publish
+
+        since, request = time.time(), self._request
+
+        def is_whole() -> bool:
+            is_healthy = self._life.is_alive() or self._status == [0]
+            return is_healthy and all(row in added or row[2] < since - 1 for row in self._added())
+
+        with locks.holding(os.path.join(self._cache.path, "publish.lock")):
+            publish(
+                self._setup, request["image"], self._setup.settings.push, request["user"], is_whole
+            )

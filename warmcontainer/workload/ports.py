@@ -1,0 +1,86 @@
+"""Reach a container's own ports, though they are unpublished and the image has no client.
+
+A helper in the container's network makes sockets there, and hands them to us.
+"""
+
+import contextlib
+import http.client
+import os
+import socket
+import sys
+from collections.abc import Iterator
+
+from warmcontainer.engine.host_program import host_program
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.system import tree
+
+_HELPER = """
+import socket
+line = socket.socket(socket.AF_UNIX)
+line.connect("/link/socket")
+while family := line.recv(1):
+    try:
+        with socket.socket(family[0]) as made:
+            socket.send_fds(line, [b"."], [made.fileno()])
+    except OSError:
+        line.send(b".")
+"""
+_HELPER_START_S = 30
+
+
+@contextlib.contextmanager
+def ports_of(setup: Setup, container: str) -> Iterator["Ports"]:
+    store, engine, _ = setup
+    with (
+        scratch(store, engine) as space,
+        tree.folder(space.path) as fd,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        listener.bind(f"/proc/self/fd/{fd}/socket")  # The store's path may be too long.
+        listener.listen()
+        listener.settimeout(_HELPER_START_S)
+        command = [os.path.realpath(sys.executable), "-I", "-S", "-c", _HELPER]
+        user = "0" if engine.info(store).rootless else str(os.geteuid())
+        network = f"container:{container}"
+        with (
+            host_program(engine, command, user, {"/link": space.path}, network, space.labels),
+            listener.accept()[0] as line,
+        ):
+            yield Ports(line)
+
+
+class Ports:
+    """Both methods raise OSError if nothing answers."""
+
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
+
+    def connect(self, port: int, timeout_s: float) -> socket.socket:
+        for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+            self._line.send(bytes([family]))
+            for fd in socket.recv_fds(self._line, 1, 1)[1]:
+                made = socket.socket(fileno=fd)
+                made.settimeout(timeout_s)
+                if made.connect_ex((address, port)) == 0:
+                    return made
+                made.close()
+        raise ConnectionRefusedError(f"nothing listens on port {port}")
+
+    def ask(
+        self, method: str, port: int, path: str, body: bytes, timeout_s: float
+    ) -> tuple[int, str]:
+        """The reply's status and its start."""
+        with contextlib.closing(http.client.HTTPConnection("localhost", port)) as connection:
+            connection.sock = self.connect(port, timeout_s)
+            is_json = body.lstrip()[:1] in (b"{", b"[")
+            kind = {"Content-Type": "application/json" if is_json else "application/octet-stream"}
+            try:
+                connection.request(method, path, body or None, kind if body else {})
+                reply = connection.getresponse()
+                start = reply.read(300)
+                while reply.read(1 << 16):
+                    pass
+            except http.client.HTTPException as error:
+                raise ConnectionError(f"the reply is not HTTP: {error!r}") from error
+            return reply.status, start.decode(errors="replace")

@@ -1,0 +1,97 @@
+"""Tell when a server is ready, and send it requests."""
+
+import codecs
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from warmcontainer.errors import EngineError, UsageError
+from warmcontainer.planner.facts import Image
+from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.text import text_files
+from warmcontainer.text.server_words import Probe, Request, parse_probe, parse_request
+
+if TYPE_CHECKING:
+    from warmcontainer.workload.ports import Ports
+
+DEFAULT_TIMEOUT_S = 1800
+_MAX_BODY_BYTES = 64 << 20
+_PROBE_TIMEOUT_S = 10
+
+
+class Server(NamedTuple):
+    probe: Probe
+    requests: tuple[tuple[Request, bytes], ...] = ()
+    """Each with its body."""
+
+
+def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
+    """What the settings ask for, checked before anything starts."""
+    store, engine, settings = setup
+    if not settings.ready:
+        if settings.requests:
+            raise UsageError("a request needs a server that is ready", fix="add --ready")
+        return None
+    probe, requests = parse_probe(settings.ready), list(map(parse_request, settings.requests))
+    is_checked = args.last("--health-cmd") or image.has_health_check
+    if probe.kind == "health" and (not is_checked or args.is_on("--no-healthcheck")):
+        fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
+        raise UsageError(f"--ready health: {args.image} has no HEALTHCHECK", fix=fix)
+    if (probe.port or any(r.port for r in requests)) and not engine.info(store).local:
+        fix = "use health or log:REGEX, and commands as requests"
+        raise UsageError("the ports of a remote engine's container are out of reach", fix=fix)
+    return Server(probe, tuple((request, _body(request.body_file)) for request in requests))
+
+
+def _body(path: str) -> bytes:
+    data = text_files.read_bytes(path, _MAX_BODY_BYTES) if path else b""
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+class Attendant(contextlib.ExitStack):
+    """Of one running container. `new_lines` gives its output, or what is new of it."""
+
+    def __init__(self, setup: Setup, container: str, new_lines: Callable[[], Iterable[bytes]]):
+        super().__init__()
+        self._setup, self._container, self._new_lines = setup, container, new_lines
+
+    @functools.cached_property
+    def _ports(self) -> "Ports":
+        from warmcontainer.workload.ports import ports_of
+
+        return self.enter_context(ports_of(self._setup, self._container))
+
+    def is_ready(self, probe: Probe, left_s: float = _PROBE_TIMEOUT_S) -> bool:
+        engine, timeout_s = self._setup.engine, max(0.1, min(left_s, _PROBE_TIMEOUT_S))
+        if probe.kind == "log":
+            lines = (line.decode(errors="replace").rstrip("\r\n") for line in self._new_lines())
+            return any(re.search(probe.text, re.sub(r"^[\1\2]\0{3}.{4}", "", x)) for x in lines)
+        try:
+            if probe.kind == "health":
+                how, *words = engine.container(self._container)["Config"]["Healthcheck"]["Test"]
+                command = ["/bin/sh", "-c", *words] if how == "CMD-SHELL" else words
+                return engine.execute(self._container, command, timeout_s)[0] == 0
+            if probe.kind == "tcp":
+                self._ports.connect(probe.port, timeout_s).close()
+                return True
+            return self._ports.ask("GET", probe.port, probe.text, b"", timeout_s)[0] < 400
+        except (ConnectionError, TimeoutError, KeyError):
+            return False
+        except EngineError:
+            if engine.container(self._container).get("State", {}).get("Running"):
+                raise
+            return False
+
+    def send(self, request: Request, body: bytes, left_s: float) -> str:
+        """What went wrong, if anything did."""
+        try:
+            if request.command:
+                status, said = self._setup.engine.execute(self._container, request.command, left_s)
+                return f"exited with status {status}: {said.strip()}" if status else ""
+            status, said = self._ports.ask(request.method, request.port, request.path, body, left_s)
+            return f"got status {status}: {said.strip()}" if status >= 400 else ""
+        except (OSError, EngineError) as error:
+            return f"failed: {getattr(error, 'problem', error)}"
