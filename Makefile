@@ -6,7 +6,7 @@ PYTEST = $(BIN)/python -m pytest
 # The engine tests mostly wait, so one worker more than there are cores pays.
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
-.PHONY: test demo lint setup tools test-faults test-parity test-libraries test-frameworks test-kubernetes \
+.PHONY: test demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
 	test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
@@ -34,6 +34,10 @@ $(VENV)/installed: pyproject.toml
 tools:
 	.ci/need busybox:busybox-static gcc:gcc g++:g++ objcopy:binutils git:git luajit:luajit \
 		docker-registry:docker-registry htpasswd:apache2-utils zstd:zstd
+
+test-classic: setup tools
+	STORE=classic $(ENGINE) $(PYTEST) -q -n $(WORKERS)
+	$(PYTEST) -q tests/real/test_both_stores.py
 
 test-faults: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py

@@ -149,10 +149,11 @@ def _ready(
             return f"exited with status {status}" if status else ""
 
     exact = image if isinstance(image, str) else str(image.id)
-    found = setup.open().engine.image(exact)
+    platform = kwargs.get("platform") or ""
+    found = setup.open().engine.image(exact, platform)
     if found is None:
         client.images.pull(exact, platform=kwargs.get("platform"))
-        found = setup.engine.image(exact)
+        found = setup.engine.image(exact, platform)
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
     container = sdk_arguments.container_from(_reference(image), command, kwargs)

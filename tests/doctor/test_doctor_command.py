@@ -214,6 +214,7 @@ HEALTHY = {
     [
         ({}, []),
         ({"toolkit": ""}, ["toolkit-missing"]),
+        ({"lacks_for_gpus_flag": "nvidia-container-cli"}, ["toolkit-incomplete"]),
         ({"toolkit": "", "engine": EngineHealth("ssh://a", "ok", "", False)}, ["engine-remote"]),
         ({"machine": Machine()}, ["driver-missing"]),
         ({"machine": Machine("580.1")}, ["no-gpu"]),

@@ -88,9 +88,20 @@ def test_new_ptx_is_fine_with_a_new_or_unknown_driver_or_when_unused(arch, drive
 
 def test_a_compat_libcuda_is_named_and_may_compile_newer_ptx():
     files = PTX_9 | {"/usr/local/cuda/compat/libcuda.so.580.65.06": library(NO_PTX)}
-    verdict, found = examine(files, driver_cuda=(12, 2))
+    verdict, found = examine(files, driver_cuda=(12, 2), driver="535.1")
     assert (verdict, found["ptx-too-new"].severity) == ("jit", "warning")
     assert "driver 580.65.06" in found["compat-libcuda"].evidence[0]
+
+
+@pytest.mark.parametrize("version", ["470.1.1", "550.1.1"])
+def test_a_compat_libcuda_that_is_too_old_as_well_does_not_help(version):
+    files = PTX_9 | {f"/usr/local/cuda/compat/libcuda.so.{version}": library(NO_PTX)}
+    assert examine(files, driver_cuda=(12, 2), driver="535.1")[0] == "cannot-run"
+
+
+def test_an_image_that_the_toolkit_refuses():
+    env = {"NVIDIA_REQUIRE_CUDA": "cuda>=12.4"}
+    assert "driver-refused" in examine(MXNET, env=env, driver_cuda=(12, 2))[1]
 
 
 @pytest.mark.parametrize(

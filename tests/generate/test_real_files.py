@@ -64,3 +64,20 @@ def test_compose_files_are_merged(wc, order):
     Path("gpu").write_text(json.dumps({"services": {"llm": {"gpus": "all"}}}))
     done = wc("generate", "compose", *(f"--from={name}" for name in order))
     assert set(yaml.safe_load(done.stdout)["services"]) & set(base) == {"llm", "embed"}
+
+
+@pytest.mark.parametrize(
+    ("runtime", "in_image", "in_pod", "status"),
+    [
+        ("nvidia", "all", None, 0),
+        ("nvidia", "", None, 1),
+        ("nvidia", "all", "void", 1),
+        ("", "", "0", 0),
+    ],
+)
+def test_a_pod_may_ask_by_variable(wc, make_image, runtime, in_image, in_pod, status):
+    name = "NVIDIA_VISIBLE_DEVICES"
+    env = [{"name": name, "value": in_pod}] if in_pod else []
+    pod = template("app", image=make_image(*[f"ENV {name}={in_image}"] * bool(in_image)), env=env)
+    done = generate(wc, resource("Pod", runtimeClassName=runtime, **pod["spec"]), status=status)
+    assert ("CUDA_CACHE_PATH" in done.stdout) == (status == 0)

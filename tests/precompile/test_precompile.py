@@ -105,9 +105,9 @@ def test_an_unknown_library_name_is_an_error(wc, gpu, with_modules):
     assert "matches 'cudnn'" in wc("warm", "--library=cudnn", with_modules("a"), status=2).stderr
 
 
-def test_with_a_compat_driver_only_the_workload_warms(wc, gpu, with_modules):
-    image = with_modules("a", files={"/usr/local/cuda/compat/libcuda.so.590.1.1": library()})
-    result = warm(wc, *gpu.flags, image, "workload", LIB)
+def test_with_a_compat_driver_and_no_python_only_the_workload_warms(wc, gpu, with_modules):
+    files, changes = {"/compat/libcuda.so.590.1.1": library()}, ["ENV LD_LIBRARY_PATH=/compat"]
+    result = warm(wc, *gpu.flags, with_modules("a", files=files, changes=changes), "workload", LIB)
     assert "compat/libcuda.so.590.1.1" in result["not_precompiled"]
     assert [row.by for row in gpu.log()] == ["workload"]
 

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from tests.support.stand_in import wait_for
-from warmcontainer.cuda.inventory import CompatDriver, Inventory
 from warmcontainer.housekeeping.usage import CacheUsage, PartUsage, choose_evictions
 from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.planner.keys import Part
@@ -21,20 +20,6 @@ from warmcontainer.system import resources, tree
 def test_workers_that_need_a_context_leave_most_of_the_gpu_free(driver, limit, expected):
     machine = Machine(driver, (Gpu("T4", 75, memory_bytes=16 << 30),))
     assert schedule.worker_limit(machine, 16, limit) == expected
-
-
-@pytest.mark.parametrize(
-    ("version", "path", "is_active"),
-    [("418.87", "", False), ("590.1", "", True), ("418.87", "/usr/local/cuda/compat/", True)],
-)
-def test_a_compat_driver_counts_only_if_it_would_be_loaded(version, path, is_active):
-    inventory = Inventory(
-        compat_drivers=(CompatDriver("/usr/local/cuda-10.1/compat/lib", version),)
-    )
-    assert (
-        bool(schedule.active_compat_driver(inventory, {"LD_LIBRARY_PATH": path}, "580.1"))
-        is is_active
-    )
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def module(*entries):
     return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body
 
 
-def library(*modules, needed=(), soname="", runpath="", relocatable=(), filler=0):
+def library(*modules, needed=(), soname="", runpath="", relocatable=(), filler=0, note=b""):
     """An ELF file with just the sections that a scan reads, after `filler` zero bytes."""
     strings, tags = b"\0", b""
     for tag, text in [*((1, name) for name in needed), (14, soname), (29, runpath)]:
@@ -41,6 +41,7 @@ def library(*modules, needed=(), soname="", runpath="", relocatable=(), filler=0
         (".dynamic", 6, tags + bytes(16)),
         (".nv_fatbin", 1, b"".join(modules)),
         ("__nv_relfatbin", 1, b"".join(relocatable)),
+        *[(".note.cuda.fwd_compatibility", 7, note)] * bool(note),
     ]
     names = b"\0" + b"".join(name.encode() + b"\0" for name, _, _ in sections) + b".shstrtab\0"
     body, table = bytes(filler), bytes(64)
@@ -48,7 +49,8 @@ def library(*modules, needed=(), soname="", runpath="", relocatable=(), filler=0
         fields = (names.index(name.encode()), kind, 64 + len(body), len(data), 1)
         table += struct.pack("<II16xQQI20x", *fields)
         body += data
-    header = struct.pack("<HHI16xQ4xH4xHHH", 3, 62, 1, 64 + len(body), 64, 64, 6, 5)
+    count = len(sections) + 2
+    header = struct.pack("<HHI16xQ4xH4xHHH", 3, 62, 1, 64 + len(body), 64, 64, count, count - 1)
     return b"\x7fELF\x02\x01\x01" + bytes(9) + header + body + table
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import cuda_files, images
+from tests.support import cuda_files, images, servers
 
 LIB = "/lib/libkernels.so"
 SOURCE = Path(__file__).with_name("stand_in_driver.c")
@@ -109,3 +109,16 @@ def helpers_of(store_path):
         except OSError:
             continue
     return found
+
+
+def image_with_driver(tag, folder, modules, files=(), changes=()):
+    """With Python, and a libcuda that logs to the mount at /stand-in."""
+    files = {
+        "lib/libcublas.so.10": library(*modules),
+        "bin/workload": built() / "workload",
+        "driver/libcuda.so.1": built() / "new/libcuda.so.1",
+        **dict(files),
+    }
+    changes = ["ENV LD_LIBRARY_PATH=/driver STAND_IN_DIR=/stand-in", *changes]
+    changes.append('CMD ["workload", "/lib/libcublas.so.10"]')
+    return servers.derived(images.python_image("python"), tag, folder, files, *changes)

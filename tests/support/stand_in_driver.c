@@ -118,6 +118,9 @@ static int load(const unsigned char *module, int threads, const char *linking) {
 }
 
 int cuInit(unsigned flags) { return atoi(setting("STAND_IN_CUINIT", "0")); }
+int cuDeviceGetName(char *text, int size, int device) {
+  return snprintf(text, size, "Stand-in %s", arch()), 0;
+}
 #ifdef OLD_DRIVER
 static int has_context;
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmcontainer.binary.fatbin import Entry, Module
 
 # Raise this when a scan would find something else, so that remembered scans are made again.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_LINK_HOPS = 40
 
 
@@ -34,6 +34,7 @@ class CompatDriver(NamedTuple):
 
     path: str
     version: str
+    host_branches: list[int] | None = None
 
 
 class Unreadable(NamedTuple):

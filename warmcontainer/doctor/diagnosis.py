@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from warmcontainer.cuda import compatibility
+from warmcontainer.cuda import compatibility, toolkit
 from warmcontainer.cuda.compatibility import (
     CANNOT_RUN,
     JIT,
@@ -12,7 +12,7 @@ from warmcontainer.cuda.compatibility import (
     VERDICTS,
     Judgement,
 )
-from warmcontainer.cuda.inventory import Inventory
+from warmcontainer.cuda.inventory import CompatDriver, Inventory
 from warmcontainer.cuda.library_choice import likely_libraries
 
 # Measured with cuBLAS 10.1.
@@ -85,10 +85,17 @@ class Diagnosis:
     def is_too_new(self, judgement: Judgement) -> bool:
         return () < self.target.driver_cuda < judgement.needs_cuda
 
+    @property
+    def compat_driver(self) -> CompatDriver | None:
+        """The one that is used under `--gpus`."""
+        subject = self.subject
+        return toolkit.compat_in_use(subject.inventory, subject.env, self.target.driver, True)
+
     def verdict_of(self, judgement: Judgement) -> str:
-        # A driver that the image carries may well be new enough.
-        if self.is_too_new(judgement) and not self.subject.inventory.compat_drivers:
-            return CANNOT_RUN
+        if self.is_too_new(judgement):
+            own = self.compat_driver
+            if not own or () < compatibility.cuda_for_driver(own.version) < judgement.needs_cuda:
+                return CANNOT_RUN
         return judgement.verdict
 
 

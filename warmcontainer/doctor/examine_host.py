@@ -17,6 +17,7 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import mounts
 from warmcontainer.store.root import Store
 from warmcontainer.system import processes
+from warmcontainer.text.units import version_tuple
 
 _ENGINE_TIMEOUT_S = 10
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit", "nvidia-ctk")
@@ -26,6 +27,7 @@ _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 def check_host() -> Host:
     engine, details = _engine_health()
     host = Host(engine, _toolkit(details), machine := detect.machine(), _store_health())
+    host = replace(host, lacks_for_gpus_flag=lack_for_gpus_flag(details, _cdi_specs()))
     if not host.store.path:
         return host
     store = Store(host.store.path)
@@ -69,10 +71,29 @@ def engine_state(error: EngineError, *, has_cli: bool) -> str:
 def _toolkit(engine_details: dict[str, Any]) -> str:
     signs = [
         *map(processes.find_program, _TOOLKIT_PROGRAMS),
-        *(path for folder in _CDI_FOLDERS for path in glob.glob(f"{folder}/nvidia*")),
+        *_cdi_specs(),
         "the engine's nvidia runtime" if "nvidia" in (engine_details.get("Runtimes") or ()) else "",
     ]
     return next(filter(None, signs), "")
+
+
+def _cdi_specs() -> list[str]:
+    return [path for folder in _CDI_FOLDERS for path in glob.glob(f"{folder}/nvidia*")]
+
+
+def lack_for_gpus_flag(engine_details: dict[str, Any], cdi_specs: list[str]) -> str:
+    """Docker serves `--gpus` by a hook that calls another program, and from 29.2 on by CDI."""
+    if engine_details.get("Name") != os.uname().nodename:
+        return ""  # Its programs are out of sight.
+    has_cdi = version_tuple(engine_details.get("ServerVersion", "")) >= (29, 2)
+    is_podman = "BuildahVersion" in engine_details
+    if cdi_specs and (is_podman or (has_cdi and processes.find_program("nvidia-cdi-hook"))):
+        return ""
+    if is_podman:
+        return "a CDI specification"
+    needed = ["nvidia-container-runtime-hook"]
+    needed += ["nvidia-container-cli"] * ("nvidia" not in engine_details.get("DefaultRuntime", ""))
+    return " and ".join(name for name in needed if not processes.find_program(name))
 
 
 def _store_health() -> StoreHealth:

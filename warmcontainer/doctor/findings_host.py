@@ -43,6 +43,7 @@ class Host:
     split_faults: tuple[str, ...] = ()
     """For each architecture on which the driver failed the trial of split compiles, how."""
     failures: tuple[str, ...] = ()
+    lacks_for_gpus_flag: str = ""
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
@@ -94,6 +95,15 @@ def _engine(host: Host) -> Iterator[Finding]:
             ("no nvidia runtime in the engine, no toolkit program and no CDI specification",),
             "Install nvidia-container-toolkit, run `sudo nvidia-ctk runtime configure`, and "
             "restart the engine.",
+        )
+    elif host.lacks_for_gpus_flag:
+        yield Finding(
+            "toolkit-incomplete",
+            WARNING,
+            "Only a part of the NVIDIA Container Toolkit is set up, so `--gpus all` alone fails.",
+            (f"found {host.toolkit}, but not {host.lacks_for_gpus_flag}",),
+            "Install the whole nvidia-container-toolkit package. Or run `sudo nvidia-ctk cdi "
+            "generate --output /etc/cdi/nvidia.yaml`, and ask with `--device nvidia.com/gpu=all`.",
         )
 
 

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.cuda import old_math
+from warmcontainer.cuda import old_math, toolkit
 from warmcontainer.cuda.architectures import format_architecture
 from warmcontainer.cuda.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
 from warmcontainer.cuda.frameworks import describe
@@ -50,7 +50,7 @@ def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
 def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
     if too_new := list(filter(diagnosis.is_too_new, diagnosis.counted)):
         needed = _dotted(max(j.needs_cuda for j in too_new))
-        has_own_driver = bool(diagnosis.subject.inventory.compat_drivers)
+        has_own_driver = CANNOT_RUN not in map(diagnosis.verdict_of, too_new)
         yield Finding(
             "ptx-too-new",
             WARNING if has_own_driver else ERROR,
@@ -177,15 +177,30 @@ def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _compat_driver(diagnosis: Diagnosis) -> Iterator[Finding]:
-    if drivers := diagnosis.subject.inventory.compat_drivers:
+    if driver := diagnosis.compat_driver:
         yield Finding(
             "compat-libcuda",
             WARNING,
             "There is a libcuda of its own here. Where it takes the place of the host's, cache "
             "entries compiled outside the container do not match.",
-            tuple(f"{driver.path}: driver {driver.version}" for driver in drivers),
-            "Warm with the workload itself, `warmcontainer warm IMAGE COMMAND`, and check with "
+            (f"{driver.path}: driver {driver.version}",),
+            "`warmcontainer warm --gpus all IMAGE` compiles inside the container. Check with "
             "`warmcontainer verify`.",
+        )
+
+
+def _requirements(diagnosis: Diagnosis) -> Iterator[Finding]:
+    env, target = diagnosis.subject.env, diagnosis.target
+    host = {"cuda": target.driver_cuda, "driver": version_tuple(target.driver)}
+    if unmet := toolkit.unmet_requirements(env, host | {"arch": divmod(target.arch, 10)}):
+        yield Finding(
+            "driver-refused",
+            ERROR,
+            "The image asks for another driver or GPU, so NVIDIA's toolkit refuses `--gpus`.",
+            tuple(f"{name}={env[name][:200]}" for name in unmet),
+            "Upgrade the driver, or use an image for an older CUDA. NVIDIA_DISABLE_REQUIRE=1 skips "
+            "the check.",
+            cache_helps=False,
         )
 
 
@@ -288,6 +303,7 @@ _CHECKS = (
     _cache_limit,
     _old_cudnn,
     _compat_driver,
+    _requirements,
     _frameworks,
     _bytecode,
     _other_libraries,

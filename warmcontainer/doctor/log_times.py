@@ -17,27 +17,35 @@ _ISO = (
     rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T ]{_TIME}"
     r"(?: ?(?P<zone>Z\b|UTC\b|[+-][01]\d:?[0-5]\d\b))?"
 )
-# What compose, kubectl, Ray, torchrun and logging libraries put before the time.
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_SYSLOG = rf"(?P<month>{'|'.join(_MONTHS)}) +(?P<day>\d\d?) {_TIME} "
+# What Compose, Podman, kubectl, Ray, torchrun and logging libraries put before the time.
 _PREFIX = (
-    r"(?:\s*(?:[\w.-]{1,80}\s{0,40}\||\[[^\]]{0,80}\]:?|\([^)]{0,80}\)|-"
-    r"|(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL)(?::[\w.]{1,80}:|:)?)){0,4}?\s*\[?(?:[DIWEC] )?"
+    r"(?:\s*(?:[\w.-]{1,80}\s{0,40}\||\[[^\]]{0,200}\](?::|\s{0,40}\|)?|-"
+    r"|\([^\s]{0,200} pid=[^)]{0,60}\)|\([^)]{0,80}\)"
+    r"|(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL)(?::[\w.]{1,80}:|:)?)){0,5}?\s*\[?(?:[DIWEC] )?"
 )
 _JSON_FILE_TIME = re.compile(rf'"time":"{_ISO}"\}}$')
 # A date in the middle of a message is not the time of its line, so these must lead it...
 _LEADING = tuple(
     re.compile(_PREFIX + pattern)
-    for pattern in (_ISO, rf"(?:(?P<month>\d\d)-(?P<day>\d\d) )?{_TIME}(?![\d:])")
+    for pattern in (_ISO, _SYSLOG, rf"(?:(?P<month>\d\d)-(?P<day>\d\d) )?{_TIME}(?![\d:])")
 )
 # ...while these are unmistakable, and often follow a progress bar.
 _ANYWHERE = tuple(
     re.compile(pattern)
     for pattern in (
         rf"{_ISO}: [IWEF] ",
+        rf"(?:it/s|s/it)\]\[?{_ISO}",
         r"[IWEF]0000 00:00:(?P<epoch>\d{9,10}\.\d+) ",
         rf"[IWEF](?P<year>\d{{4}})?(?P<month>[01]\d)(?P<day>[0-3]\d) {_TIME} ",
         rf"\[{_TIME}\] \S+:\d+:",
         rf"""\b(?:time|ts|timestamp|asctime)"?[:=] ?"?{_ISO}""",
     )
+)
+_DURATION = re.compile(
+    r"(?:\b(?:took|takes|in) |: |\[)"
+    r"(?:(\d{1,3})h)?(?:(\d{1,3})m)?(\d{1,6}(?:\.\d+)?) ?s(?:ecs?|econds)?\b"
 )
 _HAS_TIME = re.compile(r":\d\d:\d\d")
 
@@ -78,6 +86,14 @@ def line_times(lines: Sequence[str]) -> list[tuple[int, float]]:
     ]
 
 
+def printed_seconds(line: str) -> float | None:
+    """A duration that the line states, as in `took 3m11.4s`, or a prompt's `[83.2s]`."""
+    if not (found := _DURATION.search(line[:_SEARCHED_CHARACTERS])):
+        return None
+    hours, minutes, seconds = (float(number or 0) for number in found.groups())
+    return 3600 * hours + 60 * minutes + seconds
+
+
 def _read_stamp(index: int, line: str) -> _Stamp | None:
     if not _HAS_TIME.search(line):
         return None
@@ -95,6 +111,8 @@ def _read_stamp(index: int, line: str) -> _Stamp | None:
         date = datetime.date.fromordinal(_EPOCH_DAY + int(days))
         return _Stamp(index, seconds, date.year, date.month, date.day, 0)
     seconds = 3600 * int(fields["h"]) + 60 * int(fields["m"]) + float(fields["s"].replace(",", "."))
+    if fields.get("month") in _MONTHS:
+        fields["month"] = _MONTHS.index(fields["month"]) + 1
     year, month, day = (int(fields.get(name) or 0) for name in ("year", "month", "day"))
     if fields.get("month") and (_day_number(year or 2020, month, day) is None or 0 < year < 1970):
         return None

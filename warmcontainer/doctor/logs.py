@@ -1,13 +1,15 @@
 """Read a start-up log: where it fell silent, and which known messages it holds."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from warmcontainer.doctor import findings
-from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding
-from warmcontainer.doctor.log_times import line_times
+from warmcontainer.doctor import findings, log_phases
+from warmcontainer.doctor.findings import ERROR, INFO, Finding
+from warmcontainer.doctor.log_timeline import Timeline
+from warmcontainer.doctor.log_times import line_times, printed_seconds
 from warmcontainer.text.printable import printable, strip_escapes
 from warmcontainer.text.units import format_duration
 
@@ -22,59 +24,20 @@ _QUOTED_MATCHES = 3
 # Logs copied from a web page or a chat have no-break spaces.
 _ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
 
-_KEEP_THE_CACHE = (
-    "Start the container with `warmcontainer run` in place of `docker run`, so that it compiles "
-    "once. `warmcontainer doctor IMAGE` names the libraries and the lasting fix."
-)
+_PROMPTS_DURATION = re.compile(r"\s*\[\d+\.\d+s\]")
 
 
 class _Message(NamedTuple):
+    """One that tells something wherever it stands."""
+
     phrases: tuple[str, ...]
     """In lower case."""
     finding: Finding
-    explains_silence: bool = False
-    needs_silence: bool = False
-    """Healthy starts print it too."""
 
 
 _MESSAGES = (
-    _Message(
-        (
-            "adding visible gpu devices",
-            "successfully opened dynamic library libcublas",
-            "successfully opened dynamic library libcudnn",
-            "loaded cudnn version",
-        ),
-        Finding(
-            "tensorflow-jit-pause",
-            WARNING,
-            "TensorFlow paused where it loads its GPU code. That is almost always the driver "
-            "compiling PTX, because a library has no native code for this GPU.",
-            (),
-            _KEEP_THE_CACHE,
-            cache_helps=True,
-        ),
-        explains_silence=True,
-        needs_silence=True,
-    ),
-    _Message(
-        ("jit-compiled from ptx",),
-        Finding(
-            "tensorflow-jit-warning",
-            WARNING,
-            "TensorFlow has no native code for this GPU, so the driver compiles its PTX. It "
-            "prints this warning even when the cache is warm.",
-            (),
-            _KEEP_THE_CACHE,
-            cache_helps=True,
-        ),
-        explains_silence=True,
-    ),
-    _Message(
-        ("running performance tests to find the best convolution",),
-        findings.convolution_search(),
-        explains_silence=True,
-    ),
+    _Message(("jit-compiled from ptx",), log_phases.JIT_WARNING),
+    _Message(("running performance tests to find the best",), log_phases.CONVOLUTION_SEARCH),
     _Message(
         (
             "no kernel image",
@@ -148,8 +111,12 @@ class _Silence(NamedTuple):
 def read_log(text: str) -> LogReport:
     lines = _split(text)
     times = line_times(lines)
-    silences = sorted(_silences(times), key=lambda silence: -silence.seconds)
-    causes = {s: _cause(lines, s) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS}
+    timeline = Timeline(lines)
+    silences = [*_silences(times), *_printed_silences(lines, timeline, dict(times))]
+    silences.sort(key=lambda silence: -silence.seconds)
+    causes = {
+        s: timeline.cause(s.start, s.end) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS
+    }
     stalls = tuple(
         Stall(
             silence.seconds,
@@ -159,7 +126,10 @@ def read_log(text: str) -> LogReport:
         )
         for silence in silences[:MAX_STALLS]
     )
-    found = [*_known_messages(lines, causes), *_gaps_in_knowledge(stalls, len(lines), len(times))]
+    found = [
+        *_known_messages(lines, timeline, causes),
+        *_gaps_in_knowledge(stalls, len(lines), len(times)),
+    ]
     return LogReport(len(lines), len(times), stalls, findings.worst_first(found))
 
 
@@ -182,30 +152,41 @@ def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
             start, latest = index, time
 
 
-def _cause(lines: Sequence[str], silence: _Silence) -> Finding | None:
-    said = " ".join(lines[silence.start : silence.end]).lower()
-    for message in _MESSAGES:
-        if message.explains_silence and any(phrase in said for phrase in message.phrases):
-            return message.finding
-    return None
+def _printed_silences(
+    lines: Sequence[str], timeline: Timeline, times: Mapping[int, float]
+) -> Iterator[_Silence]:
+    """Durations that the program states, where no two times show them."""
+    first, last = min(times, default=0), max(times, default=0)
+    prompts = (i for i, line in enumerate(lines) if line.endswith("s]"))
+    for index in {*timeline.ends, *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i]))}:
+        seconds = printed_seconds(lines[index]) or 0
+        # Every process of a job may report the same wait, and a total may follow its part.
+        is_echo = index - 1 in timeline.ends and printed_seconds(lines[index - 1])
+        is_echo = is_echo and timeline.ends[index - 1] == timeline.ends.get(index)
+        if not first < index <= last and not is_echo and seconds >= MIN_STALL_SECONDS:
+            yield _Silence(seconds, max(index - 1, 0), index)
 
 
 def _known_messages(
-    lines: Sequence[str], causes: dict[_Silence, Finding | None]
+    lines: Sequence[str], timeline: Timeline, causes: dict[_Silence, Finding | None]
 ) -> Iterator[Finding]:
-    lower = "\n".join(lines).lower()
-    for message in _MESSAGES:
-        evidence = [
-            f"silent for {format_duration(silence.seconds)} after {_cite(lines, silence.start)}"
-            for silence, cause in causes.items()
-            if cause is message.finding
-        ]
-        if not message.needs_silence:
-            evidence = evidence or [_cite(lines, i) for i in _lines_with(lower, message.phrases)]
-        elif lines and any(phrase in lines[-1].lower() for phrase in message.phrases):
-            evidence.append(f"the log ends at {_cite(lines, len(lines) - 1)}")
-        if evidence:
-            yield replace(message.finding, evidence=tuple(evidence[:_QUOTED_MATCHES]))
+    lower, evidence = timeline.lower, defaultdict[Finding, list[str]](list)
+    for silence, cause in causes.items():
+        if cause and len(evidence[cause]) < _QUOTED_MATCHES:
+            said = f"silent for {format_duration(silence.seconds)} after "
+            evidence[cause].append(said + _cite(lines, silence.start))
+    for index, phase in timeline.ends.items():
+        seconds = printed_seconds(lines[index]) or 0
+        is_news = phase.finding in evidence and seconds >= _MIN_BLAMED_SECONDS
+        if is_news and phase.finding and len(evidence[phase.finding]) <= _QUOTED_MATCHES:
+            evidence[phase.finding].append(f"{seconds:.0f} s by its own count, at line {index + 1}")
+    for phrases, finding in _MESSAGES:
+        if cited := [_cite(lines, i) for i in _lines_with(lower, phrases)[:_QUOTED_MATCHES]]:
+            evidence.setdefault(finding, cited)
+    if (last := timeline.begins.get(len(lines) - 1)) and last.finding not in (None, *evidence):
+        assert last.finding
+        evidence[last.finding].append(f"the log ends at {_cite(lines, len(lines) - 1)}")
+    yield from (replace(finding, evidence=tuple(cited)) for finding, cited in evidence.items())
     if several := re.search(r"adding visible gpu devices: \d+, \d", lower):
         yield findings.expose_fewer_gpus(
             "TensorFlow sets up every GPU that it can see.",
@@ -220,7 +201,7 @@ def _lines_with(lower: str, phrases: Sequence[str]) -> list[int]:
 
 
 def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) -> Iterator[Finding]:
-    if timed_lines < 2:
+    if timed_lines < 2 and not stalls:
         yield Finding(
             "no-timestamps",
             INFO,

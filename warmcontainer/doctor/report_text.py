@@ -60,7 +60,7 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Iterator[str
 def log(report: "LogReport") -> Iterator[str]:
     if report.stalls:
         longest = report.stalls[0]
-        note = _CACHE_NOTES[longest.cause.cache_helps] if longest.cause else ""
+        note = _cache_note(longest.cause) if longest.cause else ""
         yield _styled(f"The longest silence is {_seconds(longest.seconds)}{note}.")
     else:
         timed = f"{report.timed_lines} of {counted(report.lines, 'line')}"
@@ -115,13 +115,18 @@ def _libraries(diagnosis: Diagnosis) -> Iterator[str]:
 
 def _findings(findings: Sequence[Finding]) -> Iterator[str]:
     for finding in findings:
-        title = f"{finding.severity}: {finding.code}{_CACHE_NOTES[finding.cache_helps]}"
+        title = f"{finding.severity}: {finding.code}{_cache_note(finding)}"
         yield from ("", _styled(title, _SEVERITY_COLOURS[finding.severity]))
         yield from _wrapped(finding.summary)
         shown = len(finding.evidence) if finding.code == "could-not-read" else _SHOWN_EVIDENCE
         yield from (printable(f"  - {line}") for line in finding.evidence[:shown])
         yield from _more(len(finding.evidence) - shown)
         yield from _wrapped(f"Fix: {finding.fix}")
+
+
+def _cache_note(finding: Finding) -> str:
+    is_guess = "The likely cause" in finding.summary
+    return " (a cache fixes the likely cause)" if is_guess else _CACHE_NOTES[finding.cache_helps]
 
 
 def _more(hidden: int) -> list[str]:

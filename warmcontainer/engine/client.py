@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
-from warmcontainer.engine import podman
+from warmcontainer.engine import platforms, podman
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import EngineError
 from warmcontainer.planner.facts import Image
@@ -45,6 +45,8 @@ class EngineInfo(NamedTuple):
     rootless: bool = False
     selinux: bool = False
     exports_outlive_containers: bool = False
+    pushes_as_loaded: bool = False
+    """The containerd image store does not compress a layer on its way out."""
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
@@ -72,6 +74,10 @@ def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
 
 def quote(text: str) -> str:
     return "".join(chr(b) if b in _PLAIN else f"%{b:02X}" for b in os.fsencode(text))
+
+
+def _image_in(details: Any) -> Image | None:
+    return Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
 
 
 class Engine:
@@ -177,22 +183,33 @@ class Engine:
     def version(self) -> dict[str, Any]:
         return dict(self.call("GET", "/version") or {})
 
-    def image(self, reference: str) -> Image | None:
-        details = self.call("GET", f"/images/{reference}/json")
-        is_image = isinstance(details, dict) and "Id" in details
-        return Image.from_inspect(details) if is_image else None
+    def image(self, reference: str, platform: str = "") -> Image | None:
+        """`reference` may be an `Image.id`."""
+        reference, _, within = reference.partition("#")
+        platform, url = within or platform, f"/images/{reference}/json"
+        usual = _image_in(self.call("GET", url))
+        if not usual or not (wanted := platforms.parse(platform)):
+            return usual
+        found = _image_in(self.call("GET", url, platforms.query(platform))) or usual
+        if found.architecture != wanted["architecture"]:
+            return None
+        return usual if found.build == usual.build else found._replace(id=f"{usual.id}#{platform}")
 
     def history(self, image_id: str) -> list[str]:
         """What made each step of an image, the latest first."""
-        return [
-            str(row["CreatedBy"]) for row in self.call("GET", f"/images/{image_id}/history") or ()
-        ]
+        image_id, _, platform = image_id.partition("#")
+        rows = self.call("GET", f"/images/{image_id}/history", platforms.query(platform))
+        return [str(row["CreatedBy"]) for row in rows or ()]
 
     def tag_image(self, image_id: str, repository: str, tag: str) -> None:
-        self.call("POST", f"/images/{image_id}/tag", {"repo": repository, "tag": tag})
+        url = f"/images/{image_id.partition('#')[0]}/tag"
+        self.call("POST", url, {"repo": repository, "tag": tag})
 
-    def save_image(self, image_id: str) -> contextlib.AbstractContextManager[Reply]:
-        return self.request("GET", f"/images/{image_id}/get", timeout_s=None)
+    def save_image(self, image: Image) -> contextlib.AbstractContextManager[Reply]:
+        """Only its own platform, since the engine may lack the layers of the others."""
+        image_id, _, platform = image.id.partition("#")
+        query = platforms.query(platform or image.architecture)
+        return self.request("GET", f"/images/{image_id}/get", query, timeout_s=None)
 
     def container(self, name: str) -> dict[str, Any]:
         return dict(self.call("GET", f"/containers/{name}/json") or {})
@@ -268,6 +285,7 @@ class Engine:
             rootless="name=rootless" in security,
             selinux="name=selinux" in security,
             exports_outlive_containers=details.get("Driver") in ("overlay2", "overlayfs"),
+            pushes_as_loaded="io.containerd.snapshotter" in str(details.get("DriverStatus")),
         )
         memo = {"identity": identity, "time": time.time(), "info": list(info)}
         store.remember(f"engine-{self.endpoint.url}", memo)

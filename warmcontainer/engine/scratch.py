@@ -53,6 +53,7 @@ def idle_container(
     engine: Engine, store: Store, image: str, host_config: Mapping[str, Any] | None = None
 ) -> Iterator[str]:
     """The ID of a container that is never started: the engine's way into an image's files."""
+    image, _, platform = image.partition("#")
     with scratch(store, engine) as space:
         request = {
             "Image": image,
@@ -60,7 +61,8 @@ def idle_container(
             "Labels": space.labels,
             "HostConfig": {"NetworkMode": "none", **(host_config or {})},
         }
-        created = engine.call("POST", "/containers/create", body=request, timeout_s=300)
+        query = {"platform": platform} if platform else {}
+        created = engine.call("POST", "/containers/create", query, request, timeout_s=300)
         if created is None:
             raise EngineError(f"the image {image} is gone", fix="pull or build it again")
         yield created["Id"]

@@ -115,7 +115,7 @@ def _gpu_request(spec: str) -> DeviceRequest:
 def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Container:
     """What a call of `containers.run` asks for."""
     entrypoint = arguments.get("entrypoint")
-    return Container(
+    container = Container(
         image=image,
         user="" if arguments.get("user") is None else str(arguments["user"]),
         env=environment_from(arguments),
@@ -131,11 +131,11 @@ def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Co
         entrypoint=None if entrypoint is None else tuple(filter(None, _words(entrypoint))),
         command=_words(command),
         runtime=arguments.get("runtime") or "",
-        asks_for_gpu=bool(arguments.get("device_requests"))
-        or any(containers.is_gpu_device(str(device)) for device in arguments.get("devices") or ()),
         volumes_from=tuple(arguments.get("volumes_from") or ()),
         interactive=bool(arguments.get("stdin_open")),
     )
+    asks = any(r.get("Count") or r.get("DeviceIDs") for r in arguments.get("device_requests") or ())
+    return containers.with_gpu_requests(container, asks, map(str, arguments.get("devices") or ()))
 
 
 def environment_from(arguments: Mapping[str, Any]) -> dict[str, str | None]:

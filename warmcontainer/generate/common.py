@@ -3,17 +3,20 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from warmcontainer.errors import EngineError, InputError, UsageError
 from warmcontainer.generate import deployment
 from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.facts import Image
+from warmcontainer.planner.driver_settings import driver_cache_defeat
+from warmcontainer.planner.facts import Facts, Image
 from warmcontainer.planner.records import FILE, Purpose
+from warmcontainer.precompile import in_container
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.scan.image_scan import scan_image
 from warmcontainer.store.root import write_atomically
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates
@@ -52,12 +55,18 @@ class DeployedContainer(NamedTuple):
     has_shell: bool
     """Whether the image by itself has one. It is taken to, unless it was seen not to."""
     knows_framework: bool
+    libraries: Sequence[str] = ()
+    """To precompile, by path or by name."""
 
     def steps(self, options: Options) -> list[Step]:
         needs_tools = options.cache_image or not self.has_shell
         tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
         script = options.templates.read("prepare.sh")
-        return deployment.steps(self.deployment, script, tools_image, options.cache_image)
+        found = deployment.steps(self.deployment, script, tools_image, options.cache_image)
+        script = options.templates.read("precompile.py")
+        return found + deployment.precompile_step(
+            self.deployment, script, self.libraries, bool(tools_image)
+        )
 
 
 def target_for_image(
@@ -84,6 +93,7 @@ def target_for(
         options.say(
             f"note: {container.image} was not looked into ({problem}), so it is taken to have "
             f"{profiles.SHELL} and to set no cache variable of its own"
+            + ("" if options.framework else "; --framework adds precompiling for an old stack")
         )
     framework = options.framework and profiles.named(options.framework).name
     _, _, facts, plan = plan_container(
@@ -101,9 +111,30 @@ def target_for(
         options.say(f"note: {container.image}: {note}")
     planned = Deployment(plan, facts, profiles.choose(facts.frameworks, framework))
     has_shell = alone is None or profiles.SHELL in alone
+    programs, libraries = programs_in(setup, seen), _to_precompile(setup, seen, framework)
+    if libraries and not in_container.python_among(programs):
+        options.say(f"note: {container.image}: no precompile step, as {in_container.NO_PYTHON}")
+        libraries = ()
     return DeployedContainer(
-        setup, planned, programs_in(setup, seen), has_shell, bool(image or framework)
+        setup, planned, programs, has_shell, bool(image or framework), libraries
     )
+
+
+def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:
+    if not setup.settings.precompile or driver_cache_defeat(facts.env):
+        return ()
+    if framework in ("tensorflow", "mxnet", "torch7", "cuda") and not facts.frameworks:
+        return in_container.USUAL_LIBRARIES
+    if not facts.image.id or (framework and not facts.frameworks):
+        return ()
+    return in_container.eager_libraries(
+        scan_image(setup.engine, setup.store, facts.image.id), facts
+    )
+
+
+def env_of_image(reference: str) -> Mapping[str, str] | None:
+    image, _ = _find_image(Setup.load(reference), reference)
+    return image.env if image else None
 
 
 def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:

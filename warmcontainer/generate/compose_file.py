@@ -13,7 +13,7 @@ from warmcontainer.generate.compose_project import Project
 from warmcontainer.generate.compose_services import Service
 from warmcontainer.generate.deployment import TOOLS, WORKPLACE
 from warmcontainer.planner.container import Container
-from warmcontainer.text.quoting import for_compose, yaml_line, yaml_text, yaml_words
+from warmcontainer.text.quoting import for_compose, yaml_data, yaml_line, yaml_text, yaml_words
 from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 from warmcontainer.workload import profiles
 
@@ -27,7 +27,9 @@ _PURPOSES = {
     "tools": "Lends a shell to images that have none.",
     "prepare": "Opens the volumes to any user, and adds the cache entries that the image has.",
     "seed": "Adds the entries of the cache image.",
+    "precompile": "Compiles on every core what the driver's cache lacks, or else does nothing.",
 }
+_ALL_GPUS = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
 _FILTERS = {"yaml": yaml_text, "words": yaml_words}
 
 
@@ -43,7 +45,8 @@ def whole_file(
         raise UsageError(f"--user: {user!r} is not a user", fix="write NAME, UID or UID:GID")
     words = parsed("--command", command, parse_warm_up).command if command else ()
     target = target_for_image(Container(image, user), options)
-    service = _service(name, target, {"image": image}, {}, warm_up, options)
+    gpus = {"deploy": {"resources": {"reservations": {"devices": [_ALL_GPUS]}}}}
+    service = _service(name, target, {"image": image}, gpus, {}, warm_up, options)
     service |= {
         "settings": {"image": image} | ({"user": user} if user else {}),
         "command": [for_compose(word) for word in words],
@@ -64,7 +67,9 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
         pinned = deployment.is_pinned(spelled) and "build" not in service.values
         target = target_for(container, options, reference, pinned)
         shared = _shared_with_steps(service, spelled)
-        found = _service(service.name, target, shared, spellings, warm_up, options)
+        found = _service(
+            service.name, target, shared, service.gpu_settings, spellings, warm_up, options
+        )
         if not (found["steps"] or found["environment"] or found["warm_up"]):
             options.say(f"note: {service.name} sets all its caches itself, and is left as it is")
             continue
@@ -74,7 +79,7 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
                 f"note: `docker compose run {service.name}` now needs its image to exist; "
                 "`docker compose up` or `docker compose build` makes it"
             )
-        if found["warm_up"] and project.given_paths[1:]:
+        if found["warm_up"] and not project.is_in_one_file(service.name):
             options.say(
                 f"note: {service.name} gets no warm-up step, which can extend only one file"
             )
@@ -132,6 +137,7 @@ def _service(
     name: str,
     target: DeployedContainer,
     shared: Mapping[str, str],
+    gpu_settings: Mapping[str, Any],
     spellings: Mapping[str, str],
     warm_up: str | None,
     options: Options,
@@ -144,7 +150,9 @@ def _service(
     volumes, tools = target.deployment.volumes, f"{name}-warm-tools"
     steps: list[dict[str, Any]] = []
     for step in target.steps(options):
-        mounts = [f"{v.name}:{WORKPLACE}/{v.name}" for v in volumes if step.folders]
+        mounts = [f"{v.name}:{WORKPLACE}/{v.name}" for v in volumes if step.role != "tools"]
+        mounts += [f"{tools}:{TOOLS}"] * step.needs_tools
+        gpu = dict(gpu_settings) if step.needs_gpu else {}
         steps.append(
             {
                 "name": f"{name}-warm-{step.role}",
@@ -152,7 +160,9 @@ def _service(
                 "settings": {"image": step.image} if step.image else shared,
                 "entrypoint": [for_compose(word) for word in step.command],
                 "folders": [[kind, spell(source), place] for kind, source, place in step.folders],
-                "mounts": [*mounts, f"{tools}:{TOOLS}"] if step.needs_tools else mounts,
+                "mounts": mounts,
+                "driver_mounts": list(map(yaml_data, gpu.pop("volumes", ()))),
+                "gpu": {key: yaml_data(value) for key, value in gpu.items()},
                 "waits_for": [step["name"] for step in steps[-1:]],
             }
         )

@@ -1,13 +1,14 @@
 """Read a compose project: its file, those that it extends, and its env files."""
 
+import contextlib
 import os
 import re
 from typing import Any
 
 from warmcontainer.engine import env_files
 from warmcontainer.errors import InputError
-from warmcontainer.generate import compose_services
-from warmcontainer.generate.compose_services import Service, merged, normalised
+from warmcontainer.generate import compose_config, compose_services
+from warmcontainer.generate.compose_services import Service, merged, normalised, without_resets
 from warmcontainer.generate.compose_values import interpolate, parse_env_file
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.text import text_files, yaml_files, yaml_nodes
@@ -24,13 +25,16 @@ class Project:
         self.warnings: list[str] = []
         self.paths_read: list[str] = []
         self._files: dict[str, list[dict[str, Any]]] = {}
-        documents = [document for given in self.given_paths for document in self._documents(given)]
-        self._files[path] = documents
         self._variables = self._read_variables()
+        self._own_names: set[str] = set()
+        self._files[path] = documents = self._resolved_documents()
         names = (name for document in documents for name in self._services(document, path))
-        self.service_names = list(dict.fromkeys(names))
+        self.service_names = [n for n in dict.fromkeys(names) if self._definitions(path, n)]
         if any("include" in document for document in documents):
-            self.warnings.append(f"{path} has `include`; services from there are not covered")
+            self.warnings.append(
+                f"{path} has `include`, which only a working `docker compose` can follow; "
+                "services from there are not covered"
+            )
         if not self.service_names:
             raise InputError(
                 f"{path} defines no services", fix="give the compose file that has `services:`"
@@ -43,9 +47,28 @@ class Project:
         self.name = re.sub(r"[^a-z0-9_-]", "", name.lower()).lstrip("_-")
         self._variables["COMPOSE_PROJECT_NAME"] = self.name
 
+    def _resolved_documents(self) -> list[dict[str, Any]]:
+        """As Compose resolves the project, or where it is missing or refuses, the files' own."""
+        try:
+            own = [document for given in self.given_paths for document in self._documents(given)]
+        except yaml_files.NotYaml:  # Compose's YAML allows a little more than ours.
+            if by_compose := compose_config.resolved(self.given_paths):
+                self._own_names = set(self._services(by_compose, self.path))
+                return [by_compose]
+            raise
+        self._own_names = {name for document in own for name in self._services(document, self.path)}
+        for name in self._own_names:
+            with contextlib.suppress(InputError):
+                self._resolved(self.path, name, ())  # For `paths_read`.
+        by_compose = compose_config.resolved(self.given_paths)
+        return [by_compose] if by_compose else own
+
+    def is_in_one_file(self, name: str) -> bool:
+        return name in self._own_names and not self.given_paths[1:]
+
     def service(self, name: str) -> Service:
-        where = f"{self.path}: service {name}"
-        return Service(name, where, self._resolved(self.path, name, ()), self._variables)
+        values = without_resets(self._resolved(self.path, name, ()))
+        return Service(name, f"{self.path}: service {name}", values, self._variables)
 
     def container_of(self, service: Service) -> tuple[Container, dict[str, str]]:
         from_files: dict[str, str | None] = {}
@@ -92,6 +115,15 @@ class Project:
                 )
         return variables
 
+    def _definitions(self, path: str, name: str) -> list[Any]:
+        found: list[Any] = []
+        for document in self._documents(path):
+            services = expect(document.get("services"), dict, f"{path}: services")
+            tag = getattr(services, "tags", {}).get(name)
+            found = [] if tag or "services" in getattr(document, "tags", {}) else found
+            found += [services[name]] if name in services and tag != "!reset" else []
+        return found
+
     def _resolved(self, path: str, name: str, seen: tuple[str, ...]) -> dict[str, Any]:
         where = f"{path}: service {name}"
         if where in seen or len(seen) > MAX_EXTENDS:
@@ -99,8 +131,7 @@ class Project:
                 f"{where} extends itself, or more than {MAX_EXTENDS} services in a row",
                 fix="break the chain of `extends`",
             )
-        holders = [self._services(document, path) for document in self._documents(path)]
-        definitions = [services[name] for services in holders if name in services]
+        definitions = self._definitions(path, name)
         if not definitions:
             raise InputError(f"{where} is extended but not defined", fix="correct the `extends`")
         values: dict[str, Any] = {}

@@ -1,9 +1,11 @@
 """What a compose service asks of its container. Its values are still as the file spells them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.generate.compose_values import has_variables, interpolate
+from warmcontainer.generate.deployment import GPU_VARIABLE
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import (
     Container,
@@ -15,6 +17,17 @@ from warmcontainer.planner.container import (
 from warmcontainer.text.yaml_nodes import expect
 
 _CACHE_VARIABLES = {kind.variable for kind in kinds.KINDS}
+_GPU_KEYS = (
+    "gpus",
+    "runtime",
+    "devices",
+    "group_add",
+    "cpus",
+    "cpuset",
+    "cpu_quota",
+    "cpu_period",
+    "mem_limit",
+)
 
 
 class Service(NamedTuple):
@@ -60,8 +73,30 @@ class Service(NamedTuple):
         )
 
     @property
+    def gpu_settings(self) -> dict[str, Any]:
+        """What gives another service the same GPU, driver and limits, as the file spells it."""
+        found = {key: self.values.get(key) for key in _GPU_KEYS}
+        if resources := self.nested("deploy", "resources"):
+            found["deploy"] = {"resources": resources}
+        env = self.values.get("environment", {})
+        found["environment"] = {name: env[name] for name in env if GPU_VARIABLE.fullmatch(name)}
+        found["volumes"] = [
+            f"{mount.source}:{mount.target}:ro"
+            for mount, spec in zip(self._volumes, self.items("volumes"), strict=True)
+            if mount.source.startswith("/")
+            and not has_variables(str(spec))
+            and re.search("nvidia|cuda", mount.source + mount.target)
+        ]
+        return {key: value for key, value in found.items() if value}
+
+    @property
     def mounts(self) -> list[UserMount]:
         found = [UserMount(clean_path(spec.split(":")[0])) for spec in self.texts("tmpfs")]
+        return list({mount.target: mount for mount in found + self._volumes}.values())
+
+    @property
+    def _volumes(self) -> list[UserMount]:
+        found = []
         for item in self.items("volumes"):
             if isinstance(item, dict):
                 keys = ("target", "source", "read_only")
@@ -71,7 +106,7 @@ class Service(NamedTuple):
                 # A source from a variable that only production sets is still a source.
                 spec = self._text(item, "volumes")
                 found.append(parse_volume(f"?{spec}" if spec.startswith(":") else spec))
-        return list({mount.target: mount for mount in found}.values())
+        return found
 
 
 def normalised(values: Any, where: str) -> dict[str, Any]:
@@ -105,6 +140,13 @@ def merged(base: Any, over: Any, tags: Mapping[str, str] | None = None) -> Any:
     return result
 
 
+def without_resets(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    tags = getattr(value, "tags", {})
+    return {key: without_resets(item) for key, item in value.items() if tags.get(key) != "!reset"}
+
+
 def container_of(
     service: Service, from_env_files: Mapping[str, str | None], borrowed: list[UserMount]
 ) -> tuple[Container, dict[str, str]]:
@@ -114,26 +156,37 @@ def container_of(
     """
     env: dict[str, str | None] = {}
     spellings = {}
-    inline = service.values.get("environment", {})
+    inline, moves = (
+        service.values.get("environment", {}),
+        has_variables(service.spelled("working_dir")),
+    )
     for name, value in {**from_env_files, **inline}.items():
+        if has_variables(name):  # A whole `NAME=VALUE` may be one variable.
+            whole = name if value is None else f"{name}={value}"
+            env |= {interpolate(whole, v).partition("=")[0]: None for v in (service.variables, {})}
+            continue
         env[name] = None
         if value is None:
             continue
         text = interpolate(expect(value, str, f"{service.where}: {name}"), service.variables)
         if not has_variables(value):
-            env[name] = text
+            is_adrift = moves and name in _CACHE_VARIABLES and not text.startswith(("/", "-"))
+            env[name] = None if is_adrift else text
         elif name in _CACHE_VARIABLES:
             # An env file's variables may be ones that only that file defines.
             if name in inline and text.startswith("/"):
                 env[name], spellings[clean_path(text)] = text, value
         elif name.startswith("CUDA_CACHE_"):
             env[name] = text or None
+    if has_variables(service.spelled("user")):
+        env.setdefault("USER", None)
+    # Only the file's own defaults count here, so that nothing of this shell is written out.
     container = Container(
         image=service.text("image") or service.name,
-        user=service.text("user"),
+        user=interpolate(service.spelled("user"), {}),
         env=env,
         mounts=(*borrowed, *service.mounts),
-        workdir=service.text("working_dir"),
+        workdir=interpolate(service.spelled("working_dir"), {}),
     )
     return container, spellings
 

@@ -1,6 +1,7 @@
 """The plan as a file can state it: for hosts that we never see, and images that get rebuilt."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmcontainer.planner import kinds
@@ -15,6 +16,8 @@ TOOLS_IMAGE = "busybox:1.37-musl"
 TOOLS = "/warmcontainer-tools"
 WORKPLACE = "/warmcontainer"
 """Where templates/prepare.sh finds the volumes, clear of the image's own copy of each cache."""
+GPU_VARIABLE = re.compile(r"NVIDIA_\w+|CUDA_VISIBLE_DEVICES|LD_LIBRARY_PATH|PATH")
+"""The user's variables that a step with the GPU needs too."""
 
 
 class Volume(NamedTuple):
@@ -41,6 +44,11 @@ class Step(NamedTuple):
     command: tuple[str, ...]
     folders: tuple[Folder, ...] = ()
     needs_tools: bool = True
+
+    @property
+    def needs_gpu(self) -> bool:
+        """It then also gets the limits of the user's container."""
+        return self.role == "precompile"
 
 
 class Deployment(NamedTuple):
@@ -99,3 +107,14 @@ def steps(deployment: Deployment, script: str, tools_image: str, seed_image: str
         install = f"cp -f /bin/busybox {TOOLS} && {TOOLS}/busybox --install -s {TOOLS}"
         found.insert(0, Step("tools", tools_image, (SHELL, "-c", install)))
     return found
+
+
+def precompile_step(
+    deployment: Deployment, script: str, libraries: Sequence[str], has_tools: bool
+) -> list[Step]:
+    """It always succeeds, since a pod cannot go on after a step that fails."""
+    if not (slot := deployment.plan.driver_slot) or not libraries:
+        return []
+    shell, place = f"{TOOLS}/sh" if has_tools else SHELL, f"{WORKPLACE}/{deployment.place_of(slot)}"
+    either = '"$(command -v python3 || command -v python || echo python)" -c "$0" "$@"; exit 0'
+    return [Step("precompile", "", (shell, "-c", either, script, place, *libraries), (), has_tools)]

@@ -9,14 +9,20 @@ import yaml
 from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.generate import deployment, k8s_pods
-from warmcontainer.generate.common import DeployedContainer, Options, target_for, target_for_image
-from warmcontainer.generate.deployment import TOOLS, TOOLS_IMAGE, WORKPLACE
+from warmcontainer.generate.common import (
+    DeployedContainer,
+    Options,
+    env_of_image,
+    target_for,
+    target_for_image,
+)
+from warmcontainer.generate.deployment import GPU_VARIABLE, TOOLS, TOOLS_IMAGE, WORKPLACE
 from warmcontainer.generate.k8s_pods import Part, label_for
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, clean_path, covering
 from warmcontainer.planner.keys import digest, folder_name, split_reference
 from warmcontainer.text import text_files, yaml_files, yaml_nodes
-from warmcontainer.text.quoting import for_kubernetes, yaml_text, yaml_words
+from warmcontainer.text.quoting import for_kubernetes, yaml_data, yaml_text, yaml_words
 from warmcontainer.text.warm_up_command import parse_warm_up
 from warmcontainer.text.yaml_nodes import Addition, data_of, expanded
 
@@ -35,6 +41,7 @@ def manifest(
     user = user or (_ANY_UID if restricted else "")
     words = parsed("--command", command, parse_warm_up).command if command else ()
     target = target_for_image(Container(image, user), options)
+    target = target._replace(libraries=()) if daemonset else target
     name = label_for(split_reference(image)[0].rpartition("/")[2])
     variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
     text = options.templates.render(
@@ -98,7 +105,7 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
         if (
             container.text("name") in names
             if names
-            else k8s_pods.asks_for_gpu(pod, container, objects)
+            else k8s_pods.asks_for_gpu(pod, container, objects, env_of_image)
         )
     ]
     if not chosen:
@@ -160,6 +167,10 @@ def _additions(
     if policy := container.text("imagePullPolicy"):
         own["imagePullPolicy"] = policy
     user = k8s_pods.user_of(pod, container)
+    # An init container shares the pod's GPUs and quota with those that come after it.
+    env = [e.values for e in container.children("env") if GPU_VARIABLE.fullmatch(e.text("name"))]
+    like_container = {"resources": yaml_data(container.child("resources").values)}
+    like_container |= {"env": yaml_data(env)} if env else {}
     text = options.templates.render(
         "k8s.additions.yaml.j2",
         planned.profile.name,
@@ -176,9 +187,10 @@ def _additions(
             {
                 "name": f"{prefix}-{step.role}",
                 "settings": {"image": step.image} if step.image else own,
+                "gpu": like_container if step.needs_gpu else {},
                 "command": [for_kubernetes(word) for word in step.command],
                 "folders": [list(map(for_kubernetes, folder)) for folder in step.folders],
-                "mounts": ({prefix: WORKPLACE} if step.folders else {})
+                "mounts": ({prefix: WORKPLACE} if step.role != "tools" else {})
                 | ({f"{prefix}-tools": TOOLS} if step.needs_tools else {}),
             }
             for step in steps

@@ -1,10 +1,10 @@
 """Find the pods in Kubernetes manifests, and what each of their containers asks for."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.planner.container import Container, UserMount, clean_path
+from warmcontainer.planner.container import Container, UserMount, clean_path, shows_gpus
 from warmcontainer.text.yaml_nodes import expect
 
 Path = tuple[str | int, ...]
@@ -83,15 +83,26 @@ def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
             yield from gpu_requests(item, (*path, key))
 
 
-def asks_for_gpu(pod: Part, container: Part, objects: Iterable[Part]) -> bool:
+def asks_for_gpu(
+    pod: Part,
+    container: Part,
+    objects: Iterable[Part],
+    env_of_image: Callable[[str], Mapping[str, str] | None],
+) -> bool:
     resources = container.child("resources")
     amounts = {**resources.child("requests").values, **resources.child("limits").values}
-    env = {entry.text("name"): entry.text("value") for entry in container.children("env")}
-    is_shown_gpus = env.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("void", "none")
+    env = {
+        entry.text("name"): "unknown" if "valueFrom" in entry.values else entry.text("value")
+        for entry in container.children("env")
+    }
+    if "nvidia" in pod.text("runtimeClassName"):
+        # An image that cannot be seen is taken to ask, as CUDA's own do.
+        below = env_of_image(container.text("image"))
+        env = {**({"NVIDIA_VISIBLE_DEVICES": "all"} if below is None else below), **env}
     return (
         any(name.startswith("nvidia.com/") and amount != "0" for name, amount in amounts.items())
         or any(_is_gpu_claim(c.text("name"), pod, objects) for c in resources.children("claims"))
-        or ("nvidia" in pod.text("runtimeClassName") and is_shown_gpus)
+        or shows_gpus(env)
     )
 
 

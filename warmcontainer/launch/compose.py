@@ -61,11 +61,7 @@ def _file_flags(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) ->
         container = _container_of(service, service.get("image") or f"{project['name']}-{name}")
         if one_off and name == one_off.image:
             container = _with_run_flags(container, containers.from_args(one_off, (), os.environ))
-        if (
-            name in line.chosen
-            if line.chosen
-            else container.asks_for_gpu or "nvidia" in container.runtime
-        ):
+        if name in line.chosen if line.chosen else _wants_gpu(container):
             if "--watch" in line.rest or "-w" in line.rest:
                 container = container._replace(interactive=True)
             services[name] = _additions(_ready(line, name, service, container, held, say))
@@ -75,6 +71,12 @@ def _file_flags(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) ->
     store.remember(key := f"compose-{digest(document)}", document)
     os.stat(store.memo_path(key))
     return [word for path in (*line.implied_files(), store.memo_path(key)) for word in ("-f", path)]
+
+
+def _wants_gpu(container: Container) -> bool:
+    """A variable alone asks for one where NVIDIA's runtime is the engine's default."""
+    env = {name: value or "" for name, value in container.env.items()}
+    return container.asks_for_gpu or "nvidia" in container.runtime or containers.shows_gpus(env)
 
 
 def _ready(
@@ -88,7 +90,8 @@ def _ready(
     """A cache belongs to a build, so what Compose would build or pull, it does first."""
     setup = Setup.load(container.image).open()
     said, policy = " ".join(line.rest).replace("=", " "), service.get("pull_policy")
-    is_missing = setup.engine.image(container.image) is None
+    platform = service.get("platform") or os.environ.get("DOCKER_DEFAULT_PLATFORM", "")
+    is_missing = setup.engine.image(container.image, platform) is None
     builds = "build" in service and "--no-build" not in line.rest
     step = "pull" * (policy == "always" or "--pull always" in said or is_missing)
     step = (
@@ -97,7 +100,7 @@ def _ready(
     if step == "build" or (step and policy != "never" and "--pull never" not in said):
         command = [*line.program, *line.options, step, name]
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2)
-    if (image := setup.engine.image(container.image)) is None:
+    if (image := setup.engine.image(container.image, platform)) is None:
         raise EngineError(f"the engine has no image {container.image}", fix="pull or build it")
     about = Reporter(
         lambda text: None if setup.settings.quiet else say(f"{name}: {text}"), say.warn
@@ -156,7 +159,7 @@ def _container_of(service: Mapping[str, Any], image: str) -> Container:
         for d in service.get("devices", ())
     ]
     entrypoint = service.get("entrypoint")
-    return Container(
+    container = Container(
         image,
         text(service.get("user")),
         {k: None if v is None else text(v) for k, v in service.get("environment", {}).items()},
@@ -165,9 +168,9 @@ def _container_of(service: Mapping[str, Any], image: str) -> Container:
         None if entrypoint is None else tuple(map(text, entrypoint)),
         tuple(map(text, service.get("command") or ())),
         text(service.get("runtime")),
-        "gpus" in service or "gpu" in reserved or any(map(containers.is_gpu_device, devices)),
         interactive=bool(service.get("stdin_open")),
     )
+    return containers.with_gpu_requests(container, "gpus" in service or "gpu" in reserved, devices)
 
 
 def _with_run_flags(service: Container, flags: Container) -> Container:

@@ -50,7 +50,7 @@ def record(
             "observed": observed,
             "socket": engine.endpoint.socket_path,
             "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
-            "image_id": f'"Id":"{facts.image.id}"'.encode(),
+            "image_id": b'"Id":"%s"' % facts.image.id.partition("#")[0].encode(),
             "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
             "used": [*map(cache.description_path, parts), image_record_path(planned)],
             "runs": os.path.join(cache.path, RUNS),
@@ -67,11 +67,11 @@ def record(
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     planned = ready.planned
     store, engine, settings = planned.setup
-    cache, image_id = planned.cache, planned.facts.image.id
+    cache = planned.cache
     paths = [
         *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
         *(cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
-        store.memo_path(f"summary-{image_id}"),
+        store.memo_path(f"summary-{planned.facts.image.build}"),
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),

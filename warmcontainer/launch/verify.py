@@ -57,7 +57,8 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
         before = _snapshot(planned, slots)
         flags = [*planned.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
-        status, problem, *_, was_refused = run_job(setup, job._replace(added=flags), say)
+        outcome = run_job(setup, job._replace(added=flags), say)
+        status, problem, was_refused = outcome.status, outcome.problem, outcome.was_refused_jit
         missed = {kind for kind, *_ in _snapshot(planned, slots) - before}
         fails_anyway = False
         if status and not was_refused:

@@ -4,15 +4,17 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from warmcontainer.cuda import toolkit
 from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.cuda.library_choice import likely_libraries
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.before_start import record_image
+from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.run_args import Flag, RunArgs
-from warmcontainer.precompile import companion_request, schedule, split_compile
+from warmcontainer.precompile import companion_request, in_container, schedule, split_compile
 from warmcontainer.precompile.host_pool import DriverUnusable
 from warmcontainer.precompile.precompiler import CompileTarget, Failure, Progress, precompiler
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
@@ -72,7 +74,7 @@ def warm(
         bytecode.fill(planned, args, say)
         planned = planned.again()
         try:
-            result = _precompile(planned, options, say, watch)
+            result = _precompile(planned, args, options, say, watch)
         except DriverUnusable as error:
             result = WarmResult(planned, not_precompiled=error.problem)
         if result.not_precompiled:
@@ -90,19 +92,32 @@ def warm(
     return result._replace(ran_warm_up=True)
 
 
-def _precompile(planned: Planned, options: WarmOptions, say: Reporter, watch: Watch) -> WarmResult:
+def _precompile(
+    planned: Planned, args: RunArgs, options: WarmOptions, say: Reporter, watch: Watch
+) -> WarmResult:
     facts, slot, machine = planned.facts, planned.plan.driver_slot, planned.facts.machine
-    if (reason := companion_request.obstacle(planned)) or not slot:
+
+    def inside(why: str, libraries: Sequence[str]) -> WarmResult:
+        compiled, cached, problem = in_container.precompile(planned, args, libraries, say)
+        return WarmResult(planned, compiled, cached, (), problem and f"{why}; {problem}")
+
+    reason = companion_request.obstacle(planned)
+    if slot and not planned.info.local and not driver_cache_defeat(facts.env):
+        named = [word if word.startswith("/") else f"*{word}*" for word in options.libraries]
+        every = ["*.so*"] * options.all_libraries
+        return inside(reason, named or every or in_container.USUAL_LIBRARIES)
+    if reason or not slot:
         return WarmResult(planned, not_precompiled=reason)
     inventory = scan_image(planned.setup.engine, planned.setup.store, facts.image.id)
-    if compat := schedule.active_compat_driver(inventory, facts.env, machine.driver):
-        reason = (
-            f"the image's own {compat} replaces the host's driver, and would not use its entries"
-        )
-        return WarmResult(planned, not_precompiled=reason)
     for path, reason in inventory.unreadable:
         say.warn(f"could not read {path}: {reason}")
     libraries = _choose(planned, inventory, options, say)
+    # A line that names no GPU is taken to stand for one with `--gpus`.
+    by_toolkit = planned.has_toolkit_gpu or not planned.has_gpu
+    compat = toolkit.compat_in_use(inventory, facts.env, machine.driver, by_toolkit)
+    if compat and libraries:
+        reason = f"the image's own {compat.path} replaces the host's driver"
+        return inside(reason, [library.path for library in libraries])
     target = CompileTarget(planned.setup, machine, facts.image.id, planned.cache, slot.part)
     with precompiler(target) as compiler:
         compiler.add(libraries)

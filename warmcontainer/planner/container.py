@@ -30,6 +30,9 @@ class Container(NamedTuple):
     asks_for_gpu: bool = False
     volumes_from: tuple[str, ...] = ()
     interactive: bool = False
+    gpu_by_hand: bool = False
+    """Whether it asks only by device files, which NVIDIA's toolkit knows nothing of."""
+    annotates_gpu: bool = False
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -53,15 +56,32 @@ def is_gpu_device(device: str) -> bool:
     )
 
 
-def has_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
-    """Whether the container will see a GPU. `env` includes the image's variables."""
-    if container.asks_for_gpu or "nvidia" in container.runtime:
+def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) -> Container:
+    """`asks` is whether it has `--gpus`, or the like."""
+    gpus = list(filter(is_gpu_device, devices))
+    by_hand = bool(gpus) and not asks and not any(map(_CDI_GPU.match, gpus))
+    return container._replace(asks_for_gpu=asks or bool(gpus), gpu_by_hand=by_hand)
+
+
+def shows_gpus(env: Mapping[str, str]) -> bool:
+    """What NVIDIA's runtime makes of the variables. The oldest images ask by CUDA_VERSION."""
+    is_old = env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA")
+    devices = set(
+        env.get("NVIDIA_VISIBLE_DEVICES", "all" if is_old else "").replace(",", " ").split()
+    )
+    return bool(devices) and not devices & {"void", "none"}
+
+
+def has_toolkit_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
+    """Whether NVIDIA's toolkit will give it one. `env` includes the image's variables."""
+    if container.asks_for_gpu and not container.gpu_by_hand:
         return True
-    if container.runtime or "nvidia" not in default_runtime:
-        return False
-    # A default NVIDIA runtime hands GPUs only to images that ask; old ones ask by CUDA_VERSION.
-    devices = env.get("NVIDIA_VISIBLE_DEVICES", "all" if "CUDA_VERSION" in env else "")
-    return devices not in ("", "void", "none")
+    is_nvidia = "nvidia" in (container.runtime or default_runtime)
+    return is_nvidia and (container.annotates_gpu or shows_gpus(env))
+
+
+def has_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
+    return container.asks_for_gpu or has_toolkit_gpu(container, env, default_runtime)
 
 
 def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, str]) -> Container:
@@ -73,7 +93,7 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         name, equals, value = assignment.partition("=")
         env[name] = value if equals else host_env.get(name)
     entrypoint = args.last("--entrypoint")
-    return Container(
+    container = Container(
         image=args.image,
         user=args.last("--user") or "",
         env=env,
@@ -86,11 +106,18 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         entrypoint=None if entrypoint is None else tuple(filter(None, [entrypoint])),
         command=args.command,
         runtime=args.last("--runtime") or "",
-        asks_for_gpu=bool(args.values("--gpus"))
-        or any(map(is_gpu_device, args.values("--device"))),
+        annotates_gpu=any(
+            re.match(r"cdi\.k8s\.io/[^=]*=.*nvidia\.com/", text)
+            for text in args.values("--annotation")
+        ),
         volumes_from=tuple(args.values("--volumes-from")),
         interactive=args.is_on("--interactive"),
     )
+    asks = any(
+        not re.search(r"(^|,)(count=)?0(,|$)", text) or "device=" in text
+        for text in args.values("--gpus")
+    )
+    return with_gpu_requests(container, asks, args.values("--device"))
 
 
 def parse_env_file(text: str, host_env: Mapping[str, str]) -> dict[str, str]:

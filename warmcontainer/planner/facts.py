@@ -1,5 +1,7 @@
 """What is known before a container starts. `plan.make_plan` decides from these alone."""
 
+import hashlib
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -43,8 +45,12 @@ class Machine(NamedTuple):
         return "+".join(sorted({gpu.name for gpu in self.gpus}))
 
 
+_CONFIGURATION = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Labels", "Volumes")
+
+
 class Image(NamedTuple):
     id: str = ""
+    """The engine's. Behind a `#` follows the platform, for another than the engine would take."""
     tags: tuple[str, ...] = ()
     env: Mapping[str, str] = {}
     user: str = ""
@@ -55,11 +61,20 @@ class Image(NamedTuple):
     architecture: str = ""
     size_bytes: int | None = None
     has_health_check: bool = False
+    build: str = ""
+    """A digest of its layers and configuration: unlike `id`, the same on every engine."""
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
         config = details.get("Config") or {}
+        layers = (details.get("RootFS") or {}).get("Layers")
+        content = [
+            layers,
+            details.get("Architecture"),
+            *(config.get(k) or "" for k in _CONFIGURATION),
+        ]
         return cls(
+            build=hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest(),
             id=details["Id"],
             tags=tuple(details.get("RepoTags") or ()),
             env=dict(line.split("=", 1) for line in config.get("Env") or () if "=" in line),
@@ -107,6 +122,10 @@ class Facts(NamedTuple):
     """Names the image's Python and C library, which is all that self-checking entries depend on."""
     bytecode: Collection[str] = ()
     """The markers of finished work in this image's bytecode cache."""
+
+    def with_first_keys(self) -> "Facts":
+        """Format 1 began with keys by tag and image ID. Volumes, which cannot move, keep them."""
+        return self._replace(python="", image=self.image._replace(build=""))
 
     def real(self, path: str) -> str:
         return self.real_paths.get(path, path)

@@ -92,7 +92,7 @@ def part_for(scope: str, facts: Facts, named: bool, kind: str = "", **more: str)
         if named
         else facts.python or split_reference(facts.container.image, facts.image)[1],
         "user": facts.account.uid,
-        "image": facts.image.id.removeprefix("sha256:"),
+        "image": facts.image.build or facts.image.id.removeprefix("sha256:"),
     }
     key = {field: values[field] for field in _KEY_FIELDS[scope]} | {
         k: v for k, v in more.items() if v

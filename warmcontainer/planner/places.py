@@ -86,8 +86,11 @@ def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
         )
     # A copy of the image's files must not outlive that image.
     scope = kinds.IMAGE if shipped and kind != CUDA else kind.scope
-    part = part_for(scope, facts, bool(wishes.name), kind.name, path=own * (kind != CUDA))
-    return Choice(Slot(kind, part, own, own if shipped else ""))
+    part, former = (
+        part_for(scope, known, bool(wishes.name), kind.name, path=own * (kind != CUDA))
+        for known in (facts, facts.with_first_keys())
+    )
+    return Choice(Slot(kind, part, own, own if shipped else "", (former,) * (former != part)))
 
 
 def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> Choice:
@@ -119,7 +122,7 @@ def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> C
             Slot(kind, part_for(kind.scope, facts, named, kind.name, line=line), kind.path), value
         )
     part = part_for(kind.scope, facts, named, kind.name if kind == CUDA else "")
-    by_tag = facts._replace(python="")
+    by_tag = facts.with_first_keys()
     former = [part_for(kind.scope, by_tag, named, part.kind)]
     if own and value and kind != CUDA and not is_outdated(kind, facts):
         former += [part_for(kind.scope, f, named, kind.name, path=own) for f in (by_tag, facts)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from warmcontainer.config.settings import Layer, Settings
-from warmcontainer.cuda import old_math
+from warmcontainer.cuda import old_math, toolkit
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine import cache_users
 from warmcontainer.engine.client import Engine
@@ -106,9 +106,11 @@ class _Companion:
             if not self.is_needed() or (has_guessed and not start.seen):
                 return
             inventory = self.scan(start.look)
-            compat = schedule.active_compat_driver(inventory, request["env"], machine.driver)
-            if compat or not schedule.needing_jit(inventory.libraries, machine.archs):
+            if not schedule.needing_jit(inventory.libraries, machine.archs):
                 target.ledger.settle(ledger.NATIVE)
+                return
+            if toolkit.compat_in_use(inventory, request["env"], machine.driver, request["toolkit"]):
+                target.ledger.settle(ledger.GUESSED)
                 return
             quiet = self._setup.settings.quiet
             with (

@@ -31,7 +31,7 @@ def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
         state = planned.ledger.state
         is_over = state == NATIVE or (isinstance(state, int) and state >= MAX_ATTEMPTS)
         compiles = not is_over and not (state == DONE and planned.cache.is_filled(slot.part))
-    if not compiles and not (wanted and store.recall(f"summary-{facts.image.id}") is None):
+    if not compiles and not (wanted and store.recall(f"summary-{facts.image.build}") is None):
         return b""
     request = {
         "store": store.root,
@@ -45,6 +45,7 @@ def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
         "workdir": facts.workdir[:200],
         "settings": {"jobs": settings.jobs, "split": settings.split, "quiet": settings.quiet},
         "warns": planned.has_gpu and not facts.old_math,
+        "toolkit": planned.has_toolkit_gpu,
         "detached": detached,
         "later": later,
     }

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import Entry, Module
 from warmcontainer.cuda.compatibility import PTX_BYTES_PER_CORE_SECOND, jit_entry, judge
-from warmcontainer.cuda.inventory import Inventory, Library
+from warmcontainer.cuda.inventory import Library
 from warmcontainer.planner.facts import Machine
 from warmcontainer.text.units import version_tuple
 
 # Lazy loading came with CUDA 11.7, whose PTX is 7.7. Older libraries load every module at once.
-_FIRST_LAZY_PTX = 707
+FIRST_LAZY_PTX = 707
 # Drivers before CUDA 12 compile only inside a context, which took 527 MiB on an H100.
 _FIRST_CONTEXT_FREE_DRIVER = (525,)
 _CONTEXT_BYTES = 600 << 20
@@ -63,12 +63,12 @@ def loads_eagerly(library: Library, archs: Sequence[int], env: Mapping[str, str]
     """Whether using any of the library compiles all of it."""
     if env.get("CUDA_MODULE_LOADING", "").upper() == "EAGER":
         return True
-    return all(entry.version < _FIRST_LAZY_PTX for entry in jit_entries(library, archs))
+    return all(entry.version < FIRST_LAZY_PTX for entry in jit_entries(library, archs))
 
 
 def predates_lazy_loading(ptx: bytes) -> bool:
     version = re.search(rb"\.version (\d{1,3})\.(\d{1,2})", ptx[:4096])
-    return not version or int(version[1]) * 100 + int(version[2]) < _FIRST_LAZY_PTX
+    return not version or int(version[1]) * 100 + int(version[2]) < FIRST_LAZY_PTX
 
 
 def is_a_frameworks(ptx: bytes) -> bool:
@@ -87,22 +87,6 @@ def named(libraries: Iterable[Library], pattern: str) -> list[Library]:
         or fnmatchcase(library.path, pattern)
         or fnmatchcase(library.name.lower(), f"*{pattern.lower()}*")
     ]
-
-
-def active_compat_driver(inventory: Inventory, env: Mapping[str, str], driver: str) -> str:
-    """The path of a libcuda in the image that will stand in for the host's, if there is one.
-
-    NVIDIA's toolkit switches to it only if it is newer; LD_LIBRARY_PATH does so regardless.
-    """
-    searched = [folder.rstrip("/") for folder in env.get("LD_LIBRARY_PATH", "").split(":")]
-    for path, version in inventory.compat_drivers:
-        folder = path.rpartition("/")[0]
-        on_path = folder in searched or re.sub(r"cuda-[\d.]+", "cuda", folder) in searched
-        if version != driver and (
-            on_path or version_tuple(version)[:1] > version_tuple(driver)[:1]
-        ):
-            return path
-    return ""
 
 
 def worker_limit(machine: Machine, cores: int, jobs: int) -> int:

@@ -89,7 +89,7 @@ def may_be_filled(host_path: str) -> bool:
 
 
 def with_scan(setup: Setup, facts: Facts, scans: bool) -> Facts:
-    match setup.store.recall(f"summary-{facts.image.id}"):
+    match setup.store.recall(f"summary-{facts.image.build}"):
         case [dict(frameworks), str(old_math)]:
             versions = {name: str(version) for name, version in frameworks.items()}
             return facts._replace(frameworks=versions, old_math=old_math)

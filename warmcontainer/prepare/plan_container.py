@@ -44,6 +44,11 @@ class Planned(NamedTuple):
     def has_gpu(self) -> bool:
         return containers.has_gpu(self.facts.container, self.facts.env, self.info.default_runtime)
 
+    @property
+    def has_toolkit_gpu(self) -> bool:
+        facts = self.facts
+        return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
+
     def again(self) -> "Planned":
         """Once the cache has gained bytecode, which changes only the variables."""
         return plan_container(self.setup, self.facts.container, self.facts.image, scans=False)
@@ -95,14 +100,17 @@ def require_image(args: RunArgs) -> None:
 def find_image(setup: Setup, args: RunArgs) -> Image:
     """Inspect the image, first pulling it if `docker run` would."""
     policy = args.last("--pull") or "missing"
-    image = setup.engine.image(args.image)
+    platform = args.last("--platform") or os.environ.get("DOCKER_DEFAULT_PLATFORM", "")
+    image = setup.engine.image(args.image, platform)
     if setup.store.read_only:
         return image or Image()
     if policy == "always" or (policy == "missing" and image is None):
-        image = setup.engine.image(args.image) if docker_cli.pull(setup.engine, args) else None
+        pulled = docker_cli.pull(setup.engine, args)
+        image = setup.engine.image(args.image, platform) if pulled else None
     if image is None:
         raise EngineError(
-            f"the engine has no image {args.image}", fix="check its name, or pull or build it"
+            f"the engine has no image {args.image}{platform and f' for {platform}'}",
+            fix="check its name, or pull or build it",
         )
     return image
 
@@ -147,7 +155,7 @@ def plan_container(
         facts = image_facts.without_image(facts, is_file)
     if is_file:  # Its names must not change with a rebuild, or with the engine that made it.
         image_id = container.image.rpartition("@")[2] if purpose.pinned else ""
-        facts = facts._replace(image=image._replace(id=image_id), python="")
+        facts = facts._replace(image=image._replace(id=image_id))
     else:
         asking.join()
     facts = facts._replace(machine=machines[0] if machines else setup.machine())
@@ -155,6 +163,8 @@ def plan_container(
         places = image_facts.places_on_host(facts, wanted).items()
         filled = [place for place, path in places if image_facts.may_be_filled(path)]
         facts = facts._replace(filled_by_user=filled, bytecode=_bytecode_markers(setup, facts))
+    else:
+        facts = facts.with_first_keys()
     wishes = Wishes(wanted, settings.name, settings.enable, settings.strict)
     return Planned(setup, info, facts, make_plan(facts, wishes, purpose))
 

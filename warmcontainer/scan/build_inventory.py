@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
 from warmcontainer.binary.region import FormatError, Region
-from warmcontainer.cuda import frameworks, old_math
+from warmcontainer.cuda import frameworks, old_math, toolkit
 from warmcontainer.cuda.inventory import CompatDriver, Inventory, Library, Unreadable, follow_links
 
 START_BYTES = 64
@@ -62,7 +62,7 @@ class Survey:
             self._old_math.append(outdated)
         if driver := _DRIVER.search(path):
             # The driver's own kernels are not the workload's.
-            self._drivers.append(CompatDriver(path, driver[1]))
+            self._drivers.append(CompatDriver(path, driver[1], toolkit.host_branches(file)))
         elif modules or relocatable or parts.needed:
             self._files.append(
                 Library(path, modules, relocatable, parts.soname, parts.needed, parts.search_path)
@@ -77,7 +77,10 @@ class Survey:
         return Inventory(
             libraries=tuple(libraries),
             dependents=tuple(dependents),
-            links=self._links_to(libraries + dependents, destinations),
+            links=self._links_to(
+                [f.path for f in (*libraries, *dependents)] + [d.path for d in self._drivers],
+                destinations,
+            ),
             cuda_version=versions.pop("cuda", ""),
             cudnn_version=versions.pop("cudnn", ""),
             frameworks=versions,
@@ -96,10 +99,9 @@ class Survey:
         fallback = {name: asked_for[name] for name in ("cuda", "cudnn") if name in asked_for}
         return fallback | frameworks.detect_versions(self._clues)
 
-    def _links_to(self, files: list[Library], destinations: dict[str, str]) -> dict[str, str]:
+    def _links_to(self, paths: list[str], destinations: dict[str, str]) -> dict[str, str]:
         wanted = set()
-        for file in files:
-            path = file.path
+        for path in paths:
             while path and path not in wanted:
                 wanted.add(path)
                 path = path.rpartition("/")[0]

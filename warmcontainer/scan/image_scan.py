@@ -25,8 +25,9 @@ OnRead = Callable[[int], object]
 
 
 def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = int) -> Inventory:
-    """Each image ID is scanned once, also by containers that start together."""
-    key = f"inventory-{image_id}"
+    """Each build is scanned once, also by containers that start together."""
+    build = image.build if (image := engine.image(image_id)) else image_id
+    key = f"inventory-{build}"
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, StoreError):
             if not store.read_only:
@@ -44,7 +45,7 @@ def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = in
                 inventory = scan_tar(reader, spool, on_read)
             store.remember(key, stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.
-    store.remember(f"summary-{image_id}", [inventory.frameworks, inventory.old_math])
+    store.remember(f"summary-{build}", [inventory.frameworks, inventory.old_math])
     return inventory
 
 

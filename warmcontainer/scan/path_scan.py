@@ -1,4 +1,4 @@
-"""Scan a library, a program or a folder on this host."""
+"""Scan a library, a program, a wheel or a folder on this host."""
 
 import functools
 import os
@@ -8,7 +8,25 @@ from collections.abc import Callable
 from warmcontainer.binary.region import Region
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.errors import InputError
+from warmcontainer.scan import archives
 from warmcontainer.scan.build_inventory import START_BYTES, Survey, is_worth_reading
+
+_TAR_MAGIC_END = 262
+_PACKAGES = (
+    ".whl",
+    ".egg",
+    ".conda",
+    ".deb",
+    ".rpm",
+    ".zip",
+    ".tar",
+    ".tgz",
+    ".txz",
+    ".tar.gz",
+    ".tar.bz2",
+    ".tar.xz",
+    ".tar.zst",
+)
 
 
 def scan_path(
@@ -57,20 +75,31 @@ def scan_path(
                 names = sorted(os.listdir(current), reverse=True)
                 pending += [os.path.join(current, name) for name in names]
             elif stat.S_ISREG(status.st_mode) and status.st_size:
-                _add_file(survey, current, status.st_size)
+                _add_file(survey, current, status.st_size, current == root)
                 total_bytes += status.st_size
                 if on_progress:
                     on_progress(total_bytes)
         except OSError as error:
             survey.add_unreadable(current, error.strerror or str(error))
-    return survey.inventory()
+    inventory = survey.inventory()
+    unread = [file for file in inventory.unreadable if file.reason.startswith(archives.UNREAD)]
+    if unread and not inventory.libraries:
+        raise InputError(
+            f"cannot tell whether {unread[0].path} holds CUDA code: {unread[0].reason}",
+            fix="unpack it and give the folder, or download it again if it is a wheel",
+        )
+    return inventory
 
 
-def _add_file(survey: Survey, path: str, size: int) -> None:
+def _add_file(survey: Survey, path: str, size: int, is_named: bool) -> None:
     # The file may have become a FIFO since it was listed.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
-        if is_worth_reading(os.pread(descriptor, START_BYTES, 0)):
+        start = os.pread(descriptor, _TAR_MAGIC_END, 0)
+        if is_worth_reading(start[:START_BYTES]):
             survey.add_binary(path, Region(functools.partial(os.pread, descriptor), 0, size))
+        elif is_named or path.lower().endswith(_PACKAGES):
+            with open(descriptor, "rb", closefd=False) as file:
+                archives.add_archive(survey, path, file, start)
     finally:
         os.close(descriptor)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import yaml
 
@@ -40,6 +41,15 @@ def yaml_words(words: Iterable[str]) -> str:
     """The items of a flow sequence, without its brackets."""
     # Some parsers end a plain value at a colon inside brackets.
     return ", ".join(yaml_line(w) if re.search("[:\n]", w) else yaml_text(w) for w in words)
+
+
+def yaml_data(value: Any) -> str:
+    """Text, lists and mappings, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{yaml_words([k])}: {yaml_data(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(yaml_data, value))}]"
+    return "null" if value is None else yaml_words([value])
 
 
 def for_compose(text: str) -> str:

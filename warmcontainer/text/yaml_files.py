@@ -12,6 +12,10 @@ MAX_NODES = 500_000
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
+class NotYaml(InputError):
+    """A file breaks YAML's syntax, and not a limit of ours."""
+
+
 def parse(text: str, path: str) -> list[yaml.Node]:
     """The file's documents as nodes, which keep line numbers and each value's own text."""
     try:
@@ -26,7 +30,7 @@ def syntax_error(error: yaml.YAMLError, path: str) -> InputError:
     problem = getattr(error, "problem", None) or getattr(error, "reason", None) or error
     if "nesting depth" in str(problem):  # Newer parsers stop before our own check does.
         return _too_deep(path)
-    return InputError(
+    return NotYaml(
         f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {problem}",
         fix="indent with spaces, quote values that hold `: ` or `#`, and remove colour codes",
     )

@@ -57,9 +57,9 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
             return
         record = _record(planned, grown or slots)
         load_image.load_on_top(
-            setup.engine,
+            setup,
             reference,
-            facts.image.id,
+            facts.image,
             layer,
             lambda config: bake_label.changed_config(
                 config, planned.plan, slots, [*earlier, record], planned.facts.account.name

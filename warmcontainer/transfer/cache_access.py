@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from warmcontainer.engine.reclaim import reclaiming
@@ -30,12 +30,17 @@ class Wanted(NamedTuple):
     name: str
     machine: Machine
     key: dict[str, str]
-    python: str = ""
-    """What stands in a key in place of the tag, for an image whose tags share their caches."""
+    shared: Mapping[str, str] = {}
+    """What stands in `key` today for its tag and image ID, once the image has been seen."""
 
     def keys(self) -> list[dict[str, str]]:
         """The one that `run` uses comes first."""
-        return [*[self.key | {"tag": self.python}] * bool(self.python), self.key]
+        return [self.key | {field: v for field, v in self.shared.items() if v}, self.key]
+
+    def in_todays_terms(self, part: Part) -> Part:
+        if part.field("image") != self.key["image"]:
+            return part
+        return cache_image.rekeyed(part, "image", self.keys()[0]["image"])
 
     def tags(self, *scopes: str) -> list[str]:
         pairs = itertools.product(scopes or cache_image.SCOPES_HELD, self.keys())
@@ -45,8 +50,9 @@ class Wanted(NamedTuple):
     def of(cls, setup: Setup, reference: str, image: Image, machine: Machine) -> "Wanted":
         repository, tag = split_reference(reference, image)
         if chosen := setup.settings.name:
-            return cls(chosen, machine, wanted_key(machine, "", image.id))
-        return cls(repository, machine, wanted_key(machine, tag, image.id), python_of(setup, image))
+            return cls(chosen, machine, wanted_key(machine, "", image.id), {"image": image.build})
+        shared = {"tag": python_of(setup, image), "image": image.build}
+        return cls(repository, machine, wanted_key(machine, tag, image.id), shared)
 
     @classmethod
     def here(cls, setup: Setup, reference: str) -> "Wanted":

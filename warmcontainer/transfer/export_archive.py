@@ -40,18 +40,19 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
 def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Part]:
     """A tag narrows the export to what that image can use, on whichever host."""
     repository, tag = split_reference(image)
-    wanted, python, found = {}, "", None
+    wanted, shared, found = {}, ["", ""], None
     if image != name and image.endswith(tag):
         wanted = {"tag": tag} if name == repository else {}
         with contextlib.suppress(EngineError):
             if found := setup.engine.image(image):
-                wanted["image"], python = found.id.removeprefix("sha256:"), python_of(setup, found)
+                wanted["image"] = found.id.removeprefix("sha256:")
+                shared = [python_of(setup, found), found.build]
     return [
         part
         for part in stored
         if can_travel(part)
         and not any(
-            has and has != python and not (not found and has.startswith("python"))
+            has and has not in shared and not (not found and has.startswith("python"))
             for has, _ in differences(part, wanted).values()
         )
     ]

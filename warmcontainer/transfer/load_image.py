@@ -4,8 +4,12 @@ A build would run the base's ONBUILD lines, drop them, and stamp the layer with 
 """
 
 import contextlib
+import gzip
 import hashlib
 import json
+import os
+import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -15,6 +19,9 @@ from warmcontainer.binary.tar import FILE, Member, Reader, chunks_of
 from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, Refused
+from warmcontainer.planner.facts import Image
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.transfer.cache_image import parse_reference
 from warmcontainer.transfer.layer_writer import Layer
 
 Config = dict[str, Any]
@@ -23,32 +30,37 @@ Config = dict[str, Any]
 _LISTINGS = ("manifest.json", "index.json", "oci-layout", "repositories")
 _MAX_CONFIG_BYTES = 8 << 20
 _LATEST_S = 2**32
+_GZIP_LEVEL = 4
 
 
 def load_new(
-    engine: Engine, reference: str, layers: Sequence[Layer], labels: Mapping[str, str]
+    setup: Setup, reference: str, layers: Sequence[Layer], labels: Mapping[str, str]
 ) -> None:
     """An image FROM scratch."""
     newest = datetime.fromtimestamp(min(max(x.newest_s for x in layers), _LATEST_S), timezone.utc)
     config = {
-        "architecture": engine.version().get("Arch", ""),
+        "architecture": setup.engine.version().get("Arch", ""),
         "os": "linux",
         "created": newest.strftime("%Y-%m-%dT%H:%M:%SZ"),
         "config": {"Labels": labels},
         "rootfs": {"type": "layers", "diff_ids": []},
         "history": [],
     }
-    _load(engine, _image(config, [], layers, reference, "warmcontainer cache push"))
+    layers = [_as_pushed(setup, layer) for layer in layers]
+    _load(
+        setup.engine, reference, _image(config, [], layers, reference, "warmcontainer cache push")
+    )
 
 
 def load_on_top(
-    engine: Engine, reference: str, base_id: str, layer: Layer, change: Callable[[Config], Config]
+    setup: Setup, reference: str, base: Image, layer: Layer, change: Callable[[Config], Config]
 ) -> None:
     """The base image with one more layer. `change` gets its container configuration.
 
     The whole base passes through, from `save` to `load`: only that gives its exact configuration,
     and only some engines accept an archive that leaves out the layers they have.
     """
+    layer = _as_pushed(setup, layer)
 
     def stream(saved: Reader) -> Iterator[bytes]:
         documents: dict[str, bytes] = {}
@@ -71,16 +83,32 @@ def load_on_top(
         config["config"] = change(config.get("config") or {})
         yield from _image(config, listing["Layers"] or [], [layer], reference, "warmcontainer bake")
 
-    with engine.save_image(base_id) as reply:
+    with setup.engine.save_image(base) as reply:
         try:
             if reply.status != 200:
                 raise Refused(f"was refused: {reply.body.read(500).decode(errors='replace')}")
-            _load(engine, stream(Reader(chunks_of(reply.body))))
+            _load(setup.engine, reference, stream(Reader(chunks_of(reply.body))))
         except Refused as error:
             raise EngineError(
                 f"the engine's copy of the base image {str(error).strip()}",
-                fix="check that the engine is running and has free space, then try again",
+                fix="the engine lacks some of its layers: remove the image and pull it again"
+                if re.search("not found|no suitable export|does not provide", str(error))
+                else "check that the engine is running and has free space, then try again",
             ) from error
+
+
+def _as_pushed(setup: Setup, layer: Layer) -> Layer:
+    """Compressed, where the engine would not do that itself. The digest stays that of the tar."""
+    if not setup.engine.info(setup.store).pushes_as_loaded:
+        return layer
+    if not os.path.exists(path := f"{layer.path}.gz"):
+        with (
+            open(layer.path, "rb") as plain,
+            open(path, "wb") as file,
+            gzip.GzipFile("", "wb", _GZIP_LEVEL, file, mtime=0) as packed,
+        ):
+            shutil.copyfileobj(plain, packed)
+    return layer._replace(path=path, size_bytes=os.path.getsize(path))
 
 
 def _image(
@@ -99,6 +127,7 @@ def _image(
         yield tar.header(Member(names[-1], layer.size_bytes))
         with open(layer.path, "rb") as file:
             yield from chunks_of(file)
+        yield tar.padding(layer.size_bytes)
     text = json.dumps(config, sort_keys=True, separators=(",", ":")).encode()
     config_name = f"{hashlib.sha256(text).hexdigest()}.json"
     listing = [{"Config": config_name, "RepoTags": [reference], "Layers": names}]
@@ -107,15 +136,23 @@ def _image(
     yield tar.END
 
 
-def _load(engine: Engine, archive: Iterator[bytes]) -> None:
-    """The engine tags the image last, so an interrupted load leaves the old one in place."""
+def _load(engine: Engine, reference: str, archive: Iterator[bytes]) -> None:
+    """A load that fails leaves the name as it was."""
+    before = engine.image(reference)
     with sdk.explained(), contextlib.closing(sdk.connect(engine.endpoint)) as client:
         # A large image keeps the engine silent for as long as it takes to unpack.
         client.api.timeout = None  # type: ignore[assignment]
         # An empty chunk would end the upload.
         chunks = filter(None, archive)
         for event in client.api.load_image(chunks, quiet=True):  # type: ignore[no-untyped-call]
-            if problem := sdk.problem_in(event):
+            problem = sdk.problem_in(event)
+            # The containerd store names an image before it unpacks it, and calls that a success.
+            if "Error unpacking image" in (said := event.get("stream", "")):
+                problem = said.strip()
+                engine.call("DELETE", f"/images/{reference}", timeout_s=300)
+                if before:
+                    engine.tag_image(before.id, *parse_reference(reference))
+            if problem:
                 raise EngineError(
                     f"the container engine could not load the image: {problem}",
                     fix="correct what it names, or see the engine's log",

@@ -50,7 +50,10 @@ def pull(
         if not incoming.parts:
             raise _nothing_fits(source, wanted, puller.unfit)
         cache_access.add_to(setup, incoming, CacheFolder(store, wanted.name))
-    return f"pulled {wanted.name} ({', '.join(puller.kinds)}) from {source}: {incoming.tally}"
+    said = f"pulled {wanted.name} ({', '.join(puller.kinds)}) from {source}: {incoming.tally}"
+    if not wanted.key["image"]:
+        said += "; for the caches of one build or one Python, pull the image first"
+    return said
 
 
 class _Puller:
@@ -114,7 +117,7 @@ class _Puller:
     def _target_of(self, part: Part) -> Part | None:
         """Another tag's entries are harmless, and are met only in an image that the user named."""
         key = self._wanted.keys()[0]
-        part = cache_image.rekeyed(part, "tag", key["tag"])
+        part = cache_image.rekeyed(self._wanted.in_todays_terms(part), "tag", key["tag"])
         self.unfit += misfits([part], self._wanted.machine)
         return None if differences(part, key) else self._adopt(part)
 

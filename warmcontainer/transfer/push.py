@@ -60,13 +60,17 @@ def push_each(
         for scope in scopes:
             held = {p: k for p, k in parts.items() if p.scope in cache_image.SCOPES_HELD[scope]}
             # The driver's image serves every tag, and must not change when the tag does.
-            manifest = Manifest(wanted.name, wanted.name if scope == kinds.DRIVER else image, held)
+            listed = {wanted.in_todays_terms(part): names for part, names in held.items()}
+            manifest = Manifest(
+                wanted.name, wanted.name if scope == kinds.DRIVER else image, listed
+            )
             tags = [chosen_tag] if chosen_tag else wanted.tags(scope)
+            tags = tags[:1] if scope == kinds.IMAGE else tags
             labels = {cache_image.LABEL: manifest.to_text()}
             for tag in [_STAGING_TAG] * bool(may_move) + tags:
                 reference = cache_image.join_reference(repository, tag)
                 with temporary_images.passing(engine, store, reference, patience.total_s):
-                    load_image.load_new(engine, reference, [layers[p] for p in held], labels)
+                    load_image.load_new(setup, reference, [layers[p] for p in held], labels)
                     if may_move and tag != _STAGING_TAG and not may_move(tag):
                         return
                     pushed = registry.push(engine, repository, tag, patience)

@@ -45,6 +45,8 @@ class Outcome(NamedTuple):
     """Until it exited, or until it had given its first answer."""
     ready_s: float | None = None
     was_refused_jit: bool = False
+    tail: str = ""
+    """The end of what it printed."""
 
 
 def run_job(setup: Setup, job: Job, say: Reporter) -> Outcome:
@@ -76,7 +78,9 @@ def run_job(setup: Setup, job: Job, say: Reporter) -> Outcome:
         ) as cli:
             watch = _Watch(setup, job, cli, space.labels, output)
             try:
-                return watch.until_done(say)
+                outcome, size = watch.until_done(say), os.fstat(output.fileno()).st_size
+                tail = os.pread(output.fileno(), 2000, max(0, size - 2000))
+                return outcome._replace(tail=tail.decode(errors="replace"))
             finally:
                 cli.kill()
                 watch.copier.join(5)

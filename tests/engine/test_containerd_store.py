@@ -1,0 +1,72 @@
+"""What differs where the engine keeps its images in containerd."""
+
+import os
+
+import pytest
+
+from tests.support import oci
+from tests.support.caches import RUN, read, write
+from tests.support.images import docker
+from tests.support.registry import Registry
+from warmcontainer.errors import EngineError
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.transfer import load_image
+from warmcontainer.transfer.layer_writer import Layer
+
+EXTENSIONS, TRITON = "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"
+pytestmark = pytest.mark.docker_cli
+
+
+@pytest.fixture
+def layers():
+    if "io.containerd.snapshotter" not in docker("info") or os.uname().machine != "x86_64":
+        pytest.skip("needs an amd64 engine with the containerd image store")
+    return {name: oci.layer_with({"arch": name}) for name in ("amd64", "386")}
+
+
+def test_a_rebuild_that_changes_nothing_stays_warm(wc, layers, new_tag):
+    image = oci.load(new_tag(), layers)
+    before = docker("images", "-q", image)
+    wc(*RUN, image, *write(EXTENSIONS))
+    assert docker("images", "-q", oci.load(image, layers, note="built again")) != before
+    assert wc(*RUN, image, *read(EXTENSIONS)).stdout == "compiled\n"
+
+
+def test_each_platform_has_its_own_build_and_bake(wc, layers, new_tag):
+    image, other = oci.load(new_tag(), layers), "--platform=linux/386"
+    wc(*RUN, image, *write(EXTENSIONS))
+    assert wc(*RUN, "--platform=linux/amd64", image, *read(EXTENSIONS)).stdout == "compiled\n"
+    assert wc(*RUN, other, image, *read(EXTENSIONS)).stdout == "missing\n"
+    by_default = {"DOCKER_DEFAULT_PLATFORM": "linux/386"}
+    assert wc(*RUN, image, *read(EXTENSIONS), env=by_default).stdout == "missing\n"
+    wc(*RUN, other, image, *write(TRITON))
+    wc("bake", "--from-store", other, image, "--tag", baked := new_tag())
+    assert docker(*RUN, other, baked, "cat", "/arch") == "386"
+    assert docker(*RUN, other, baked, *read(TRITON)) == "compiled"
+
+
+@pytest.mark.parametrize(("absent", "present"), [("386", "amd64"), ("amd64", "386")])
+def test_one_platform_of_several_can_be_baked(wc, layers, new_tag, absent, present):
+    image = oci.load(new_tag(), layers, [absent])
+    wc(*RUN, image, *write(TRITON))
+    wc("bake", "--from-store", image, "--tag", baked := new_tag())
+    assert docker(*RUN, baked, "cat", "/arch") == present
+
+
+def test_pushed_layers_are_compressed(wc, image, new_tag, tmp_path):
+    wc(*RUN, image, "sh", "-c", f"head -c 20000000 /dev/zero > ${TRITON}/large")
+    with Registry(tmp_path / "registry") as registry:
+        wc("cache", "push", image, registry.repository)
+        wc("bake", "--from-store", image, "--tag", baked := new_tag("1", registry.repository))
+        docker("push", baked)
+    sizes = [path.stat().st_size for path in (tmp_path / "registry").rglob("data")]
+    assert sizes and max(sizes) < 5_000_000
+
+
+def test_an_image_that_cannot_be_unpacked_is_an_error_and_takes_no_name(layers, image, tmp_path):
+    (tmp_path / "layer").write_bytes(layers["386"])
+    layer = Layer(str(tmp_path / "layer"), f"sha256:{os.urandom(32).hex()}", len(layers["386"]), 0)
+    before = docker("images", "-q", image)
+    with pytest.raises(EngineError, match="Error unpacking image"):
+        load_image.load_new(Setup.load().open(), image, [layer], {})
+    assert docker("images", "-q", image) == before

@@ -1,0 +1,148 @@
+"""The phases of a start, by the messages that frameworks print around them. All in lower case."""
+
+from typing import NamedTuple
+
+from warmcontainer.doctor import findings
+from warmcontainer.doctor.findings import INFO, WARNING, Finding
+
+KEEP_THE_CACHE = (
+    "Start the container with `warmcontainer run` in place of `docker run`, so that it compiles "
+    "once. `warmcontainer doctor IMAGE` names the libraries and the lasting fix."
+)
+_WARM_IT = (
+    "Start the container with `warmcontainer run`, so that it compiles once. `warmcontainer warm` "
+    "does that ahead of time."
+)
+
+
+class Phase(NamedTuple):
+    finding: Finding | None
+    """None for work that is no part of a start, and only ends the phase before it."""
+    begins: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+    """Such a message also accounts for the silence before it."""
+    reach: int = 500
+    """For how many lines it lasts, if nothing ends it."""
+    is_inner: bool = False
+    """It runs inside another phase, whose last message then does not speak for it."""
+
+
+def _cured(code: str, summary: str, fix: str = _WARM_IT) -> Finding:
+    return Finding(code, WARNING, summary, (), fix, cache_helps=True)
+
+
+def _not_compiling(code: str, summary: str, fix: str) -> Finding:
+    return Finding(code, INFO, summary, (), fix, cache_helps=False)
+
+
+JIT_WARNING = _cured(
+    "tensorflow-jit-warning",
+    "TensorFlow has no native code for this GPU, so the driver compiles its PTX. It prints this "
+    "warning even when the cache is warm.",
+    KEEP_THE_CACHE,
+)
+CONVOLUTION_SEARCH = findings.convolution_search()
+_LIKELY_JIT = Finding(
+    "driver-jit-likely",
+    WARNING,
+    "The framework paused where it first uses the GPU. The likely cause is the driver compiling "
+    "PTX, which a cache removes, but the log cannot rule out reading data.",
+    (),
+    "`warmcontainer doctor IMAGE` says for certain. If it says `jit`, use `warmcontainer run`.",
+    cache_helps=True,
+)
+_OPENED = ("libcublas", "libcudnn", "cublas64", "cudnn64")
+_XLA_ALARM = ("slow_operation_alarm", "very slow compile")
+
+PHASES = (
+    Phase(
+        _cured(
+            "tensorflow-jit-pause",
+            "TensorFlow paused where it loads its GPU code. The likely cause is the driver "
+            "compiling PTX, because a library has no native code for this GPU.",
+            KEEP_THE_CACHE,
+        ),
+        begins=(
+            *("adding visible gpu devices", "created tensorflow device", "created device /"),
+            *(f"successfully opened dynamic library {name}" for name in _OPENED),
+            "loaded cudnn version",
+        ),
+        reach=20,
+    ),
+    Phase(JIT_WARNING, begins=("jit-compiled from ptx",), reach=20),
+    Phase(CONVOLUTION_SEARCH, begins=("running performance tests to find the best",), reach=5),
+    Phase(
+        _LIKELY_JIT,
+        begins=("legacy_json_util.cc", "storagemanager for gpu", "start training with [gpu"),
+        reach=5,
+    ),
+    Phase(_LIKELY_JIT, tuple(f"require{s}{q}cu" for s in ("", " ", "(") for q in "'\""), reach=1),
+    Phase(
+        _cured("xla-compile", "XLA compiled a function, for JAX or for TensorFlow."),
+        begins=_XLA_ALARM[1:],
+        ends=(*_XLA_ALARM, "finished xla compilation of", "compiled cluster using xla"),
+        reach=3,
+    ),
+    Phase(
+        _cured("torch-compile", "`torch.compile` compiled the model."),
+        begins=("dynamo bytecode transform time",),
+        ends=("compiling a graph for", "cache the graph of", "cache the graph for"),
+        reach=20,
+    ),
+    Phase(
+        _cured("kernel-jit", "A library compiled GPU kernels, or a PyTorch extension."),
+        begins=(
+            *("entering deepgemm jit pre-compile", "try deepgemm jit compiling"),
+            *("flashinfer.jit: loading jit ops", "building extension module"),
+        ),
+        ends=("finished loading jit ops", "loading extension module", "time to load "),
+        reach=50,
+        is_inner=True,
+    ),
+    Phase(
+        _not_compiling(
+            "graph-tracing",
+            "`torch.compile` traced the model's Python, which it does before it looks in a cache.",
+            "A vLLM that keeps ahead-of-time compiles skips it. So does --enforce-eager, which "
+            "serves more slowly.",
+        ),
+        ends=("for vllm's torch.compile", "dynamo bytecode transform time"),
+    ),
+    Phase(
+        _not_compiling(
+            "loading-weights",
+            "The model's weights were being read, or fetched if they were not there.",
+            "Keep them on a fast local disk, in a mount that outlives the container.",
+        ),
+        begins=("starting to load model", "load weight begin", "checkpoint shards"),
+        ends=("loading weights took", "model loading took", "load weight end"),
+    ),
+    Phase(
+        _not_compiling(
+            "downloading",
+            "Files were being downloaded.",
+            "Mount a lasting folder where they go, or name `huggingface` in the `enable` setting.",
+        ),
+        begins=("downloading",),
+        ends=("time spent downloading weights",),
+        reach=20,
+        is_inner=True,
+    ),
+    Phase(
+        _not_compiling(
+            "graph-capture",
+            "CUDA graphs were being captured. They live in the GPU's memory and cannot be saved.",
+            "Capture fewer batch sizes, or none, at some cost in speed: see vLLM's "
+            "--enforce-eager and SGLang's --cuda-graph-max-bs.",
+        ),
+        begins=("capturing cuda graph", "capturing cudagraphs", "graph begin"),
+        ends=("graph capturing finished", "graph end"),
+    ),
+    Phase(
+        None,
+        begins=(
+            *("samples/s", "images/s", "tokens/s", "loss:", "loss=", "loss =", "epoch 2/"),
+            *("directly load", "fired up and ready", "startup complete", "listening on"),
+        ),
+    ),
+)
