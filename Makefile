@@ -50,7 +50,7 @@ test-libraries: setup tools
 
 test-frameworks: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py \
-		tests/real/test_stale_code.py
+		tests/real/test_stale_code.py tests/real/test_dev_containers.py
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl
@@ -67,7 +67,7 @@ test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead scale archive doctor; do \
+	for name in overhead current_stacks scale archive doctor; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

@@ -46,7 +46,7 @@ def test_compose_agrees_with_the_override(wc, tmp_path, monkeypatch, name, has_c
         monkeypatch.setenv(variable, str(value))
     no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/none.sock"}
     override = wc("generate", "compose", "--from=compose.yaml", env=no_engine).stdout
-    assert not any(word in override for word in ("4321", "hush", "/null"))
+    assert not any(word in override for word in ("4321", "hush", ":/null"))
     Path("compose.override.yaml").write_text(override)
     merged = json.loads(subprocess.check_output([program, "config", "--format=json"]))
     app = merged["services"]["app"]

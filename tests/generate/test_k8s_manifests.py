@@ -78,12 +78,12 @@ def test_windows_files_read_like_clean_ones(change, encoding):
     assert change(MIXED.rstrip().replace("\n", "\r\n").encode(encoding)) == change(MIXED)
 
 
-def test_json_and_lists_are_read_and_custom_resources_are_left(change):
+def test_json_and_lists_are_read_with_their_custom_resources(change):
     own = yaml.safe_load(pod())
     foreign = own | {"apiVersion": "example.com/v1"}
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": [own, foreign]}, indent=1)
     items = yaml.safe_load(change(text).stdout)["items"]
-    assert covered(items[0]) == ["app"] and items[1] == foreign
+    assert covered(items[0]) == covered(items[1]) == ["app"]
 
 
 SECRET = "\n---\n{apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {PATH: /hunter2}}"
@@ -123,8 +123,8 @@ def test_the_restricted_steps_run_as_the_container_does(change):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "holds no Deployment"),
-        ("just text", "holds no Deployment"),
+        ("", "holds no pod"),
+        ("just text", "holds no pod"),
         (pod().replace(GPU + ",", ""), "asks for a GPU"),
         (pod().replace("image: app,", ""), "has no image"),
         (pod("env: {A: b}"), "Pod p: env must be a list"),

@@ -30,7 +30,8 @@ class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
         assert [*user[1].glob("caches/*"), *user[1].glob("scratch/*")] == []
 
     def test_a_store_deleted_under_a_container_that_then_restarts(self, wc, user, image):
-        container = wc("run", "-d", "--network=none", image, "sleep", "100").stdout.strip()
+        line = ["-d", "--warm-no-precompile", "--network=none", image, "sleep", "100"]
+        container = wc("run", *line).stdout.strip()
         docker(
             "run",
             "--rm",

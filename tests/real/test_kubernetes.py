@@ -6,7 +6,7 @@ import shlex
 import pytest
 import yaml
 
-from tests.support import deploying, kubernetes
+from tests.support import deploying, kubernetes, stand_in
 from tests.support.deploying import CHECK_DRIVER_CACHE, ODD_TEXT
 from tests.support.manifests import MIXED
 from warmcontainer.planner.kinds import ROOT
@@ -87,3 +87,15 @@ def test_a_kubelet_runs_every_variant(wc, make_image, new_tag):
         restricted = run("restricted", "--restricted", "--user=54321", *seeding)
         assert restricted == ["baked", "pushed", "jax", "own", "54321"]
         assert node.logs(container="warmcontainer-*") == ""
+
+
+def test_a_kubelet_precompiles_before_the_workload_starts(wc, gpu, make_image, new_tag, tmp_path):
+    pause = make_image('CMD ["sleep", "9999"]')
+    strict = ["ENV CUDA_DISABLE_PTX_JIT=1"]
+    image = stand_in.image_with_driver(new_tag(), tmp_path / "files", ["a", "b"], changes=strict)
+    with kubernetes.node(pause, image) as node:
+        for name, flags in {"first": [], "second": [], "restricted": ["--restricted"]}.items():
+            spec = pod_spec(wc("generate", "k8s", image, *flags).stdout)
+            assert node.run(name, spec, "d\n") == "loaded\n"
+            said = node.logs(name, "*-precompile")
+            assert said == "" if name == "second" else said.startswith("compiled 2 modules")

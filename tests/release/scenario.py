@@ -93,7 +93,8 @@ def _flags(wc, command):
         for flag in re.findall(r"(?<![\w-])-[\w-]+", declared):
             yield " ".join([*command, flag, *["VALUE"] * takes_value])
     for name in re.findall(r"(?m)^  (\w+)", commands):
-        yield from _flags(wc, (*command, name))
+        if name not in ("compose", "docker"):  # Their flags are Docker's.
+            yield from _flags(wc, (*command, name))
 
 
 def _fields(value, path):

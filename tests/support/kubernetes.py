@@ -57,7 +57,11 @@ class ApiServer:
         """Send one object's own text, so that the server's parser is the one that reads it."""
         found = yaml.safe_load(text)
         api = f"/api{'s' if '/' in found['apiVersion'] else ''}/{found['apiVersion']}"
-        scope = "" if found["kind"] == "Namespace" else f"/namespaces/{namespace}"
+        scope = (
+            ""
+            if found["kind"] in ("Namespace", "CustomResourceDefinition")
+            else f"/namespaces/{namespace}"
+        )
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         path = f"{api}{scope}/{found['kind'].lower()}s"
         return self.request("POST", path, params=query, data=text.encode())
@@ -132,7 +136,7 @@ class Node:
         """Start a pod with no GPU and no network, and return its container's output."""
         spec = json.loads(json.dumps(spec)) | {"hostNetwork": True, "restartPolicy": "Never"}
         spec.pop("nodeSelector", None)
-        for container in spec["containers"]:
+        for container in (*spec["containers"], *spec["initContainers"]):
             container["resources"]["limits"].pop("nvidia.com/gpu", None)
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
         (self.folder / "pod").write_text(json.dumps(pod))

@@ -5,7 +5,8 @@ from tests.support import images
 PORT = 8080
 SERVER = f"""
 import http.server, os, signal, sys, time
-time.sleep(float(os.environ.get("DELAY", 0)))
+delay = float(os.environ.get("DELAY", 0))
+time.sleep(delay) if delay >= 0 else sys.exit("out of memory")
 cache = os.environ.get("TRITON_CACHE_DIR", "/tmp")
 def finish(*_):
     if os.environ.get("FAREWELL"):

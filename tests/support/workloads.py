@@ -44,3 +44,15 @@ model = torch.nn.Sequential(*layers).cuda()
 torch.compile(model)(torch.rand(128, 8, 256).cuda()).square().mean().backward()
 assert all(weights.grad.isfinite().all() for weights in model.parameters())
 """
+
+# Runs a step at each request, in one process, so that only the first compiles.
+SERVED = """
+import http.server, signal, sys, jax
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        exec({step!r}, {{}})
+        self.send_response(200)
+        self.end_headers()
+http.server.HTTPServer(("127.0.0.1", {port}), Handler).serve_forever()
+"""

@@ -52,7 +52,7 @@ def test_it_is_stopped_gently_after_commands_and_requests_from_the_config(wc, im
     ("words", "said"),
     [
         (["-e", "DELAY=99", "--timeout=2s"], "had not become ready when the timeout of 2.0 s"),
-        (["-e", "DELAY=x"], "exited with status 1 before it had become ready: "),
+        (["-e", "DELAY=-1"], "exited with status 1 before it had become ready: out of memory"),
         (["--request", f"{URL}/missing"], "request 1 got status 404"),
         (["--request", "true", "--request", "ls /nothing"], "request 2 exited with status 1"),
     ],
@@ -85,6 +85,8 @@ def test_an_option_after_the_image_gets_a_hint(wc, image):
 
 def test_an_idle_listener_gets_a_hint_and_ctrl_c_leaves_nothing(program, image):
     line = [*program, "verify", "--network=none", image]
+    # A job in a shell's background starts with SIGINT ignored.
+    line = ["env", "--default-signal=INT", *line]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         assert any(f"add --ready tcp:{PORT}" in text for text in process.stderr)
         process.send_signal(signal.SIGINT)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
 from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import EngineError
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.system.resources import read_text
@@ -110,7 +111,9 @@ class _Watch:
             and not self._job.stop_when()
             and (container := self._container())
         ):
-            self._setup.engine.stop(container)
+            # The engine's own `--rm` can race with this. The container is removed either way.
+            with contextlib.suppress(EngineError):
+                self._setup.engine.stop(container)
         self.copier.join(1)
         self._log.seek(0)
         refused = any(map(_REFUSAL.search, iter(lambda: self._log.readline(1 << 20), b"")))

@@ -1,0 +1,101 @@
+"""The manual's commands, page by page and in order, with the stand-in GPU and a real registry."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import deploying, images, servers, stand_in
+from tests.support.images import REPO, docker
+from tests.support.registry import Registry
+from warmcontainer.engine import endpoint
+
+pytestmark = pytest.mark.docker_cli
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("recipes", "deployment", "fleet", "doctor"))]
+APPS = r"myapp(:1\.4)?|my-mxnet:1|my-torch7|my-model:1|tensorflow/tensorflow:\S+"
+SERVERS = r"myserver|vllm/vllm-openai|tensorflow/serving:[\w.-]+"
+# Each of the manual's programs loads the library, and compiles a kernel.
+PROGRAM = "#!/bin/sh\ntouch $TRITON_CACHE_DIR/kernel\nexec workload /lib/libcublas.so.10\n"
+POD = {"containers": [{"name": "a", "image": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
+OUTSIDE = """
+helm() { cat pods.yaml; }
+ssh() { shift; WARMCONTAINER_HOME=$PWD/other "$@"; }
+make() { command make -C "$REPO" --dry-run "$@" >/dev/null; }
+pip() { test "$*" = "install ."; }  # `test_an_installed_copy_runs` does it.
+"""
+
+
+@pytest.fixture
+def app(gpu, new_tag, tmp_path):
+    files = {f"bin/{name}": PROGRAM for name in ("python", "th", "luajit")}
+    return stand_in.image_with_driver(new_tag(), tmp_path / "app", ["one", "two"], files)
+
+
+@pytest.fixture
+def server(new_tag, tmp_path):
+    ports = 'exec python3 -c "$(sed s/8080/${PORT:-8080}/ /server.py)"'
+    files, start = (
+        {"server.py": servers.SERVER, "start": f"#!/bin/sh\n{ports}"},
+        'ENTRYPOINT ["/start"]',
+    )
+    return servers.derived(
+        images.python_image("python"), new_tag(), tmp_path / "server", files, start
+    )
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, tmp_path):
+    service = {"image": app, "network_mode": "none", "devices": ["/dev/null:/dev/nvidia0"]}
+    pod = json.dumps({"kind": "Pod", "spec": POD})
+    files = {"ask.json": "[kernel]", "pods.yaml": pod, "deployment.yaml": pod, ".venv/empty": ""}
+    files |= (
+        {"compose.yaml": json.dumps({"services": {"app": service}})} if page != PAGES[1] else {}
+    )
+    images.write_files(tmp_path, files)
+    Path(".docker/cli-plugins").mkdir(parents=True)
+    Path(".docker/cli-plugins/docker-compose").symlink_to(deploying.compose_program())
+    env = os.environ | {
+        "HOME": str(tmp_path),
+        "REPO": str(REPO),
+        "DOCKER_HOST": endpoint.locate().url,
+    }
+    env |= {
+        "PATH": f"{Path(own_program[0]).parent}:{env['PATH']}",
+        "COMPOSE_PROJECT_NAME": os.urandom(4).hex(),
+    }
+
+    with Registry(tmp_path / "registry") as registry:
+        pushed = f"{registry.repository}:main"
+        if page == "docs/fleet.md":
+            wc("run", *gpu.flags, app, "python")
+            pushed = wc("cache", "push", app, pushed).stderr.split()[-1]
+        ours = {
+            r"(myapp|my-mxnet):(1-|1\.4-)?warm": new_tag(),
+            r"registry\S+@sha256:\.\.\.|CACHE_IMAGE": pushed,
+            r"registry\.example\.com[\w/]+": registry.repository,
+            rf"(?:{APPS})(?![.\w])": app,
+            r"vllm/vllm-openai": f"-e PORT=8000 {server}",
+            r"tensorflow/serving:[\w.-]+": f"-e PORT=8501 {server}",
+            SERVERS: server,
+            r"--gpus (all|device=0)": shlex.join(gpu.flags),
+            r"-p \d+:\d+ ": "",
+            r"docker logs -t web": "date -Is",
+        }
+        blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
+        script = re.sub(
+            "|".join(f"(?P<n{n}>{pattern})" for n, pattern in enumerate(ours)),
+            lambda found: [*ours.values()][int(found.lastgroup[1:])],
+            "".join(blocks),
+        )
+        shell = ["bash", "-euxo", "pipefail", "-c", OUTSIDE + script]
+        done = subprocess.run(
+            shell, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL
+        )
+        docker("compose", "down", "-t0", env=env, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stderr.count("+ warmcontainer ") >= 5
+    assert not re.search("without (a cache|caches)|no cache was pulled", done.stderr)
