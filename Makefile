@@ -75,7 +75,8 @@ bench-gpu: setup tools
 	$(BIN)/python -m tests.bench.chart
 
 release-fixtures: setup tools
-	$(ENGINE) $(BIN)/python -m tests.release.scenario $(RELEASE)
+	for store in containerd classic; do \
+		STORE=$$store $(ENGINE) $(BIN)/python -m tests.release.scenario $(RELEASE) || exit; done
 
 examples: setup
 	$(BIN)/python -m tests.support.examples

@@ -32,6 +32,7 @@ pip() { test "$*" = "install ."; }  # `test_an_installed_copy_runs` does it.
 @pytest.fixture
 def app(gpu, new_tag, tmp_path):
     files = {f"bin/{name}": PROGRAM for name in ("python", "th", "luajit")}
+    files["site-packages/mxnet-1.2.0.dist-info/METADATA"] = ""
     return stand_in.image_with_driver(new_tag(), tmp_path / "app", ["one", "two"], files)
 
 
@@ -72,7 +73,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         pushed = f"{registry.repository}:main"
         if page == "docs/fleet.md":
             wc("run", *gpu.flags, app, "python")
-            pushed = wc("cache", "push", app, pushed).stderr.split()[-1]
+            pushed = wc("cache", "push", app, pushed).stdout.split()[-1]
         ours = {
             r"(myapp|my-mxnet):(1-|1\.4-)?warm": new_tag(),
             r"registry\S+@sha256:\.\.\.|CACHE_IMAGE": pushed,
@@ -98,4 +99,5 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         docker("compose", "down", "-t0", env=env, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("+ warmcontainer ") >= 5
-    assert not re.search("without (a cache|caches)|no cache was pulled", done.stderr)
+    assert not re.search("without (a cache|caches)", done.stderr)
+    assert done.stderr.count("no cache was pulled") == done.stderr.count("--warm-push")

@@ -73,10 +73,11 @@ def test_an_image_is_scanned_once_and_run_learns_its_frameworks(engine, make_ima
     first = scan_image(engine, store, image, progress.append)
     assert [found.path for found in first.libraries] == ["/data/a.so"]
     assert progress[-1] > len(files["data/a.so"])
-    assert store.recall(f"summary-{image}") == [{"tensorflow": "2.18.1"}, ""]
-    assert scan_image(None, store, image) == first
+    build, progress = engine.image(image).build, []
+    assert store.recall(f"summary-{build}") == [{"tensorflow": "2.18.1"}, ""]
+    assert (scan_image(engine, store, image, progress.append), progress) == (first, [])
 
-    store.remember(f"inventory-{image}", {"version": 1, "libraries": "damaged"})
+    store.remember(f"inventory-{build}", {"version": 1, "libraries": "damaged"})
     assert scan_image(engine, store, image) == first
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import oci
 from tests.support.caches import RUN, read, write
-from tests.support.images import docker
+from tests.support.images import docker, has_containerd_store
 from tests.support.registry import Registry
 from warmcontainer.errors import EngineError
 from warmcontainer.prepare.setup import Setup
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.docker_cli
 
 @pytest.fixture
 def layers():
-    if "io.containerd.snapshotter" not in docker("info") or os.uname().machine != "x86_64":
+    if not has_containerd_store() or os.uname().machine != "x86_64":
         pytest.skip("needs an amd64 engine with the containerd image store")
     return {name: oci.layer_with({"arch": name}) for name in ("amd64", "386")}
 

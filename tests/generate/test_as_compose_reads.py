@@ -29,7 +29,7 @@ BY_COMPOSE = {
     "include": ("include: [other.yaml]\n", OURS),
     "anchor twice": (f"x-a: &a 1\nx-b: &a 2\n{APP}", OURS),
     "anchor with a dot": (f"x-a: &a.b app\n{APP}", OURS),
-    "tab before a comment": (f"{APP}\t# why\n", OURS),
+    "tab before a comment": (f"# what\n\t# why\n{APP}", OURS),
 }
 CASES = [(name, True) for name in BY_ANYONE | BY_COMPOSE] + [(name, False) for name in BY_ANYONE]
 
@@ -39,7 +39,10 @@ def test_compose_agrees_with_the_override(wc, tmp_path, monkeypatch, name, has_c
     text, triton = (BY_ANYONE | BY_COMPOSE)[name]
     pairs = 'A="x" TRITON_CACHE_DIR="/x"\n'
     write_files(tmp_path, {"compose.yaml": text, "other.yaml": APP, "pairs.env": pairs})
-    program, plugin = deploying.compose_program(), Path("docker/cli-plugins/docker-compose")
+    program, plugin = (
+        deploying.compose_program("docker-compose" if "dot" in name else "docker-compose=2"),
+        Path("docker/cli-plugins/docker-compose"),
+    )
     plugin.parent.mkdir(parents=True)
     plugin.symlink_to(program if has_compose else "/bin/false")
     for variable, value in {"DOCKER_CONFIG": tmp_path / "docker", "U": 4321, "W": "/hush"}.items():

@@ -42,6 +42,11 @@ for f in (w.run, w.plan, w.Plan.apply, w.WarmcontainerError.__init__):
 """
 
 
+def archive_name():
+    """The first release kept caches by image ID, and each image store has IDs of its own."""
+    return f"stored{'-containerd' * images.has_containerd_store()}.tar.xz"
+
+
 def tools():
     """The image holds no program, so that the fixtures hold nobody else's binaries."""
     return {"/busybox": shutil.which("busybox"), "/workload": stand_in.built() / "workload"}
@@ -93,7 +98,7 @@ def _flags(wc, command):
         for flag in re.findall(r"(?<![\w-])-[\w-]+", declared):
             yield " ".join([*command, flag, *["VALUE"] * takes_value])
     for name in re.findall(r"(?m)^  (\w+)", commands):
-        if name not in ("compose", "docker"):  # Their flags are Docker's.
+        if command or name not in ("compose", "docker"):  # Their flags are Docker's.
             yield from _flags(wc, (*command, name))
 
 
@@ -160,7 +165,7 @@ def record(commit):
             for name in ("replay", "machine", "engine"):
                 for memo in stored.glob(f"store/memos/{name}-*"):
                     memo.unlink()
-            with tarfile.open(target / "stored.tar.xz", "w:xz") as packed:
+            with tarfile.open(target / archive_name(), "w:xz") as packed:
                 packed.add(stored, ".")
             (target / "surface.txt").write_text("\n".join([*surface(wc), ""]))
         finally:

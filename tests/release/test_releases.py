@@ -29,7 +29,9 @@ def stored(release, tmp_path, gpu, monkeypatch):
     """The release's files, with its images in the engine and its trusted config in force."""
     folder = tmp_path / "stored"
     folder.mkdir()
-    subprocess.run(["tar", "-C", folder, "-xpf", release / "stored.tar.xz", "-o"], check=True)
+    subprocess.run(
+        ["tar", "-C", folder, "-xpf", release / scenario.archive_name(), "-o"], check=True
+    )
     monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
     with images.one_at_a_time("release"):
         PROJECT.mkdir(exist_ok=True)

@@ -23,6 +23,10 @@ def docker(*words, check=True, **options):
     return done.stdout.strip()
 
 
+def has_containerd_store():
+    return "io.containerd.snapshotter" in docker("info")
+
+
 @contextlib.contextmanager
 def one_at_a_time(name):
     """Keep parallel test workers from building the same thing twice."""
