@@ -54,7 +54,7 @@ class Kind(NamedTuple):
     """A pattern for the start of paths that must not leave this host."""
     is_users_own: bool = False
     subfolders: Mapping[str, str] = {}
-    """More variables, each for a folder below the kind's own."""
+    """More variables, each for a path below the kind's own."""
 
     @property
     def is_bound_to_hardware(self) -> bool:
@@ -139,6 +139,10 @@ KINDS = (
         settings={"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}, frameworks=_TORCH,
         checks=NOTHING, compiles_library_only=True,
     ),
+    Kind(
+        "humming", "HUMMING_CACHE_DIR", IMAGE, "{home}/.humming/cache", frameworks=_TORCH,
+        checks=MTIME, compiles_library_only=True,
+    ),
     BYTECODE,
     Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
     Kind("miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen", frameworks=()),
@@ -159,6 +163,11 @@ KINDS = (
         IMAGE,
         settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"},
         opt_in=True, bound_to_gpu=True, checks=NOTHING,
+    ),
+    # It reads one file of tactics, which are not keyed by the model's settings.
+    Kind(
+        "tensorrt-llm", "TLLM_WARM_DIR", IMAGE, opt_in=True, bound_to_gpu=True, checks=NOTHING,
+        subfolders={"TLLM_AUTOTUNER_CACHE_PATH": "tactics.json"},
     ),
     Kind(
         "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
