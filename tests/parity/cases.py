@@ -105,7 +105,8 @@ class Case:
         plain = subprocess.run(line, capture_output=True, text=True)
         ours = self._wc(*self._words(self._image, self._argument), status=None)
         assert "triton" in plain.stdout, plain.stderr
-        assert ours.stdout == plain.stdout, f"{self}\n{ours.stderr}"
+        only_ours = set(ours.stdout.splitlines()) - set(plain.stdout.splitlines())
+        assert ours.stdout == plain.stdout, f"{only_ours}\n{self}\n{ours.stderr}"
         assert ours.returncode == plain.returncode
 
     def _repeat(self):

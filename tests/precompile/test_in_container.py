@@ -1,5 +1,6 @@
 """Precompiling with the image's own Python and libcuda: in deployments, and for `warm`."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import deploying, stand_in
+from tests.support import deploying, stand_in, tools
+from tests.support.images import REPO
+from tests.support.proxy import engine_proxy
 from tests.support.stand_in import library, warm
 
 MODULES = [f"m{n} takes 300" for n in range(4)]
@@ -87,3 +90,29 @@ def test_warm_compiles_with_the_images_own_libcuda(wc, gpu, build):
     assert [warm(wc, *gpu.flags, image)[key] for key in ("compiled", "cached")] == [4, 4]
     strict = [*gpu.flags, "--warm-strict", image, "workload", "/lib/libcublas.so.10", "4"]
     assert wc("run", *strict).stdout == "loaded\n"
+
+
+@pytest.mark.docker_cli
+def test_warm_fills_a_remote_engines_volume(wc, gpu, build):
+    image = build()
+    with engine_proxy() as url:
+        remote = {"env": {"DOCKER_HOST": url}}
+        assert warm(wc, *gpu.flags, image, **remote)["compiled"] == 4
+        assert wc("run", *gpu.flags, "--warm-strict", image, **remote).stdout == "loaded\n"
+        wc("cache", "rm", image, **remote)
+    assert sorted(gpu.modules(by="worker")) == NAMES
+
+
+@pytest.mark.parametrize("driver", ["new", "old"])
+def test_the_script_runs_on_python_2_7_and_outlives_a_crash(gpu, tmp_path, driver):
+    gpu.change(driver)
+    Path("lib.so").write_bytes(library("a", "b", "c"))
+    Path("bad.so").write_bytes(library("x crash"))
+    for first, second in itertools.product("0123456789abcdef", repeat=2):
+        Path("cache", first, second).mkdir(parents=True)
+    python = tools.conda_environment("python=2.7") / "bin/python"
+    words = [python, REPO / "templates/precompile.py", tmp_path / "cache"]
+    for name in ("bad.so", "lib.so"):
+        subprocess.run([*words, tmp_path / name], check=True)
+    assert sorted(gpu.modules()) == ["a", "b", "c"]
+    assert len(list(Path("cache").glob("?/?/*"))) == 3
