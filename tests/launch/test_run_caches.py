@@ -128,6 +128,7 @@ def test_a_dry_run_changes_nothing_and_prints_what_would_run(wc, image, store_pa
     assert not store_path.exists()
     wc(*RUN, image, *write(CUDA))
     assert wc(*words).stdout == printed
+    wc(*RUN, image, *read(CUDA))  # Podman makes no missing folder, and one is this line's own.
     assert docker(*shlex.split(printed)[1:]) == "compiled"
 
 
