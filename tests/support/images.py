@@ -18,7 +18,11 @@ PASSWD = "root:x:0:0::/root:/bin/sh\napp:x:1000:1000::/home/app:/bin/sh\n"
 
 def docker(*words, check=True, **options):
     """Run the docker CLI and return what it printed."""
-    done = subprocess.run(["docker", *map(str, words)], capture_output=True, text=True, **options)
+    # The containerd store fails a listing if another test removes an image meanwhile.
+    for _ in range(5 if words[0] == "images" else 1):
+        line = ["docker", *map(str, words)]
+        if not (done := subprocess.run(line, capture_output=True, text=True, **options)).returncode:
+            break
     assert done.returncode == 0 or not check, f"docker {words}: {done.stderr}"
     return done.stdout.strip()
 
