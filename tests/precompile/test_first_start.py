@@ -1,8 +1,10 @@
 """Split compiles, the order of work, progress and the status line, against the stand-in driver."""
 
+import fcntl
 import json
 import os
 import pty
+import struct
 import subprocess
 import termios
 import tty
@@ -132,7 +134,7 @@ def test_progress_leaves_the_containers_unfinished_line_alone_on_a_raw_terminal(
     image = with_modules("empty", "slow gate open")
     ours, theirs = pty.openpty()
     tty.setraw(theirs)
-    termios.tcsetwinsize(theirs, (24, 50))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
     with subprocess.Popen([*program, "run", *gpu.flags, image], stderr=theirs) as process:
         seen = b""
         while b"left\r\n" not in seen:
