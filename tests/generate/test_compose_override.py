@@ -133,6 +133,46 @@ def test_the_users_files_are_never_replaced(override, name):
     assert (Path("compose.yaml").read_text(), Path("a.env").read_text()) == (text, "A=1")
 
 
+@pytest.mark.parametrize(
+    ("include", "name"),
+    [
+        ("sub/a.yaml", "sub/a.yaml"),
+        ("sub/a.yaml", "sub/.env"),
+        ("sub/a.yaml", "sub/b.yaml"),
+        ("sub/a.yaml", "sub/base/c.yaml"),
+        ("sub/a.yaml", "sub/base/c.env"),
+        ("sub/a.yaml", "sub/labels"),
+        ("'${FOLDER_THAT_IS_UNSET:-sub}/a.yaml'", "sub/a.yaml"),
+        ("{path: [sub/a.yaml, d.yaml]}", "d.yaml"),
+        ("{path: d.yaml, env_file: sub/.env}", "sub/.env"),
+        ("{path: d.yaml, project_directory: sub/base}", "sub/base/c.env"),
+        ("odd.yaml", "d.yaml"),
+    ],
+)
+def test_included_files_are_never_replaced(override, include, name):
+    files = {
+        "sub/a.yaml": "include: ['${NEXT}']\nservices: {a: {image: a, label_file: labels}}",
+        "sub/.env": "NEXT=b.yaml",
+        "sub/labels": "a=b",
+        "sub/b.yaml": "services: {b: {extends: {file: base/c.yaml, service: c}}}",
+        "sub/base/c.yaml": "services: {c: {image: c, env_file: [{path: c.env}]}}",
+        "sub/base/c.env": "A=1",
+        "d.yaml": "services: {d: {image: d, env_file: [{path: c.env, required: false}]}}",
+        "odd.yaml": "x-a: &a 1\nx-b: &a 2\ninclude: [d.yaml]",
+    }
+    text = f"include: [{include}]\n{one_service('')}"
+    assert "-o another name" in override(text, "-o", name, "--force", files=files, status=2).stderr
+    assert Path(name).read_text() == files[name]
+    for _ in range(2):
+        override(text, "-o", "out.yaml", "--force")
+
+
+def test_files_that_include_each_other_end(override):
+    files = {"a.yaml": "include: [./a.yaml, compose.yaml]", "out.yaml": "old"}
+    override(f"include: [a.yaml]\n{one_service('')}", "-o", "out.yaml", "--force", files=files)
+    assert "CUDA_CACHE_PATH" in Path("out.yaml").read_text()
+
+
 def test_a_generated_file_needs_nothing_more(generate, override):
     text = generate("compose", "app:1", "--framework=jax").stdout
     assert "nothing to add" in override(text, "--framework=jax", status=1).stderr

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support import deploying
 from tests.support.caches import RUN, read, repository, write
@@ -62,6 +63,31 @@ def test_compose_finds_its_own_files_and_only_gpu_services_get_caches(compose, f
     )
     compose("run", "--rm", "app", "sh", "-c", "exit 7", status=7)
     assert compose("config").stdout.strip() == docker("compose", "config")
+
+
+def test_compose_and_generate_choose_the_same_services(wc, compose, image):
+    def reserving(**device):
+        return {"deploy": {"resources": {"reservations": {"devices": [device]}}}}
+
+    asking = {
+        "all": {"gpus": "all"},
+        "capability": reserving(capabilities=["gpu"]),
+        "driver": reserving(driver="nvidia", capabilities=["compute"]),
+        "variable": {"environment": {"NVIDIA_VISIBLE_DEVICES": "${NOT_SET:-all}"}},
+    }
+    others = {
+        "tpu": reserving(capabilities=["tpu"]),
+        "hidden": {"environment": {"NVIDIA_VISIBLE_DEVICES": "void"}},
+        "version": {"environment": {"CUDA_VERSION": "12.4"}},
+    }
+    every = {name: service(image, "true", **more) for name, more in (asking | others).items()}
+    project("compose.yaml", **every)
+    compose("create")
+    made = json.loads(docker("inspect", *compose("ps", "-aq").stdout.split()))
+    cached = [each["Config"] for each in made if TRITON in str(each["Config"]["Env"])]
+    assert {config["Labels"]["com.docker.compose.service"] for config in cached} == set(asking)
+    override = yaml.safe_load(wc("generate", "compose", "--from=compose.yaml").stdout)
+    assert set(override["services"]) & set(every) == set(asking)
 
 
 def test_a_second_up_recreates_nothing(wc, compose, make_image):

@@ -84,6 +84,11 @@ def test_an_image_without_python_gets_a_note_and_no_step(wc, with_modules):
     assert ("no Python" in done.stderr, "precompile:" in done.stdout) == (True, False)
 
 
+@pytest.mark.parametrize("words", [["dockerfile"], ["k8s", "--daemonset"]])
+def test_a_file_that_never_precompiles_misses_no_python(wc, with_modules, words):
+    assert "no Python" not in wc("generate", *words, with_modules("a")).stderr
+
+
 def test_warm_compiles_with_the_images_own_libcuda(wc, gpu, build):
     image = build([*MODULES, "bad reject"], files={"driver/libcuda.so.590.1.1": library()})
     assert "--gpus all" in warm(wc, image)["not_precompiled"]

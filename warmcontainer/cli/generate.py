@@ -60,7 +60,7 @@ def compose(
     force: Force = False,
 ) -> None:
     """A compose file for IMAGE, or an override for the GPU services of an existing one."""
-    from warmcontainer.generate import compose_file
+    from warmcontainer.generate import compose_file, compose_inputs
     from warmcontainer.generate.common import write_output
     from warmcontainer.generate.compose_project import Project
 
@@ -72,7 +72,7 @@ def compose(
     if source:
         project = Project(source, *overrides)
         text = compose_file.override(project, service or (), warm_up, options)
-        write_output(text, output, force, project.paths_read)
+        write_output(text, output, force, compose_inputs.files_of(project.given_paths))
         return
     name, *others = service or ["app"]
     if others:
@@ -144,7 +144,7 @@ def k8s(
         text = k8s_manifest.changed_manifest(source, container or (), restricted, options)
     else:
         text = k8s_manifest.manifest(image, user, command, daemonset, restricted, options)
-    write_output(text, output, force, [source] if source else [])
+    write_output(text, output, force, [source] if source != "-" else [])
 
 
 def _check_source(image: str, source: str, only_for_image: dict[str, object]) -> None:

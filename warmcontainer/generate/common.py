@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from warmcontainer.errors import EngineError, InputError, UsageError
@@ -50,22 +50,29 @@ class DeployedContainer(NamedTuple):
 
     setup: Setup
     deployment: Deployment
+    seen: Facts
+    """With the image as it is today, which the plan of a file may not rely on."""
     programs: list[str] | None
     """Which of `profiles.PROGRAMS` it has, or None if that is unknown."""
     has_shell: bool
     """Whether the image by itself has one. It is taken to, unless it was seen not to."""
     knows_framework: bool
-    libraries: Sequence[str] = ()
-    """To precompile, by path or by name."""
 
-    def steps(self, options: Options) -> list[Step]:
+    def steps(self, options: Options, *, precompiles: bool = True) -> list[Step]:
         needs_tools = options.cache_image or not self.has_shell
         tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
         script = options.templates.read("prepare.sh")
         found = deployment.steps(self.deployment, script, tools_image, options.cache_image)
+        framework = options.framework and profiles.named(options.framework).name
+        if not precompiles or not (libraries := _to_precompile(self.setup, self.seen, framework)):
+            return found
+        if not in_container.python_among(self.programs):
+            image = self.seen.container.image
+            options.say(f"note: {image}: no precompile step, as {in_container.NO_PYTHON}")
+            return found
         script = options.templates.read("precompile.py")
         return found + deployment.precompile_step(
-            self.deployment, script, self.libraries, bool(tools_image)
+            self.deployment, script, libraries, bool(tools_image)
         )
 
 
@@ -111,13 +118,8 @@ def target_for(
         options.say(f"note: {container.image}: {note}")
     planned = Deployment(plan, facts, profiles.choose(facts.frameworks, framework))
     has_shell = alone is None or profiles.SHELL in alone
-    programs, libraries = programs_in(setup, seen), _to_precompile(setup, seen, framework)
-    if libraries and not in_container.python_among(programs):
-        options.say(f"note: {container.image}: no precompile step, as {in_container.NO_PYTHON}")
-        libraries = ()
-    return DeployedContainer(
-        setup, planned, programs, has_shell, bool(image or framework), libraries
-    )
+    programs = programs_in(setup, seen)
+    return DeployedContainer(setup, planned, seen, programs, has_shell, bool(image or framework))
 
 
 def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:
@@ -145,12 +147,24 @@ def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
         return None, error.problem
 
 
-def write_output(text: str, path: str | None, force: bool, inputs: Sequence[str] = ()) -> None:
+def _check_is_not_among(inputs: Iterable[str], path: str) -> None:
+    try:
+        if not any(os.path.isfile(p) and os.path.samefile(p, path) for p in inputs):
+            return
+        problem = f"{path} is one of your own files, and is never changed"
+    except InputError as error:
+        with open(path, "rb") as file:
+            if b"Written by `warmcontainer generate" in file.read(1024):
+                return
+        problem = f"cannot tell whether {path} is one of your own files: {error.problem}"
+    raise UsageError(problem, fix="give -o another name")
+
+
+def write_output(text: str, path: str | None, force: bool, inputs: Iterable[str] = ()) -> None:
     """Always UTF-8, whatever the terminal's encoding is, because the readers of these files are."""
     if path and path != "-" and os.path.lexists(path):
-        if os.path.exists(path) and any(p != "-" and os.path.samefile(p, path) for p in inputs):
-            problem = f"{path} is one of your own files, and is never changed"
-            raise UsageError(problem, fix="give -o another name")
+        if os.path.isfile(path):
+            _check_is_not_among(inputs, path)
         if not force:
             raise InputError(f"{path} exists already", fix="add --force to replace it")
     if path is None or path == "-":

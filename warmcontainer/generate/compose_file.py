@@ -109,7 +109,7 @@ def _chosen(project: Project, names: Sequence[str]) -> list[Service]:
                 fix=f"did you mean {nearest(name, project.service_names)!r}?",
             )
     services = [project.service(name) for name in dict.fromkeys(names or project.service_names)]
-    services = [service for service in services if names or service.asks_for_gpu]
+    services = [service for service in services if names or service.wants_gpu]
     if not services:
         raise InputError(
             f"no service in {project.path} asks for a GPU", fix="name some with --service"

@@ -1,6 +1,5 @@
 """Read a compose project: its file, those that it extends, and its env files."""
 
-import contextlib
 import os
 import re
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 from warmcontainer.engine import env_files
 from warmcontainer.errors import InputError
 from warmcontainer.generate import compose_config, compose_services
+from warmcontainer.generate.compose_inputs import documents_in, read_text, with_variables_of
 from warmcontainer.generate.compose_services import Service, merged, normalised, without_resets
 from warmcontainer.generate.compose_values import interpolate, parse_env_file
 from warmcontainer.planner.container import Container, UserMount
-from warmcontainer.text import text_files, yaml_files, yaml_nodes
+from warmcontainer.text import yaml_files
 from warmcontainer.text.yaml_nodes import expect
 
 MAX_EXTENDS = 20
-_MAX_VARIABLES_CHARS = 64 << 20
 
 
 class Project:
@@ -23,9 +22,8 @@ class Project:
         """As in Compose, the paths in later files are relative to the first."""
         self.path, self.given_paths = path, (path, *overrides)
         self.warnings: list[str] = []
-        self.paths_read: list[str] = []
         self._files: dict[str, list[dict[str, Any]]] = {}
-        self._variables = self._read_variables()
+        self._variables = with_variables_of(os.path.join(os.path.dirname(path), ".env"), os.environ)
         self._own_names: set[str] = set()
         self._files[path] = documents = self._resolved_documents()
         names = (name for document in documents for name in self._services(document, path))
@@ -57,9 +55,6 @@ class Project:
                 return [by_compose]
             raise
         self._own_names = {name for document in own for name in self._services(document, self.path)}
-        for name in self._own_names:
-            with contextlib.suppress(InputError):
-                self._resolved(self.path, name, ())  # For `paths_read`.
         by_compose = compose_config.resolved(self.given_paths)
         return [by_compose] if by_compose else own
 
@@ -74,7 +69,7 @@ class Project:
         from_files: dict[str, str | None] = {}
         for path, is_raw, is_required in service.items("env_file"):
             if os.path.isfile(path):
-                from_files |= parse_env_file(self._read(path, env_files.MAX_BYTES), path, is_raw)
+                from_files |= parse_env_file(read_text(path, env_files.MAX_BYTES), path, is_raw)
             elif is_required:
                 self.warnings.append(
                     f"{service.where}: the env file {path} is not here; if it sets a cache "
@@ -86,34 +81,13 @@ class Project:
                 borrowed.append(mount._replace(read_only=mount.read_only or mode == "ro"))
         return compose_services.container_of(service, from_files, borrowed)
 
-    def _read(self, path: str, max_bytes: int) -> str:
-        self.paths_read.append(path)
-        return text_files.decode(text_files.read_bytes(path, max_bytes), path)
-
     def _documents(self, path: str) -> list[dict[str, Any]]:
         if path not in self._files:
-            nodes = yaml_files.parse(self._read(path, yaml_files.MAX_BYTES), path)
-            found = (yaml_nodes.data_of(yaml_nodes.expanded(node, path)) for node in nodes)
-            self._files[path] = [expect(data, dict, f"{path}: the top level") for data in found]
+            self._files[path] = documents_in(path)
         return self._files[path]
 
     def _services(self, document: dict[str, Any], path: str) -> dict[str, Any]:
         return dict(expect(document.get("services"), dict, f"{path}: services"))
-
-    def _read_variables(self) -> dict[str, str]:
-        """The shell's variables beat those of the `.env` beside the file."""
-        variables, size = dict(os.environ), 0
-        path = os.path.join(os.path.dirname(self.path), ".env")
-        text = self._read(path, env_files.MAX_BYTES) if os.path.isfile(path) else ""
-        for name, value in parse_env_file(text, path).items():
-            if value is not None:
-                size += len(variables.setdefault(name, interpolate(value, variables)))
-            if size > _MAX_VARIABLES_CHARS:
-                raise InputError(
-                    f"{path} expands to more than the limit of {_MAX_VARIABLES_CHARS >> 20} MiB",
-                    fix="use fewer variables inside variables",
-                )
-        return variables
 
     def _definitions(self, path: str, name: str) -> list[Any]:
         found: list[Any] = []

@@ -8,11 +8,13 @@ from warmcontainer.generate.compose_values import has_variables, interpolate
 from warmcontainer.generate.deployment import GPU_VARIABLE
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import (
+    VISIBLE_DEVICES,
     Container,
     UserMount,
     clean_path,
-    is_gpu_device,
     parse_volume,
+    service_wants_gpu,
+    with_service_gpus,
 )
 from warmcontainer.text.yaml_nodes import expect
 
@@ -60,16 +62,20 @@ class Service(NamedTuple):
         return interpolate(expect(value, str, f"{self.where}: an item of {key}"), self.variables)
 
     @property
-    def asks_for_gpu(self) -> bool:
+    def wants_gpu(self) -> bool:
+        """Env files do not count: one is often shared with services that could run no step."""
         reserved = ("deploy", "resources", "reservations")
         requests = [self.nested(*reserved, key) for key in ("devices", "generic_resources")]
         words = [self._text(word, "deploy") for word in _scalars(requests)]
         devices = [self._text(word, "devices") for word in _scalars(self.items("devices"))]
-        return (
-            bool(self.values.get("gpus"))
-            or "nvidia" in self.text("runtime")
-            or any("gpu" in word.lower() or "nvidia" in word.lower() for word in words)
-            or any(map(is_gpu_device, devices))
+        env = {
+            name: self.variables.get(name) if value is None else self._text(value, "environment")
+            for name, value in self.values.get("environment", {}).items()
+            if name == VISIBLE_DEVICES
+        }
+        container = Container(self.name, env=env, runtime=self.text("runtime"))
+        return service_wants_gpu(
+            with_service_gpus(container, self.values.get("gpus"), words, devices)
         )
 
     @property

@@ -16,7 +16,7 @@ from warmcontainer.generate.common import (
     target_for,
     target_for_image,
 )
-from warmcontainer.generate.deployment import GPU_VARIABLE, TOOLS, TOOLS_IMAGE, WORKPLACE
+from warmcontainer.generate.deployment import GPU_VARIABLE, TOOLS, TOOLS_IMAGE, WORKPLACE, Step
 from warmcontainer.generate.k8s_pods import Part, label_for
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, clean_path, covering
@@ -41,7 +41,6 @@ def manifest(
     user = user or (_ANY_UID if restricted else "")
     words = parsed("--command", command, parse_warm_up).command if command else ()
     target = target_for_image(Container(image, user), options)
-    target = target._replace(libraries=()) if daemonset else target
     name = label_for(split_reference(image)[0].rpartition("/")[2])
     variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
     text = options.templates.render(
@@ -61,7 +60,8 @@ def manifest(
         for found in k8s_pods.objects_in(data_of(expanded(document, source)), source):
             if (pod := next(k8s_pods.pods_in(found), None)) and pod.children("containers"):
                 container = pod.children("containers")[0]
-                additions = _additions(pod, container, target, restricted, options)
+                steps = target.steps(options, precompiles=not daemonset)
+                additions = _additions(pod, container, target, steps, restricted, options)
                 # The DaemonSet's own container only keeps the pod alive.
                 additions = [a for a in additions if not daemonset or a.path == pod.path]
                 return _changed(text, documents, {index: additions}, source, options)
@@ -117,7 +117,7 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
             options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
             continue
         target = _target_for(found, pod, container, objects, options)
-        added = _additions(pod, container, target, restricted, options)
+        added = _additions(pod, container, target, target.steps(options), restricted, options)
         additions.setdefault(index, []).extend(added)
     return _changed(text, documents, additions, path, options)
 
@@ -159,10 +159,14 @@ def _prefix(container: Part) -> str:
 
 
 def _additions(
-    pod: Part, container: Part, target: DeployedContainer, restricted: bool, options: Options
+    pod: Part,
+    container: Part,
+    target: DeployedContainer,
+    steps: Sequence[Step],
+    restricted: bool,
+    options: Options,
 ) -> list[Addition]:
     planned, prefix = target.deployment, _prefix(container)
-    steps = target.steps(options)
     own = {"image": planned.facts.container.image}
     if policy := container.text("imagePullPolicy"):
         own["imagePullPolicy"] = policy

@@ -61,7 +61,7 @@ def _file_flags(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) ->
         container = _container_of(service, service.get("image") or f"{project['name']}-{name}")
         if one_off and name == one_off.image:
             container = _with_run_flags(container, containers.from_args(one_off, (), os.environ))
-        if name in line.chosen if line.chosen else _wants_gpu(container):
+        if name in line.chosen if line.chosen else containers.service_wants_gpu(container):
             if "--watch" in line.rest or "-w" in line.rest:
                 container = container._replace(interactive=True)
             services[name] = _additions(_ready(line, name, service, container, held, say))
@@ -71,12 +71,6 @@ def _file_flags(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) ->
     store.remember(key := f"compose-{digest(document)}", document)
     os.stat(store.memo_path(key))
     return [word for path in (*line.implied_files(), store.memo_path(key)) for word in ("-f", path)]
-
-
-def _wants_gpu(container: Container) -> bool:
-    """A variable alone asks for one where NVIDIA's runtime is the engine's default."""
-    env = {name: value or "" for name, value in container.env.items()}
-    return container.asks_for_gpu or "nvidia" in container.runtime or containers.shows_gpus(env)
 
 
 def _ready(
@@ -153,7 +147,7 @@ def _container_of(service: Mapping[str, Any], image: str) -> Container:
         for c in service.get("configs", ())
     ]
     mounts += [UserMount("/volumes_from", name) for name in service.get("volumes_from", ())]
-    reserved = str(service.get("deploy", {}).get("resources", {}).get("reservations", "")).lower()
+    reserved = service.get("deploy", {}).get("resources", {}).get("reservations")
     devices = [
         d if isinstance(d, str) else f"{d['source']}:{d.get('target')}"
         for d in service.get("devices", ())
@@ -170,7 +164,7 @@ def _container_of(service: Mapping[str, Any], image: str) -> Container:
         text(service.get("runtime")),
         interactive=bool(service.get("stdin_open")),
     )
-    return containers.with_gpu_requests(container, "gpus" in service or "gpu" in reserved, devices)
+    return containers.with_service_gpus(container, service.get("gpus"), reserved, devices)
 
 
 def _with_run_flags(service: Container, flags: Container) -> Container:

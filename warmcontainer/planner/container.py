@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warmcontainer.planner.run_args import RunArgs, is_true
 
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")
 
 
@@ -63,12 +64,24 @@ def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) 
     return container._replace(asks_for_gpu=asks or bool(gpus), gpu_by_hand=by_hand)
 
 
+def with_service_gpus(
+    container: Container, gpus: object, reserved: object, devices: Iterable[str]
+) -> Container:
+    """From a Compose service's `gpus`, `deploy.resources.reservations` and `devices`."""
+    asks = gpus or re.search("gpu|nvidia", str(reserved).lower())
+    return with_gpu_requests(container, bool(asks), devices)
+
+
+def service_wants_gpu(container: Container) -> bool:
+    """A variable alone asks for one where NVIDIA's runtime is the engine's default."""
+    env = {VISIBLE_DEVICES: container.env.get(VISIBLE_DEVICES) or ""}
+    return container.asks_for_gpu or "nvidia" in container.runtime or shows_gpus(env)
+
+
 def shows_gpus(env: Mapping[str, str]) -> bool:
     """What NVIDIA's runtime makes of the variables. The oldest images ask by CUDA_VERSION."""
     is_old = env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA")
-    devices = set(
-        env.get("NVIDIA_VISIBLE_DEVICES", "all" if is_old else "").replace(",", " ").split()
-    )
+    devices = set(env.get(VISIBLE_DEVICES, "all" if is_old else "").replace(",", " ").split())
     return bool(devices) and not devices & {"void", "none"}
 
 
