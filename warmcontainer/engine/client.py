@@ -262,9 +262,13 @@ class Engine:
         )
 
     def remove_container(self, container: str) -> None:
-        # It may be removing itself already, which the engine reports as a conflict.
-        with self.request("DELETE", f"/containers/{container}", {"force": "1", "v": "1"}):
-            pass
+        """If it is removing itself already, which is a conflict to the engine, wait for that."""
+        url, deadline = f"/containers/{container}", time.monotonic() + TIMEOUT_S
+        while time.monotonic() < deadline:
+            with self.request("DELETE", url, {"force": "1", "v": "1"}) as reply:
+                if reply.status != 409:
+                    return
+            time.sleep(0.02)
 
     def info(self, store: Store) -> EngineInfo:
         """Remembered for an hour, or until the engine makes a new socket."""
