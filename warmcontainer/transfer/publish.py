@@ -16,7 +16,7 @@ from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import cache_access, cache_image, pull_images, push, registry
 
-_ATTEMPTS, _SETTLE_S = 20, 3
+_ATTEMPTS, _SAME_FAILURES, _SETTLE_S = 20, 3, 3
 
 
 def publish(
@@ -24,12 +24,13 @@ def publish(
 ) -> None:
     """`is_whole` says whether nothing has been written to the cache since it was found quiet."""
     wanted, quiet = cache_access.Wanted.here(setup, image), Reporter(lambda text: None)
-    problem = "other hosts kept replacing it"
+    seen: dict[str, str] = {}
+    failures: list[tuple[str, dict[str, str]]] = []
 
     def adopt(part: Part) -> Part:
         return cache_image.rekeyed(part, "user", user)
 
-    for attempt in range(_ATTEMPTS):
+    for _ in range(_ATTEMPTS):
         try:
             seen = {tag: registry.digest_of(setup.engine, repository, tag) for tag in wanted.tags()}
             published: set[tuple[str, str]] = set()
@@ -45,11 +46,14 @@ def publish(
 
             for _ in push.push_each(setup, image, repository, quiet, may_move):
                 pass
+            failures.clear()
         except WarmcontainerError as error:
-            if attempt and problem == str(error):
+            # An error is taken to last only if it keeps coming, and nobody else gets through.
+            failures.append((str(error), seen))
+            if failures.count(failures[-1]) == _SAME_FAILURES:
                 raise
-            problem = str(error)
         if not is_whole():
             return
         time.sleep(_SETTLE_S * (1 + random.random()))
+    problem = failures[-1][0] if failures else "other hosts kept replacing it"
     raise registry.RegistryError(f"gave up: {problem}", fix="push with `warmcontainer cache push`")
