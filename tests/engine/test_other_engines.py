@@ -11,6 +11,7 @@ from tests.support.images import docker
 from tests.support.installing import install
 from tests.support.proxy import engine_proxy, engine_url
 from tests.support.registry import Registry
+from tests.support.stand_in import helpers_of, wait_for
 
 CUDA, TRITON = "CUDA_CACHE_PATH", "TRITON_CACHE_DIR"
 pytestmark = pytest.mark.docker_cli
@@ -106,7 +107,7 @@ class TestWithNoCli:
     def bare(self):
         return {"env": {"PATH": "/nowhere", "DOCKER_HOST": engine_url()}}
 
-    def test_common_flags_go_through_the_sdk(self, wc, image, bare, tmp_path):
+    def test_common_flags_go_through_the_sdk(self, wc, image, bare, tmp_path, store_path):
         flags = [
             "-i",
             "-u",
@@ -124,6 +125,7 @@ class TestWithNoCli:
         done = wc(*words, input="typed\n", status=9, **bare)
         assert done.stdout == "typed\nb /in\ncompiled\n"
         assert "aside" in done.stderr
+        wait_for(lambda: not helpers_of(store_path))
         assert docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
 
     def test_detaching_and_dockers_own_statuses(self, wc, image, bare):

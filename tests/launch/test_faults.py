@@ -14,7 +14,7 @@ import warmcontainer
 from tests.support.caches import RUN, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.proxy import engine_proxy
-from tests.support.stand_in import wait_for
+from tests.support.stand_in import helpers_of, wait_for
 from tests.support.workloads import JAX
 
 CUDA, TRITON = "CUDA_CACHE_PATH", "TRITON_CACHE_DIR"
@@ -128,6 +128,7 @@ def test_the_engine_stopping_mid_command(wc, image, store_path, tmp_path_factory
     with engine_proxy(tmp_path_factory.mktemp("e") / "s", stop_at=moment) as url:
         assert "container engine" in wc("warm", image, status=1, env={"DOCKER_HOST": url}).stderr
     assert_it_caches(wc, image)
+    wait_for(lambda: not helpers_of(store_path))
     assert docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
     assert list((store_path / "scratch").iterdir()) == []
 
