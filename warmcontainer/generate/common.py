@@ -56,15 +56,20 @@ class DeployedContainer(NamedTuple):
     """Which of `profiles.PROGRAMS` it has, or None if that is unknown."""
     has_shell: bool
     """Whether the image by itself has one. It is taken to, unless it was seen not to."""
-    knows_framework: bool
+    framework: str
+    """The profile that the user named, if any."""
+
+    @property
+    def knows_framework(self) -> bool:
+        return bool(self.seen.image.id or self.framework)
 
     def steps(self, options: Options, *, precompiles: bool = True) -> list[Step]:
         needs_tools = options.cache_image or not self.has_shell
         tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
         script = options.templates.read("prepare.sh")
         found = deployment.steps(self.deployment, script, tools_image, options.cache_image)
-        framework = options.framework and profiles.named(options.framework).name
-        if not precompiles or not (libraries := _to_precompile(self.setup, self.seen, framework)):
+        libraries = _to_precompile(self.setup, self.seen, self.framework) if precompiles else ()
+        if not libraries:
             return found
         if not in_container.python_among(self.programs):
             image = self.seen.container.image
@@ -119,7 +124,7 @@ def target_for(
     planned = Deployment(plan, facts, profiles.choose(facts.frameworks, framework))
     has_shell = alone is None or profiles.SHELL in alone
     programs = programs_in(setup, seen)
-    return DeployedContainer(setup, planned, seen, programs, has_shell, bool(image or framework))
+    return DeployedContainer(setup, planned, seen, programs, has_shell, framework)
 
 
 def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:

@@ -7,14 +7,11 @@ from typing import Any
 from warmcontainer.engine import env_files
 from warmcontainer.errors import InputError
 from warmcontainer.generate.compose_values import interpolate, parse_env_file
-from warmcontainer.text import text_files, yaml_files, yaml_nodes
+from warmcontainer.text import yaml_files, yaml_nodes
+from warmcontainer.text.text_files import read_text
 from warmcontainer.text.yaml_nodes import expect
 
 _MAX_VARIABLES_CHARS = 64 << 20
-
-
-def read_text(path: str, max_bytes: int) -> str:
-    return text_files.decode(text_files.read_bytes(path, max_bytes), path)
 
 
 def documents_in(path: str) -> list[dict[str, Any]]:

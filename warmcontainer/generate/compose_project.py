@@ -7,11 +7,12 @@ from typing import Any
 from warmcontainer.engine import env_files
 from warmcontainer.errors import InputError
 from warmcontainer.generate import compose_config, compose_services
-from warmcontainer.generate.compose_inputs import documents_in, read_text, with_variables_of
+from warmcontainer.generate.compose_inputs import documents_in, with_variables_of
 from warmcontainer.generate.compose_services import Service, merged, normalised, without_resets
 from warmcontainer.generate.compose_values import interpolate, parse_env_file
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.text import yaml_files
+from warmcontainer.text.text_files import read_text
 from warmcontainer.text.yaml_nodes import expect
 
 MAX_EXTENDS = 20

@@ -69,7 +69,7 @@ def manifest(
 
 
 def changed_manifest(path: str, names: Sequence[str], restricted: bool, options: Options) -> str:
-    text = text_files.decode(text_files.read_bytes(path, yaml_files.MAX_BYTES), path)
+    text = text_files.read_text(path, yaml_files.MAX_BYTES)
     text += "" if text.endswith("\n") else "\n"
     documents = yaml_files.parse(text, path)
     held = [list(k8s_pods.objects_in(data_of(expanded(d, path)), path)) for d in documents]

@@ -4,7 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.planner.container import Container, UserMount, clean_path, shows_gpus
+from warmcontainer.planner.container import (
+    VISIBLE_DEVICES,
+    Container,
+    UserMount,
+    clean_path,
+    shows_gpus,
+)
 from warmcontainer.text.yaml_nodes import expect
 
 Path = tuple[str | int, ...]
@@ -98,7 +104,7 @@ def asks_for_gpu(
     if "nvidia" in pod.text("runtimeClassName"):
         # An image that cannot be seen is taken to ask, as CUDA's own do.
         below = env_of_image(container.text("image"))
-        env = {**({"NVIDIA_VISIBLE_DEVICES": "all"} if below is None else below), **env}
+        env = {**({VISIBLE_DEVICES: "all"} if below is None else below), **env}
     return (
         any(name.startswith("nvidia.com/") and amount != "0" for name, amount in amounts.items())
         or any(_is_gpu_claim(c.text("name"), pod, objects) for c in resources.children("claims"))

@@ -41,7 +41,7 @@ class Templates:
                 f"there is no template {names[-1]} in {' or '.join(self._folders)}",
                 fix="correct the name, or reinstall warmcontainer",
             )
-        return text_files.decode(text_files.read_bytes(path, MAX_BYTES), path)
+        return text_files.read_text(path, MAX_BYTES)
 
     def render(
         self, name: str, framework: str, filters: Mapping[str, Callable[..., str]], /, **values: Any

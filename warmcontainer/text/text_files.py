@@ -27,6 +27,10 @@ def read_bytes(path: str, max_bytes: int) -> bytes:
     return data
 
 
+def read_text(path: str, max_bytes: int) -> str:
+    return decode(read_bytes(path, max_bytes), path)
+
+
 def decode(data: bytes, path: str, errors: str = "strict", newline: str | None = None) -> str:
     """Read UTF-8, UTF-16 or UTF-32. The last two arguments are those of `open`."""
     try:
