@@ -64,9 +64,11 @@ def run_job(setup: Setup, job: Job, say: Reporter) -> Outcome:
         args = args.with_flags(flag for flag in args.flags if flag not in shared)
     with scratch(store, engine) as space, open(f"{space.path}/output", "ab+", 0) as output:
         ours = [f"--label={name}={value}" for name, value in space.labels.items()]
+        # If a stop races with `--rm`, Docker 20.10 goes on listing the container that it removed.
+        ours += [] if job.server else ["--rm"]
         command = [
             *(job.program or engine.endpoint.command("run")),
-            *args.words([*job.added, *ours, "--rm"]),
+            *args.words([*job.added, *ours]),
         ]
         # Its own session, so that a Ctrl-C reaches only us, and we remove the container.
         with subprocess.Popen(
