@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.images import docker
 from tests.support.stand_in import LIB, entries, helpers_of, library, wait_for, warm
+from warmcontainer.store.root import Store
 
 BULK = " .entry a .entry b " + "x" * (1 << 20)
 SITE = "/usr/lib/python3/site-packages"
@@ -53,9 +54,28 @@ def test_a_driver_that_fails_the_trial_compiles_plainly_and_doctor_says_so(
     warm(wc, image)
     assert threads(gpu) == {"large": 1}
     wc("verify", *gpu.flags, image)
+    warm(wc, with_modules("next" + BULK))
+    assert [row.threads for row in gpu.log("started") if row.module == "next"] == ["1"]
     found = json.loads(wc("doctor", "--json", status=None).stdout)["findings"]
     (finding,) = [finding for finding in found if finding["code"] == "split-compile-off"]
     assert said in finding["evidence"][0]
+
+
+@several_cores
+def test_a_split_compile_starts_beside_the_trial_and_is_not_filed_if_that_fails(
+    program, gpu, with_modules, store_path
+):
+    gpu.change(split="other-code")
+    image = with_modules("large" + BULK)
+    (store_path / "memos").mkdir(parents=True)
+    with open(Store(str(store_path)).memo_path("split-580.1.1-90") + ".lock", "w") as trial:
+        fcntl.flock(trial, fcntl.LOCK_EX)
+        process = subprocess.Popen([*program, "warm", image])
+        wait_for(lambda: threads(gpu) == {"large": 2})
+        assert not entries(store_path)
+    assert process.wait() == 0
+    (entry,) = entries(store_path)
+    assert entry.read_bytes()[-8:] == struct.pack("Q", 1)  # The stand-in's note of its threads.
 
 
 def test_the_setting_turns_splitting_off(wc, gpu, with_modules):

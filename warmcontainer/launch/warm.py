@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.before_start import record_image
 from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.run_args import Flag, RunArgs
-from warmcontainer.precompile import companion_request, in_container, schedule, split_compile
+from warmcontainer.precompile import companion_request, in_container, schedule
 from warmcontainer.precompile.host_pool import DriverUnusable
 from warmcontainer.precompile.precompiler import CompileTarget, Failure, Progress, precompiler
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
@@ -57,9 +56,6 @@ def warm(
     setup: Setup, args: RunArgs, options: WarmOptions, say: Reporter, watch: Watch
 ) -> WarmResult:
     """Precompile, then run the warm-up: `--warm-up`, else the command, else the configured one."""
-    if setup.open().settings.split:  # A new driver is tried while the image is scanned.
-        for arch in (machine := setup.machine()).archs:
-            threading.Thread(target=split_compile.works, args=(setup.store, machine, arch)).start()
     planned = plan_for_args(setup, args)
     report(planned, say)
     by_flag = any(flag.name == "--warm-up" for flag in args.own)

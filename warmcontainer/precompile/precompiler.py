@@ -89,7 +89,7 @@ class Precompiler:
         self._copies: dict[str, str] = {}
         self._ranks: dict[str, int] = {}
         self._pending: list[Job] = []
-        self._splits: dict[int, bool] = {}
+        self._trials: dict[int, split_compile.Trial] = {}
         self._lock_fd: int | None = None
         self._cores = resources.usable_cores()
         self._memory_bytes = self._room_bytes = 0
@@ -103,7 +103,7 @@ class Precompiler:
     def budget(self) -> Budget:
         jobs = self._target.setup.settings.jobs
         cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
-        archs = [arch for arch, splits in self._splits.items() if splits]
+        archs = [arch for arch, trial in self._trials.items() if not trial.has_failed]
         return Budget(cores, self._memory_bytes, archs)
 
     def progress(self) -> Progress:
@@ -141,8 +141,8 @@ class Precompiler:
             self._skip_cached()
         for job in filter(is_worth_splitting, self._pending):
             store, _, settings = self._target.setup
-            if settings.split and job.arch not in self._splits:
-                self._splits[job.arch] = split_compile.works(store, self._target.machine, job.arch)
+            if settings.split and job.arch not in self._trials:
+                self._trials[job.arch] = split_compile.Trial(store, self._target.machine, job.arch)
         self._note_shortfall()
 
     def skip(self, module_ids: Collection[str]) -> None:
@@ -221,6 +221,7 @@ class Precompiler:
         (job, threads), folder, error, cpu_s = outcome
         if threads > 1 and not error:
             try:
+                self._trials[job.arch].must_pass()
                 for path in _entries_in(folder):
                     split_compile.refile(folder, path, threads)
             except ValueError as fault:

@@ -6,6 +6,7 @@ NVIDIA documents neither, so each driver must first show that it behaves so.
 
 import contextlib
 import os
+import threading
 
 from warmcontainer.binary import elf
 from warmcontainer.binary.region import FormatError, Region
@@ -80,8 +81,26 @@ def remembered_fault(store: Store, machine: Machine, arch: int) -> str | None:
     return fault if isinstance(fault, str) else None
 
 
-def works(store: Store, machine: Machine, arch: int) -> bool:
-    """Tries the driver if nobody has. That takes about a second."""
+class Trial:
+    """Tries a new driver beside the first compiles. Only their filing waits for it."""
+
+    def __init__(self, store: Store, machine: Machine, arch: int) -> None:
+        self.has_failed = bool(remembered_fault(store, machine, arch))
+        self._thread = threading.Thread(target=self._run, args=(store, machine, arch))
+        self._has_passed = False
+        self._thread.start()
+
+    def must_pass(self) -> None:
+        self._thread.join()
+        if not self._has_passed:
+            raise ValueError("the driver did not pass its trial")
+
+    def _run(self, store: Store, machine: Machine, arch: int) -> None:
+        self._has_passed = _works(store, machine, arch)
+        self.has_failed = not self._has_passed
+
+
+def _works(store: Store, machine: Machine, arch: int) -> bool:
     key = f"split-{machine.driver}-{arch}"
     # A failure of these kinds says nothing of splitting, so it is tried again.
     with (
