@@ -43,7 +43,7 @@ def server(new_tag, tmp_path):
         {"server.py": servers.SERVER, "start": f"#!/bin/sh\n{ports}"},
         'ENTRYPOINT ["/start"]',
     )
-    return servers.derived(
+    return images.derived(
         images.python_image("python"), new_tag(), tmp_path / "server", files, start
     )
 

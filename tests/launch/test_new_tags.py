@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import servers
+from tests.support import images
 from tests.support.caches import RUN, read, repository, write
 from tests.support.registry import Registry
 from tests.support.workloads import JAX_TRAINING_STEP
@@ -43,7 +43,7 @@ def test_what_was_kept_under_a_tag_is_found(wc, tagged, make_image, new_tag, tmp
 def test_the_next_commit_compiles_nothing_with_a_real_jax(wc, jax_image, new_tag, tmp_path):
     name, command = repository(new_tag()), ("python3", "-c", JAX_TRAINING_STEP.format(layers=2))
     first, second = (
-        servers.derived(jax_image, new_tag(tag, name), tmp_path / tag, {"commit": tag})
+        images.derived(jax_image, new_tag(tag, name), tmp_path / tag, {"commit": tag})
         for tag in ("a1b2c3", "d4e5f6")
     )
     wc(*RUN, first, *command)

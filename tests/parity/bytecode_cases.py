@@ -3,7 +3,7 @@
 import os
 import random
 
-from tests.support import images, servers
+from tests.support import images
 from tests.support.caches import RUN
 from tests.support.images import docker
 
@@ -21,7 +21,7 @@ def play(seed, folder, wc, new_tag):
 
     def build(base, tag):
         write("image", ["site-packages/m7.py", "src/app.py"])
-        return servers.derived(base, tag, folder / "image", {}, "WORKDIR /src")
+        return images.derived(base, tag, folder / "image", {}, "WORKDIR /src")
 
     def line():
         choices = [f"-v{folder}/code:/src", f"-v{folder}/code:/site-packages", "--user=77"]

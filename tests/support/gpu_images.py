@@ -1,11 +1,9 @@
 """Images for a real GPU. docs/benchmarks.md explains the variables that are read here."""
 
-import functools
 import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +16,7 @@ FRAMEWORKS = [
 ]
 CUBLAS_FILES = ("libcublas.so.10", "libcublasLt.so.10", "libcudart.so.10.1")
 PRODUCT_IS_RIGHT = "product is right\n"
+RUNS_THE_PRODUCT = 'CMD ["/app/sgemm"]'
 LAZY_MODULES = 24
 
 
@@ -29,28 +28,46 @@ def _cublas_folder():
     return Path(os.environ.get("CUBLAS_DIR") or real_libraries.cuda_10_1() / "lib")
 
 
-def _import_programs(root, tag, *changes):
-    """No shell and no Python: only the programs, and what they and the driver load."""
+def _add_needs(root):
+    """What the programs in /app and the driver load."""
     Path(root).chmod(0o755)
     images.add_shared_libraries(root, *Path(root).glob("app/*"))
     images.add_driver_needs(root)
-    return images.import_folder(root, tag, *changes)
 
 
-@functools.cache
+def _add_cublas(root):
+    images.write_files(root, {f"app/{name}": _cublas_folder() / name for name in CUBLAS_FILES})
+    app = Path(root, "app")
+    source = Path(__file__).with_name("sgemm.c")
+    link = [f"-L{app}", "-l:libcublas.so.10", "-l:libcudart.so.10.1"]
+    link += ["-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
+    subprocess.run(["gcc", "-O2", "-o", app / "sgemm", source, *link], check=True)
+    _add_needs(root)
+
+
 def cublas_image():
-    """cuBLAS 10.1, which has machine code up to sm_75, and a program that checks one product."""
-    with tempfile.TemporaryDirectory() as root:
-        images.write_files(root, {f"app/{name}": _cublas_folder() / name for name in CUBLAS_FILES})
-        app = Path(root, "app")
-        source = Path(__file__).with_name("sgemm.c")
-        link = [f"-L{app}", "-l:libcublas.so.10", "-l:libcudart.so.10.1"]
-        link += ["-Wl,--disable-new-dtags,-rpath,$ORIGIN"]
-        subprocess.run(["gcc", "-O2", "-o", app / "sgemm", source, *link], check=True)
-        return _import_programs(root, "warmcontainer-test/cublas:10.1", 'CMD ["/app/sgemm"]')
+    """cuBLAS 10.1, which has machine code up to sm_75, and a program that checks one product.
+
+    It has no shell and no Python.
+    """
+
+    def build(root, tag):
+        _add_cublas(root)
+        images.import_folder(root, tag, RUNS_THE_PRODUCT)
+
+    return images.built_once("warmcontainer-test/cublas:10.1", build)
 
 
-@functools.cache
+def cublas_with_python():
+    """The same for what compiles inside a container, which takes the image's own Python."""
+
+    def build(root, tag):
+        _add_cublas(root)
+        images.derived(images.python_image("python"), tag, root, {}, RUNS_THE_PRODUCT)
+
+    return images.built_once("warmcontainer-test/cublas-python:10.1", build)
+
+
 def lazy_image():
     """Built with today's nvcc. `/app/native` needs no JIT.
 
@@ -78,7 +95,9 @@ def lazy_image():
         }
         static int run() { kernel<<<1, 1>>>(nullptr); return cudaGetLastError(); }
         static int registered = (others[count++] = run, 0);"""
-    with tempfile.TemporaryDirectory() as root, tempfile.TemporaryDirectory() as work:
+
+    def build(root, tag):
+        work = Path(root, "sources")
         images.write_files(work, {"small.cu": small, "large.cu": large})
         Path(root, "app").mkdir()
 
@@ -94,4 +113,8 @@ def lazy_image():
             builds += [("-arch=native", "small.cu", "-o", f"{root}/app/native")]
             list(pool.map(lambda words: nvcc(*words), builds))
         nvcc(ptx, "small.cu", *objects, "-o", f"{root}/app/lazy")
-        return _import_programs(root, "warmcontainer-test/lazy:1")
+        shutil.rmtree(work)
+        _add_needs(root)
+        images.import_folder(root, tag)
+
+    return images.built_once("warmcontainer-test/lazy:1", build)

@@ -98,17 +98,34 @@ def busybox_image(tag, *changes, files=None):
         return import_folder(root, tag, "ENV PATH=/bin", *changes)
 
 
+def derived(base, tag, folder, files, *changes):
+    write_files(folder, files)
+    container = docker("create", base, "true")
+    docker("cp", f"{folder}/.", f"{container}:/")
+    docker("commit", *(f"--change={change}" for change in changes), container, tag)
+    docker("rm", container)
+    return tag
+
+
+def built_once(tag, build):
+    """`build` gets an empty folder and the tag, unless the engine has that image already."""
+    with one_at_a_time(tag):
+        if not docker("images", "-q", tag):
+            with tempfile.TemporaryDirectory() as root:
+                build(Path(root), tag)
+    return tag
+
+
 def python_image(name, *requirements):
     """Busybox, this interpreter as `python3`, and `requirements`. Built once an engine."""
     recipe = hashlib.sha256(repr((sys.version, requirements)).encode()).hexdigest()[:8]
-    tag = f"warmcontainer-test/{name}:{recipe}"
-    with one_at_a_time(tag):
-        if docker("images", "-q", tag):
-            return tag
-        with tempfile.TemporaryDirectory() as root:
-            add_busybox(root)
-            _add_python(Path(root), requirements)
-            return import_folder(root, tag, "ENV PATH=/bin", "ENV PYTHONPATH=/site-packages")
+
+    def build(root, tag):
+        add_busybox(root)
+        _add_python(root, requirements)
+        import_folder(root, tag, "ENV PATH=/bin", "ENV PYTHONPATH=/site-packages")
+
+    return built_once(f"warmcontainer-test/{name}:{recipe}", build)
 
 
 def jax_image():
@@ -120,17 +137,12 @@ def compiler_image():
     """Real libraries that compile on the CPU, with this host's C++ compiler."""
     packages = ("torch==2.13.0", "numpy", "numba", "warp-lang", "ninja", "setuptools", "sympy")
     base = python_image("stale", *packages)
-    tag = f"{base}-compiler"
-    with one_at_a_time(tag):
-        if not docker("images", "-q", tag):
-            with tempfile.TemporaryDirectory() as root:
-                _add_compiler(Path(root))
-                container = docker("create", base, "true")
-                docker("cp", f"{root}/.", f"{container}:/")
-                path = "--change=ENV PATH=/usr/bin:/bin:/site-packages/bin"
-                docker("commit", path, container, tag)
-                docker("rm", container)
-    return tag
+
+    def build(root, tag):
+        _add_compiler(root)
+        derived(base, tag, root, {}, "ENV PATH=/usr/bin:/bin:/site-packages/bin")
+
+    return built_once(f"{base}-compiler", build)
 
 
 def _add_compiler(root):

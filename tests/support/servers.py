@@ -29,15 +29,6 @@ server.serve_forever()
 """
 
 
-def derived(base, tag, folder, files, *changes):
-    images.write_files(folder, files)
-    container = images.docker("create", base, "true")
-    images.docker("cp", f"{folder}/.", f"{container}:/")
-    images.docker("commit", *(f"--change={change}" for change in changes), container, tag)
-    images.docker("rm", container)
-    return tag
-
-
 def server_image(tag, folder):
     base = images.python_image("python")
-    return derived(base, tag, folder, {"server.py": SERVER}, 'CMD ["python3", "/server.py"]')
+    return images.derived(base, tag, folder, {"server.py": SERVER}, 'CMD ["python3", "/server.py"]')

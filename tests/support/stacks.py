@@ -6,7 +6,6 @@ take 4 GB, so that `docker save` can carry them to a GPU host with no network.
 
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,15 +37,9 @@ class Stack(NamedTuple):
         return f"{self.name}-no-autotune"
 
     def image(self):
-        tag = f"warmcontainer-test/{self.name}-gpu:{self.version}"
-        with images.one_at_a_time(tag):
-            if not images.docker("images", "-q", tag):
-                with tempfile.TemporaryDirectory() as folder:
-                    self._fill(Path(folder))
-                    images.import_folder(folder, tag, "ENV PATH=/opt/python/bin:/bin")
-        return tag
+        return images.built_once(f"warmcontainer-test/{self.name}-gpu:{self.version}", self._build)
 
-    def _fill(self, root):
+    def _build(self, root, tag):
         images.add_busybox(root)
         python = tools.conda_environment("python=3.6", "pip")
         shutil.copytree(python, root / "opt/python", symlinks=True)
@@ -57,6 +50,7 @@ class Stack(NamedTuple):
         folder = images.add_driver_needs(root)
         cuda = tools.conda_environment(*self.cuda_packages, "--no-deps") / "lib"
         images.write_files(root, {f"{folder}/{n}": cuda / n for n in self.cuda_libraries.split()})
+        images.import_folder(root, tag, "ENV PATH=/opt/python/bin:/bin")
 
 
 STACKS = (

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import cuda_files, images, servers
+from tests.support import cuda_files, images
 
 LIB = "/lib/libkernels.so"
 SOURCE = Path(__file__).with_name("stand_in_driver.c")
@@ -121,4 +121,4 @@ def image_with_driver(tag, folder, modules, files=(), changes=()):
     }
     changes = ["ENV LD_LIBRARY_PATH=/driver STAND_IN_DIR=/stand-in", *changes]
     changes.append('CMD ["workload", "/lib/libcublas.so.10"]')
-    return servers.derived(images.python_image("python"), tag, folder, files, *changes)
+    return images.derived(images.python_image("python"), tag, folder, files, *changes)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support import images, servers
+from tests.support import images
 from tests.support.caches import RUN
 from tests.support.images import docker
 
@@ -28,7 +28,7 @@ def build(new_tag, tmp_path):
         images.write_files(folder, files)
         for path in folder.rglob("*.py"):
             os.utime(path, (1e9, 1e9))
-        return servers.derived(base, new_tag(), folder, {}, *changes)
+        return images.derived(base, new_tag(), folder, {}, *changes)
 
     return build
 
