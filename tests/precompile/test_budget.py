@@ -47,6 +47,13 @@ def test_a_module_that_would_end_last_is_split_and_small_ones_are_not():
     assert {start.threads for start in starts[3:40]} == {1}
 
 
+def test_middling_modules_are_not_left_for_the_end():
+    cublas = jobs(6, 5, 5, 3.5, 3, 3, 2.5, 2.5, 2, 2, *[1.4] * 6, *[1] * 10, *[0.35] * 40)
+    ratio, starts = simulate(Budget(16, PLENTY, [90]), cublas)
+    assert [start.job for start in starts] == cublas
+    assert ratio < 1.2
+
+
 def test_little_memory_takes_threads_and_then_company_away():
     huge, large, small = jobs(100, 50, 1)
     budget, running = Budget(16, 8 << 30, [90]), [Running(Start(huge))]

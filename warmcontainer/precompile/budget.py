@@ -9,8 +9,7 @@ from warmcontainer.precompile.schedule import Job
 _SERIAL_SHARE = 0.2
 _MAX_THREADS = 12
 # Costs are rough, so a job is split if it would take this share of the time that is left.
-_MARGIN = 0.4
-_FILLER_SHARE = 0.3
+_MARGIN = 0.5
 _WORTH_SPLITTING_S = 2.0
 
 
@@ -24,7 +23,6 @@ class Start(NamedTuple):
 
     @property
     def speed_up(self) -> float:
-        """Also the cores that it keeps busy on average."""
         return 1 / (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / self.threads)
 
     @property
@@ -57,12 +55,8 @@ class Budget(NamedTuple):
         if sum(max(1, other.busy_threads) for other in running) >= self.cores:
             return None
         horizon_s = self._work_s(pending, running) / self.cores
-        starts = (self._with_threads(job, horizon_s) for job in pending)
-        if sum(other.start.speed_up for other in running) > self.cores - 1:
-            # A split job is on one thread for now. What borrows its cores must be short.
-            starts = (Start(job) for job in pending if job.cost_s <= _FILLER_SHARE * horizon_s)
         free_bytes = self.memory_bytes - sum(other.start.memory_bytes for other in running)
-        for start in starts:
+        for start in (self._with_threads(job, horizon_s) for job in pending):
             for threads in range(start.threads, 0, -1):
                 if (fewer := Start(start.job, threads)).memory_bytes <= free_bytes:
                     return fewer
