@@ -80,10 +80,9 @@ def work(folder):  # Its own cache: processes that share one miss while another 
         if not turn:
             os.makedirs(folder)
             start_driver(folder, 1)
-        if loads(jobs[int(number)]):
-            for entry in glob.glob(folder + "/?/?/*"):
-                os.chmod(entry, 0o666)
-                os.rename(entry, cache + entry[len(folder) :])
+        for entry in glob.glob(folder + "/?/?/*") if loads(jobs[int(number)]) else ():
+            os.chmod(entry, 0o666)
+            os.rename(entry, cache + entry[len(folder) :])
             os.write(done, b".")
 
 
@@ -120,6 +119,7 @@ try:
                     os._exit(0)
         os.close(todo)
         shutil.rmtree(work_folder, True)
+        API = "cuModule"  # A library loads without an error even where the JIT was needed.
         start_driver(cache, 0)
         # Attempts are counted first, so that one which is killed cannot hold a pod up for ever.
         with open(cache + "/.precompiled-" + identity(), "ab", 0) as attempts:
@@ -133,6 +133,7 @@ try:
                     os.write(offer, ("%8d" % number).encode())
             os.close(offer)
             os.close(done)
+            cuda.cuDevicePrimaryCtxRelease(0)
             compiled = len(os.fdopen(results, "rb").read())
             attempts.write(b"." * TRIES)
         shutil.rmtree(work_folder, True)

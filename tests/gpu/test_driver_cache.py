@@ -17,6 +17,11 @@ from tests.support.gpu_images import (
 )
 from tests.support.images import docker
 from tests.support.stand_in import helpers_of, wait_for
+from warmcontainer.gpu import detect
+from warmcontainer.precompile import split_compile
+from warmcontainer.precompile.budget import Start
+from warmcontainer.precompile.host_pool import Pool
+from warmcontainer.precompile.schedule import Job
 
 NO_JIT = "--env=CUDA_DISABLE_PTX_JIT=1"
 
@@ -74,6 +79,26 @@ def test_a_lost_index_is_rebuilt_before_the_driver_can_wipe_the_cache(wc, cublas
     min(before, key=lambda path: path.stat().st_size).unlink()
     wc("run", "--warm-no-precompile", *GPU_FLAGS, cublas)
     assert entries(store_path) == before
+
+
+def test_a_look_up_with_the_jit_disabled_tells_a_miss_from_a_hit(tmp_path):
+    """The trial of split compiles rests on this."""
+    machine = detect.machine()
+    source, arch = tmp_path / "probe.ptx", machine.archs[0]
+    source.write_text(split_compile._PROBE)
+    start = Start(Job("probe", arch, str(source), 0, size := source.stat().st_size, size))
+    pool = Pool(machine, str(tmp_path), 0)
+
+    def outcome(**options):
+        pool.start(start, str(source), **options)
+        return wait_for(lambda: pool.collect(1))[0]
+
+    try:
+        filled = outcome().folder
+        assert outcome(replaying=filled).error == ""
+        assert outcome(replaying=str(tmp_path / "empty")).error == "it is not in the cache"
+    finally:
+        pool.stop()
 
 
 def test_a_baked_image_needs_no_jit_under_plain_docker(wc, cublas, new_tag):

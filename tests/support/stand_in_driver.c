@@ -121,24 +121,28 @@ int cuInit(unsigned flags) { return atoi(setting("STAND_IN_CUINIT", "0")); }
 int cuDeviceGetName(char *text, int size, int device) {
   return snprintf(text, size, "Stand-in %s", arch()), 0;
 }
-#ifdef OLD_DRIVER
 static int has_context;
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &has_context, 0; }
+int cuDevicePrimaryCtxRelease(int device) { return has_context = 0; }
 int cuCtxSetCurrent(void *context) { return has_context = context == &has_context, 0; }
 int cuModuleLoadData(void **handle, const void *module) {
   return has_context ? load(module, 1, "") : 201;
 }
+int cuModuleUnload(void *handle) { return 0; }
+#ifdef OLD_DRIVER
 int cuLinkCreate_v2(unsigned count, void *options, void *values, void **link) { return 0; }
 int cuLinkAddData_v2(void *link, int type, const void *module) { return load(module, 1, "-c"); }
 int cuLinkDestroy(void *link) { return 0; }
-int cuModuleUnload(void *handle) { return 0; }
 #else
-int cuLibraryLoadData(void **handle, const void *module, int *options, long *values, unsigned count) {
+/* A miss with the JIT disabled is no error here: it gives a library that has no kernels. */
+int cuLibraryLoadData(long *handle, const void *module, int *options, long *values, unsigned count) {
   if (*(uint32_t *)module == 0x466243b1) /* A part of -rdc code compiles, but does not link. */
     return load(**(const unsigned char ***)((char *)module + 16), 1, "-c"), 218;
-  return load(module, count && *options == 34 ? *values : 1, "");
+  int status = load(module, count && *options == 34 ? *values : 1, "");
+  return *handle = !status, status == 223 ? 0 : status;
 }
+int cuLibraryGetKernelCount(unsigned *count, long handle) { return *count = handle, 0; }
 int cuLibraryUnload(void *handle) { return 0; }
 #endif
 

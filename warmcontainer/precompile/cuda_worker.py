@@ -70,6 +70,11 @@ class _Driver:
             split = ((ctypes.c_int * 1)(_CU_JIT_SPLIT_COMPILE), (ctypes.c_void_p * 1)(threads), 1)
             options = (*(split if threads > 1 else (None, None, 0)), None, None, 0)
             self._call("cuLibraryLoadData", ctypes.byref(handle), fat_binary, *options)
+            if "CUDA_DISABLE_PTX_JIT" in os.environ:  # A miss then loads, but has no kernels.
+                kernels = ctypes.c_uint()
+                self._call("cuLibraryGetKernelCount", ctypes.byref(kernels), handle)
+                if not kernels.value:
+                    raise OSError("it is not in the cache")
             self._cuda.cuLibraryUnload(handle)
         else:
             self._call("cuModuleLoadData", ctypes.byref(handle), fat_binary)
