@@ -88,7 +88,7 @@ def plain_stacks(_folder):
         yield from pool.map(plain, STACKS)
 
 
-def splitting(folder, rounds=2):
+def splitting(folder, rounds=3):
     """Each `warm` has an empty store, so those that split also pay for the driver's trial."""
     image, taken, kernels = cublas_image(), {"true": [], "false": []}, {}
     for split in [*taken] * rounds:

@@ -95,7 +95,6 @@ def frameworks(folder):
     scripts = {
         "jax": workloads.JAX_TRAINING_STEP.format(layers=48),
         "cupy": workloads.CUPY,
-        "torch_compile": workloads.TORCH_TRAINING_STEP,
     }
     for name, script in scripts.items():
         store = empty_store(folder)

@@ -2,7 +2,8 @@
 
 import json
 import os
-import statistics
+import subprocess
+import time
 from pathlib import Path
 
 from tests.bench import current_stacks
@@ -20,13 +21,24 @@ def server(folder):
     return [(f"server_{name}", times[f"{name}_seconds"]) for name in times["ready_seconds"]]
 
 
+def phases(command, store):
+    """The seconds of the whole command, and of each phase whose end it prints."""
+    env, started = {**os.environ, "WARMCONTAINER_HOME": str(store)}, time.time()
+    said = subprocess.check_output(command, env=env, stdin=subprocess.DEVNULL, text=True)
+    ends = {f"_{name}": float(at) for name, at in map(str.split, said.splitlines())}
+    ends["_exit"] = time.time()
+    begins = dict(zip(ends, [started, *ends.values()], strict=False))
+    return {"": ends["_exit"] - started} | {name: ends[name] - begins[name] for name in ends}
+
+
 def torch_compile(folder):
     store = empty_store(folder)
     line = [*GPU_FLAGS, *FRAMEWORKS, "python3", "-c", workloads.TORCH_TRAINING_STEP]
-    seconds([*PROGRAM, "warm", *line], store)
-    yield "torch_compile_plain", seconds(["docker", "run", *line])
-    later = [seconds([*PROGRAM, "run", *line], store) for _ in range(3)]
-    yield "torch_compile_warmed", statistics.median(later)
+    yield "torch_compile_warm", seconds([*PROGRAM, "warm", *line], store)
+    for side, program, rounds in (("plain", ["docker"], 1), ("warmed", PROGRAM, 3)):
+        runs = [phases([*program, "run", *line], store) for _ in range(rounds)]
+        for phase, taken_s in sorted(runs, key=lambda run: run[""])[rounds // 2].items():
+            yield f"torch_compile_{side}{phase}", taken_s
 
 
 def compose(folder):

@@ -37,12 +37,17 @@ torch.testing.assert_close(torch.compile(step)(x), step(x), rtol=1e-3, atol=1e-4
 """
 
 # For timing: what TORCH_COMPILE compiles is too little to show beside PyTorch's imports.
+# It prints the time at which each phase ends.
 TORCH_TRAINING_STEP = """
-import torch
+import time
+print("container", time.time())
+import torch, torch._dynamo, torch._inductor.compile_fx
+print("imports", time.time())
 layers = [torch.nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0) for _ in range(12)]
 model = torch.nn.Sequential(*layers).cuda()
 torch.compile(model)(torch.rand(128, 8, 256).cuda()).square().mean().backward()
 assert all(weights.grad.isfinite().all() for weights in model.parameters())
+print("step", time.time())
 """
 
 # Runs a step at each request, in one process, so that only the first compiles.
