@@ -56,7 +56,7 @@ def warm(
     setup: Setup, args: RunArgs, options: WarmOptions, say: Reporter, watch: Watch
 ) -> WarmResult:
     """Precompile, then run the warm-up: `--warm-up`, else the command, else the configured one."""
-    planned = plan_for_args(setup, args)
+    planned = plan_for_args(setup.open(), args)
     report(planned, say)
     by_flag = any(flag.name == "--warm-up" for flag in args.own)
     workload = (
