@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
-from tests.support import images, servers, workloads
+from tests.support import images, servers
 from tests.support.images import docker
 
 OFFLINE = ("--rm", "--network=none")
@@ -25,11 +25,8 @@ def ours(store, *words):
 
 def server(folder, image_and_flags, layers):
     """The times of `bench`, for a JAX training step behind HTTP."""
-    probe, request = f"--ready=tcp:{servers.PORT}", f"--request=http://localhost:{servers.PORT}/"
-    code = workloads.SERVED.format(
-        port=servers.PORT, step=workloads.JAX_TRAINING_STEP.format(layers=layers)
-    )
-    line = [probe, request, *image_and_flags, "python3", "-c", code]
+    options, command = servers.jax_server(layers)
+    line = [*options, *image_and_flags, *command]
     return json.loads(ours(Path(folder, "server"), "bench", "--json", *line).stdout)
 
 

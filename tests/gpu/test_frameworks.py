@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import workloads
+from tests.support import servers, workloads
 from tests.support.gpu_images import FRAMEWORKS, GPU_FLAGS
 
 ON_GPU = "\nassert jax.default_backend() == 'gpu'"
@@ -26,3 +26,8 @@ def test_the_second_run_compiles_nothing(wc, kind, script, user):
     (cache,) = json.loads(wc("cache", "ls", "--json").stdout)["caches"]
     assert cache["kinds"][kind] > 0
     assert wc("verify", *words).stdout.startswith("warm: ")
+
+
+@pytest.mark.timeout(900)  # Baking passes the whole image through the engine.
+def test_a_server_is_warmed_verified_and_baked(wc, new_tag):
+    servers.check_jax_server(wc, [*GPU_FLAGS, *FRAMEWORKS[:-1]], FRAMEWORKS[-1], new_tag())

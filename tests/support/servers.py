@@ -1,6 +1,8 @@
 """A server that compiles at its first request, in an image with no client."""
 
-from tests.support import images
+import shlex
+
+from tests.support import images, workloads
 
 PORT = 8080
 SERVER = f"""
@@ -32,3 +34,29 @@ server.serve_forever()
 def server_image(tag, folder):
     base = images.python_image("python")
     return images.derived(base, tag, folder, {"server.py": SERVER}, 'CMD ["python3", "/server.py"]')
+
+
+def jax_server(layers):
+    """Our options and the command for a real server, which compiles at its first request."""
+    step = workloads.JAX_TRAINING_STEP.format(layers=layers)
+    options = [f"--ready=tcp:{PORT}", f"--request=http://localhost:{PORT}/"]
+    return options, ["python3", "-c", workloads.SERVED.format(port=PORT, step=step)]
+
+
+def check_jax_server(wc, flags, image, baked):
+    """It misses, is warm after `warm`, and its baked image's step misses nothing under Docker."""
+    options, command = jax_server(2)
+    line = [*options, *flags, image, *command]
+    assert "miss: the jax cache" in wc("verify", *line, status=1).stdout
+    wc("cache", "rm", image)
+    wc("warm", *line)
+    wc("verify", *line)
+    wc("bake", "--tag", baked, "--warm-up", shlex.join(command), *options, *flags, image)
+    step = "import sys; sys.stderr = sys.stdout" + workloads.JAX_TRAINING_STEP.format(layers=2)
+    logged = ["run", *flags, "--env=JAX_LOG_COMPILES=1"]
+    hits = [
+        "Persistent compilation cache hit for 'jit_loss'"
+        in images.docker(*logged, each, "python3", "-c", step)
+        for each in (image, baked)
+    ]
+    assert hits == [False, True]

@@ -40,6 +40,10 @@ def test_all_four_commands_finish(wc, image, new_tag, probe):
     assert all(0 < s < times[f"{name}_seconds"] for name, s in times["ready_seconds"].items())
 
 
+def test_a_real_server_with_a_real_compile_cache(wc, jax_image, new_tag):
+    servers.check_jax_server(wc, ["--rm", "--network=none"], jax_image, new_tag())
+
+
 def test_it_is_stopped_gently_after_commands_and_requests_from_the_config(wc, image, store_path):
     requests = ["sh -c 'touch $TRITON_CACHE_DIR/command'", f"{URL}/compile @body"]
     Path("c.yaml").write_text(json.dumps({"ready": f"tcp:{PORT}", "requests": requests}))

@@ -1,11 +1,15 @@
-"""Check cuBLAS 9.2's two single-precision products against NumPy, with no framework in between."""
+"""Check cuBLAS's two single-precision products against NumPy, with no framework in between.
+
+Name the libraries as arguments, such as `libcudart.so.9.2 libcublas.so.9.2`.
+"""
 
 import ctypes
+import sys
 from ctypes import byref, c_float, c_size_t, c_void_p
 
 import numpy
 
-runtime, cublas = ctypes.CDLL("libcudart.so.9.2"), ctypes.CDLL("libcublas.so.9.2")
+runtime, cublas = map(ctypes.CDLL, sys.argv[1:])
 ONE, ZERO, FLOAT = byref(c_float(1)), byref(c_float(0)), 0
 
 
