@@ -1,7 +1,10 @@
 """Our tar reader and writer, against the standard library's."""
 
+import hashlib
 import io
 import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -56,3 +59,18 @@ def test_a_bad_pax_record_is_refused(record):
     extension = tar.header(Member("pax", len(record), kind=b"x")) + record
     with pytest.raises(Refused, match="header cannot be read"):
         read(extension + tar.padding(len(record)) + tar.small_file("a", b""))
+
+
+@pytest.mark.parametrize("chunks", [1, 5, 50])
+def test_the_checksum_covers_what_was_read_when_hashing_falls_behind(chunks):
+    class Slow(ThreadPoolExecutor):
+        def submit(self, update, chunk):
+            return super().submit(lambda: (time.sleep(0.005), update(chunk)))
+
+    first = tar.small_file("first", bytes(n % 251 for n in range(chunks * 1024)))
+    data = first + tar.END
+    with Slow(1) as pool:
+        reader = tar.HashingReader((data[i : i + 1024] for i in range(0, len(data), 1024)), pool)
+        next(iter(reader))
+        b"".join(reader.content())
+        assert reader.sha256() == hashlib.sha256(first).hexdigest()

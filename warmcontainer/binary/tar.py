@@ -9,6 +9,7 @@ import os
 import re
 import struct
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, NamedTuple
@@ -25,6 +26,8 @@ _USTAR = b"ustar\x0000"
 _PAX, _GNU_NAME, _GNU_LINK = b"x", b"L", b"K"
 _MAX_EXTENSION_BYTES = 1 << 16
 _MAX_EXTENSIONS = 3
+# Without SHA instructions, hashing is as slow as unpacking, and in lockstep each stalls the other.
+_HASH_LAG_CHUNKS = 8
 _TIME = re.compile(rb"(-?\d{1,11})(?:\.(\d{1,9})\d*)?")
 
 
@@ -219,22 +222,24 @@ def _time_ns(text: bytes) -> int:
 
 
 class HashingReader(Reader):
-    """Also takes the SHA-256 of the stream, on another core."""
+    """Also takes the SHA-256 of the stream. `pool` has one thread, which keeps the order."""
 
     def __init__(self, chunks: Iterator[bytes], pool: ThreadPoolExecutor) -> None:
         super().__init__(chunks)
         self._pool = pool
         self._hash = hashlib.sha256()
-        self._hashing: Future[None] = pool.submit(self._hash.update, b"")
+        self._hashing: deque[Future[None]] = deque()
 
     def _advance(self) -> None:
-        self._hashing.result()
-        self._hashing = self._pool.submit(self._hash.update, self._chunk)
+        self._hashing.append(self._pool.submit(self._hash.update, self._chunk))
+        if len(self._hashing) > _HASH_LAG_CHUNKS:
+            self._hashing.popleft().result()
         super()._advance()
 
     def sha256(self) -> str:
         """Of every byte that has been read."""
-        self._hashing.result()
+        while self._hashing:
+            self._hashing.popleft().result()
         so_far = self._hash.copy()
         so_far.update(self._chunk[: self._position])
         return so_far.hexdigest()
