@@ -165,5 +165,6 @@ def test_a_tar_stream_gives_what_the_files_give(chunk_bytes, tmp_path):
     chunks = [data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes)]
     with open(tmp_path / "spool", "w+b") as spool:
         assert scan_tar(Reader(iter(chunks)), spool, lambda _: None) == surveyed(files)
+        assert (tmp_path / "spool").stat().st_size == 0
         with pytest.raises(Unreadable):
             scan_tar(Reader(iter([data[: 10 << 20]])), spool, lambda _: None)

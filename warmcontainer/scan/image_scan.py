@@ -72,6 +72,8 @@ def scan_tar(reader: tar.Reader, spool: IO[bytes], on_read: OnRead) -> Inventory
                 spool.flush()
                 held = Region(functools.partial(os.pread, spool.fileno()), 0, member.size_bytes)
                 survey.add_binary(path, held)
+                # The engine syncs the disk as an export ends, and would wait for these bytes.
+                spool.truncate(0)
         on_read(total_bytes := total_bytes + member.size_bytes)
     return survey.inventory()
 
