@@ -7,11 +7,13 @@ import pty
 import struct
 import subprocess
 import termios
+import time
 import tty
 
 import pytest
 
 from tests.support.images import docker
+from tests.support.proxy import engine_proxy
 from tests.support.stand_in import LIB, entries, helpers_of, library, wait_for, warm
 from warmcontainer.store.root import Store
 
@@ -120,6 +122,36 @@ def test_a_frameworks_own_code_comes_first_and_seldom_called_libraries_wait_to_b
     wait[2] = f"sleep 1; workload /lib/libcusparse.so.10 1; {wait[2]}"
     assert ": warm: " in wc("run", *gpu.flags, image, *wait, "sparse3").stderr
     assert {"sparse2", "sparse3"} <= set(gpu.modules(by="worker"))
+
+
+@several_cores
+def test_workers_start_during_the_scan_and_drop_a_library_that_proves_unneeded(
+    wc, gpu, with_modules, store_path, tmp_path_factory
+):
+    own = f"{SITE}/mxnet/libmxnet.so"
+    files = {
+        "/lib/libcublas.so.8": library("early gate open " + "x" * 900, "unneeded"),
+        "/lib/libcafe.so": library("stranger"),
+        "/opt/weights": bytes(64 << 20),
+        own: library("own1 mxnet", "own2 mxnet"),
+        f"{SITE}/mxnet-1.2.0.dist-info/METADATA": "",
+    }
+    image, was_started = with_modules(files=files), []
+
+    def trickle():
+        was_started.append("early" in gpu.modules("started"))
+        time.sleep(0 if was_started[-1] else 0.03)
+
+    with engine_proxy(tmp_path_factory.mktemp("e") / "s", while_exporting=trickle) as url:
+        line = ["-d", "--warm-jobs=1", *gpu.flags, image, "sh", "-c"]
+        ran = wc("run", *line, f"workload {own} 1; sleep 200", env={"DOCKER_HOST": url})
+        wait_for(lambda: list(store_path.glob("caches/*/driver-*/shortfall-*")))
+        (gpu.folder / "open").touch()
+        wait_for(lambda: list(store_path.glob("caches/*/driver-*/precompiled-*")))
+        docker("kill", ran.stdout.strip())
+        wait_for(lambda: not helpers_of(store_path))
+    assert was_started[-1]
+    assert gpu.modules(by="worker") == ["early", "own2"]
 
 
 @pytest.mark.parametrize("command", ["run", "warm", "verify", "bench", "bake"])

@@ -43,6 +43,9 @@ class World:
     def progress(self):
         return Progress(len(self.compiled), 40, len(self.compiled) / 40, len(self.unfinished))
 
+    def keep_only(self, _libraries):
+        pass
+
     def rest(self):
         pass
 

@@ -15,10 +15,11 @@ def engine_url():
 
 
 @contextlib.contextmanager
-def engine_proxy(socket_path=None, stop_at=None):
+def engine_proxy(socket_path=None, stop_at=None, while_exporting=None):
     """Yields a DOCKER_HOST: `socket_path`, or a loopback port.
 
     A request that holds the bytes `stop_at` finds the engine gone, as do all after it.
+    `while_exporting` is called before each piece of a container's export is passed on.
     """
     listener = socket.socket(socket.AF_UNIX if socket_path else socket.AF_INET)
     listener.bind(str(socket_path) if socket_path else ("127.0.0.1", 0))
@@ -27,11 +28,14 @@ def engine_proxy(socket_path=None, stop_at=None):
     real = endpoint.locate()
     stopped = threading.Event()
 
-    def pump(source, target):
+    def pump(source, target, exporting):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 if stop_at and stop_at in data:
                     stopped.set()
+                if while_exporting and (exporting.is_set() or b"/export?" in data):
+                    exporting.set()
+                    while_exporting()
                 if stopped.is_set():
                     source.shutdown(socket.SHUT_RDWR)
                     break
@@ -43,9 +47,10 @@ def engine_proxy(socket_path=None, stop_at=None):
         Engine(real).call("GET", "/version")
         with client, socket.socket(socket.AF_UNIX) as engine:
             engine.connect(real.socket_path)
-            replies = threading.Thread(target=pump, args=(engine, client), daemon=True)
+            exporting = threading.Event()
+            replies = threading.Thread(target=pump, args=(engine, client, exporting), daemon=True)
             replies.start()
-            pump(client, engine)
+            pump(client, engine, exporting)
             replies.join()
 
     def serve():

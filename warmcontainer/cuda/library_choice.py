@@ -26,6 +26,7 @@ _OPENED = {"tensorflow": _MATH, "jax": _MATH, "pytorch": r"cudnn\w*", "torch7": 
 
 # Each compiles at its own first call, which most networks never make.
 _SELDOM_CALLED = re.compile(r"lib(cublasLt|cufft|curand|cusolver|cusparse|npp|nvgraph)")
+_USUALLY_CALLED = re.compile(r"lib(cublas|cudnn)(-[0-9a-f]{8})?\.so")
 
 
 def is_a_frameworks_own(library: Library) -> bool:
@@ -34,6 +35,11 @@ def is_a_frameworks_own(library: Library) -> bool:
 
 def is_seldom_called(library: Library) -> bool:
     return bool(_SELDOM_CALLED.match(library.name))
+
+
+def is_a_staple(library: Library) -> bool:
+    """Whether next to every job of a framework loads it, or another copy of it."""
+    return is_a_frameworks_own(library) or bool(_USUALLY_CALLED.match(library.name))
 
 
 def likely_libraries(

@@ -1,9 +1,10 @@
 """The life of the process beside a container: wait for a sign, scan, then precompile."""
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from warmcontainer.config.settings import Layer, Settings
@@ -15,12 +16,14 @@ from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.gpu import detect
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.precompile import schedule, user_terminal
-from warmcontainer.precompile.follow_workload import GIVE_UP_AFTER_S, TICK_S, Follower, Sighting
+from warmcontainer.precompile.follow_workload import GIVE_UP_AFTER_S, TICK_S, Follower
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
-from warmcontainer.precompile.precompiler import CompileTarget, precompiler
+from warmcontainer.precompile.opening import Opening
+from warmcontainer.precompile.precompiler import CompileTarget, Precompiler, precompiler
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.scan.image_scan import scan_image
+from warmcontainer.scan.build_inventory import OnLibrary
+from warmcontainer.scan.image_scan import OnRead, scan_image
 from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
@@ -29,7 +32,6 @@ from warmcontainer.system import locks, tree
 _ENGINE_POLL_S = 0.25
 _GUESS_AFTER_S, _AWAIT_START_S = 2.5, 60
 _WORKER_NICENESS = 19
-_MANY_MODULES = 3
 
 
 def accompany(request: Mapping[str, Any], started: float) -> None:
@@ -57,7 +59,7 @@ def accompany(request: Mapping[str, Any], started: float) -> None:
             if request["detached"]:
                 user_terminal.is_released(GIVE_UP_AFTER_S)
             if companion.is_needed():
-                companion.scan(lambda: None)
+                companion.scan()
 
 
 class _Companion:
@@ -76,10 +78,9 @@ class _Companion:
         self._asked_at = time.monotonic()
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 
-    def scan(self, meanwhile: Callable[[], None]) -> Inventory:
-        found = scan_image(
-            self._setup.engine, self._setup.store, self._request["image_id"], lambda _: meanwhile()
-        )
+    def scan(self, on_read: OnRead = int, on_library: OnLibrary = id) -> Inventory:
+        store, engine, _ = self._setup
+        found = scan_image(engine, store, self._request["image_id"], on_read, on_library)
         if self._request["warns"]:
             for text in old_math.warnings(
                 found.old_math, self._machine.names_by_arch, found.frameworks
@@ -93,57 +94,37 @@ class _Companion:
         with (
             tree.folder(self._cache.data_path(part)) as fd,
             contextlib.closing(IndexLease(fd)) as lease,
+            contextlib.ExitStack() as stack,
         ):
-            start = _Start(NewEntries(fd, started), lease)
+
+            @functools.cache
+            def get_compiler() -> Precompiler:
+                stack.enter_context(locks.holding(self._cache.lock_path, shared=True))
+                return stack.enter_context(precompiler(target, _WORKER_NICENESS))
+
+            entries = NewEntries(fd, started)
+            opening = Opening(entries, lease, get_compiler, machine.archs, request["env"])
             # Scanning would slow a short workload that compiles little or nothing.
             has_guessed = target.ledger.state == ledger.GUESSED and self._cache.is_filled(part)
             patience_s = GIVE_UP_AFTER_S if has_guessed else _GUESS_AFTER_S
-            while not start.shows_much_to_come() and time.time() - started < patience_s:
+            while not opening.shows_much_to_come() and time.time() - started < patience_s:
                 if not self.is_needed():
                     return
                 time.sleep(TICK_S)
-                start.look()
-            if not self.is_needed() or (has_guessed and not start.seen):
+                opening.look()
+            if not self.is_needed() or (has_guessed and not opening.seen):
                 return
-            inventory = self.scan(start.look)
+            inventory = self.scan(lambda _: opening.look(), opening.note_library)
             if not schedule.needing_jit(inventory.libraries, machine.archs):
                 target.ledger.settle(ledger.NATIVE)
                 return
             if toolkit.compat_in_use(inventory, request["env"], machine.driver, request["toolkit"]):
                 target.ledger.settle(ledger.GUESSED)
                 return
-            quiet = self._setup.settings.quiet
-            with (
-                locks.holding(self._cache.lock_path, shared=True),
-                precompiler(target, _WORKER_NICENESS) as compiler,
-            ):
-                follower = Follower(compiler, lease, inventory, machine.archs, request)
-                for sighting in start.seen:
-                    follower.observe(sighting)
-                for progress in follower.follow(start.entries, self.is_needed, target.ledger):
-                    if not quiet:
-                        user_terminal.say(f"compiling on {compiler.budget.cores} cores: {progress}")
-
-
-class _Start:
-    """What the workload compiles before the image's libraries are known."""
-
-    def __init__(self, entries: NewEntries, lease: IndexLease) -> None:
-        self.entries, self._lease = entries, lease
-        self.seen: list[Sighting] = []
-        self._looked_at, self._is_held = 0.0, False
-
-    def look(self) -> None:
-        """An old framework is stopped at once: its next module could take minutes alone."""
-        if time.monotonic() - self._looked_at >= TICK_S:
-            self._looked_at = time.monotonic()
-            for source in self.entries.take(()):
-                self.seen.append(source)
-                if source and schedule.predates_lazy_loading(source.ptx):
-                    self._is_held = self._is_held or schedule.is_a_frameworks(source.ptx)
-            self._lease.set(self._is_held and len(os.sched_getaffinity(0)) > 1)
-
-    def shows_much_to_come(self) -> bool:
-        return len(self.seen) >= _MANY_MODULES or any(
-            source is None or schedule.predates_lazy_loading(source.ptx) for source in self.seen
-        )
+            compiler = get_compiler()
+            follower = Follower(compiler, lease, inventory, machine.archs, request)
+            for sighting in opening.seen:
+                follower.observe(sighting)
+            for progress in follower.follow(entries, self.is_needed, target.ledger):
+                if not self._setup.settings.quiet:
+                    user_terminal.say(f"compiling on {compiler.budget.cores} cores: {progress}")

@@ -48,6 +48,7 @@ class Follower:
             if schedule.loads_eagerly(library, archs, request["env"])
         }
         self._expected = [lib for lib in self._likely if self._is_expected(lib)]
+        compiler.keep_only(self._expected)
         self._modules_seen: Counter[str] = Counter()
         self._awaited: set[str] = set()
         self._pace = (clock(), 0.0, True)
@@ -174,7 +175,7 @@ class Follower:
         return awaited
 
     def _restart_pace(self, *, hopeful: bool = False) -> None:
-        """Workers get no jobs while we read a library, and must not be judged by that time."""
+        """Workers may have no jobs while we read a library, and must not be judged by that time."""
         self._pace = (self._clock(), self._compiler.pool.cpu_seconds(), hopeful or self._pace[2])
 
     def _workers_keep_pace(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from warmcontainer.text.units import format_duration
 NEEDED, EXPECTED, GUESSED = range(3)
 """Ranks: asked for or seen to be loaded, a framework's own, and merely likely."""
 _TRUST_ESTIMATES_FOR_S = 30
+_FEED_EVERY_S = 0.03
 
 
 class CompileTarget(NamedTuple):
@@ -94,6 +96,7 @@ class Precompiler:
         self._cores = resources.usable_cores()
         self._memory_bytes = self._room_bytes = 0
         self._spent_s = self._foreseen_s = float(_TRUST_ESTIMATES_FOR_S)
+        self._fed_at = 0.0
 
     @property
     def unfinished(self) -> list[Job]:
@@ -124,14 +127,17 @@ class Precompiler:
             folder = os.path.join(self._workspace, f"libraries-{len(self._copies)}")
             os.mkdir(folder)
             paths = [library.path for library in new]
-            self._copies |= image_scan.copy_out(engine, store, self._target.image_id, paths, folder)
+            self._copies |= image_scan.copy_out(
+                engine, store, self._target.image_id, paths, folder, lambda _: self._feed_workers()
+            )
             self._jobs |= {library.path: list(self._read_jobs(library)) for library in new}
         return {library.path: self._jobs[library.path] for library in libraries}
 
     def add(self, libraries: Collection[Library], rank: int = NEEDED) -> None:
         """Lower ranks go first, and within a rank the largest, which decides when all is done."""
+        found = self.jobs_in(libraries)
         before = len(self._pending)
-        for jobs in self.jobs_in(libraries).values():
+        for jobs in found.values():
             for job in jobs:
                 if job.id not in self._ranks:
                     self._pending.append(job)
@@ -148,6 +154,13 @@ class Precompiler:
     def skip(self, module_ids: Collection[str]) -> None:
         self.cached += [job for job in self._pending if job.id in module_ids]
         self._pending = [job for job in self._pending if job.id not in module_ids]
+
+    def keep_only(self, libraries: Collection[Library]) -> None:
+        """Take back the jobs of other libraries that have not started. `add` brings them again."""
+        paths = {library.path for library in libraries}
+        for job in [job for job in self._pending if job.library not in paths]:
+            self._pending.remove(job)
+            del self._ranks[job.id]
 
     def step(self, timeout_s: float) -> None:
         if self._pending and self._has_turn():
@@ -169,6 +182,12 @@ class Precompiler:
             finally:
                 os.close(self._lock_fd)
                 self._lock_fd = None
+
+    def _feed_workers(self) -> None:
+        """Reading a library takes seconds, in which they would run dry."""
+        if self._pending and time.monotonic() - self._fed_at > _FEED_EVERY_S:
+            self.step(0)
+            self._fed_at = time.monotonic()
 
     def _next_start(self) -> Start | None:
         """The jobs of the best rank are planned to end together, since they are waited for."""
@@ -195,6 +214,7 @@ class Precompiler:
         with open(self._copies[library.path], "rb") as file:
             for arch in self._target.machine.archs:
                 for module, entry, is_relocatable in schedule.jit_modules(library, arch):
+                    self._feed_workers()
                     try:
                         ptx = read_ptx(os.pread(file.fileno(), module.size, module.offset), entry)
                     except FormatError as error:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
@@ -12,6 +13,9 @@ from warmcontainer.cuda.inventory import CompatDriver, Inventory, Library, Unrea
 
 START_BYTES = 64
 """How much of a file `is_worth_reading` needs."""
+
+OnLibrary = Callable[[Library], object]
+"""Gets each binary as it is read, before the inventory is whole."""
 
 _MANY_MODULES = 100
 _DRIVER = re.compile(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)$")
@@ -24,7 +28,8 @@ def is_worth_reading(start: bytes) -> bool:
 class Survey:
     """Told about each file in turn, by absolute path with no links in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_library: OnLibrary = id) -> None:
+        self._on_library = on_library
         self._files: list[Library] = []
         self._links: dict[str, str] = {}
         self._clues: set[frameworks.Clue] = set()
@@ -67,6 +72,7 @@ class Survey:
             self._files.append(
                 Library(path, modules, relocatable, parts.soname, parts.needed, parts.search_path)
             )
+            self._on_library(self._files[-1])
 
     def inventory(self) -> Inventory:
         files = _with_cudnn_parts(sorted(self._files, key=lambda file: file.path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
@@ -15,7 +16,7 @@ from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.container import clean_path
-from warmcontainer.scan.build_inventory import START_BYTES, Survey, is_worth_reading
+from warmcontainer.scan.build_inventory import START_BYTES, OnLibrary, Survey, is_worth_reading
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks
 
@@ -24,7 +25,9 @@ OnRead = Callable[[int], object]
 """Gets the number of bytes read so far."""
 
 
-def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = int) -> Inventory:
+def scan_image(
+    engine: Engine, store: Store, image_id: str, on_read: OnRead = int, on_library: OnLibrary = id
+) -> Inventory:
     """Each build is scanned once, also by containers that start together."""
     build = image.build if (image := engine.image(image_id)) else image_id
     key = f"inventory-{build}"
@@ -42,16 +45,18 @@ def scan_image(engine: Engine, store: Store, image_id: str, on_read: OnRead = in
             ):
                 if engine.info(store).exports_outlive_containers:
                     files.let_go()
-                inventory = scan_tar(reader, spool, on_read)
+                inventory = scan_tar(reader, spool, on_read, on_library)
             store.remember(key, stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.
     store.remember(f"summary-{build}", [inventory.frameworks, inventory.old_math])
     return inventory
 
 
-def scan_tar(reader: tar.Reader, spool: IO[bytes], on_read: OnRead) -> Inventory:
+def scan_tar(
+    reader: tar.Reader, spool: IO[bytes], on_read: OnRead, on_library: OnLibrary = id
+) -> Inventory:
     """ELF keeps its table of sections last, so a binary is held until its end has arrived."""
-    survey, total_bytes = Survey(), 0
+    survey, total_bytes = Survey(on_library), 0
     for member in reader:
         path = clean_path(member.path)
         if member.kind == tar.SYMBOLIC_LINK:
@@ -74,12 +79,20 @@ def scan_tar(reader: tar.Reader, spool: IO[bytes], on_read: OnRead) -> Inventory
                 survey.add_binary(path, held)
                 # The engine syncs the disk as an export ends, and would wait for these bytes.
                 spool.truncate(0)
+        elif member.size_bytes > _IN_MEMORY_BYTES:  # A model's weights can take a minute to pass.
+            for passed_bytes in itertools.accumulate(map(len, reader.content())):
+                on_read(total_bytes + passed_bytes)
         on_read(total_bytes := total_bytes + member.size_bytes)
     return survey.inventory()
 
 
 def copy_out(
-    engine: Engine, store: Store, image_id: str, paths: Sequence[str], folder: str
+    engine: Engine,
+    store: Store,
+    image_id: str,
+    paths: Sequence[str],
+    folder: str,
+    on_read: OnRead = int,
 ) -> dict[str, str]:
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.
@@ -89,7 +102,9 @@ def copy_out(
             with files.archive(path) as reader, open(copy, "wb") as file:
                 if next(iter(reader), tar.Member("", kind=tar.FOLDER)).kind != tar.FILE:
                     raise tar.Unreadable("is not a file")
-                file.writelines(reader.content())
+                for piece in reader.content():
+                    file.write(piece)
+                    on_read(file.tell())
     return copies
 
 

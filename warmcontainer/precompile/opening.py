@@ -1,0 +1,68 @@
+"""The opening of a first start: what to do while the image's libraries are not yet all known."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from warmcontainer.cuda import library_choice
+from warmcontainer.cuda.inventory import Library
+from warmcontainer.precompile import schedule
+from warmcontainer.precompile.follow_workload import TICK_S, Sighting
+from warmcontainer.precompile.index_lease import IndexLease
+from warmcontainer.precompile.new_entries import NewEntries
+from warmcontainer.precompile.precompiler import GUESSED, Precompiler
+
+_MANY_MODULES = 3
+
+
+class Opening:
+    def __init__(
+        self,
+        entries: NewEntries,
+        lease: IndexLease,
+        get_compiler: Callable[[], Precompiler],
+        archs: Sequence[int],
+        env: Mapping[str, str],
+    ) -> None:
+        self.entries, self._lease, self._get_compiler = entries, lease, get_compiler
+        self._archs, self._env = archs, env
+        self.seen: list[Sighting] = []
+        self._staples: list[Library] = []
+        self._ours: Collection[str] = ()
+        self._looked_at, self._is_held = 0.0, False
+
+    def look(self) -> None:
+        """An old framework is stopped at once: its next module could take minutes alone."""
+        if time.monotonic() - self._looked_at < TICK_S:
+            return
+        for source in self.entries.take(self._ours):
+            self.seen.append(source)
+            if source and schedule.predates_lazy_loading(source.ptx):
+                self._is_held = self._is_held or schedule.is_a_frameworks(source.ptx)
+        is_waiting = self._is_held and len(os.sched_getaffinity(0)) > 1
+        self._lease.set(is_waiting)
+        if is_waiting:
+            self._use_idle_cores()
+        self._looked_at = time.monotonic()
+
+    def shows_much_to_come(self) -> bool:
+        return len(self.seen) >= _MANY_MODULES or any(
+            source is None or schedule.predates_lazy_loading(source.ptx) for source in self.seen
+        )
+
+    def note_library(self, library: Library) -> None:
+        """The scan has just passed it."""
+        if (
+            library_choice.is_a_staple(library)
+            and schedule.jit_entries(library, self._archs)
+            and schedule.loads_eagerly(library, self._archs, self._env)
+        ):
+            self._staples.append(library)
+
+    def _use_idle_cores(self) -> None:
+        """One library at a time, since only the whole scan tells which copy the workload loads."""
+        compiler = self._get_compiler()
+        self._ours = compiler.written
+        if self._staples and len(compiler.unfinished) < compiler.budget.cores:
+            compiler.add([self._staples.pop(0)], GUESSED)
+        compiler.step(0)
