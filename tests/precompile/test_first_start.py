@@ -106,6 +106,7 @@ def tensorflow(with_modules):
         own: library("own1 tensorflow", "own2 tensorflow"),
         f"{SITE}/tensorflow-2.1.0.dist-info/METADATA": "",
         "/lib/libcudnn.so.7": library("dnn " + "x" * 900),
+        "/lib/libcublasLt.so.10": library("light"),
         "/lib/libcusparse.so.10": library("sparse1 x", "sparse2 " + "x" * 2000, "sparse3 xxx"),
     }
     return with_modules(files=files)
@@ -116,9 +117,9 @@ def test_a_frameworks_own_code_comes_first_and_seldom_called_libraries_wait_to_b
 ):
     image = tensorflow(with_modules)
     wait = ["sh", "-c", "until grep -qs $0 /stand-in/compiled; do sleep 0.1; done; sleep 1"]
-    wc("run", "--warm-jobs=1", *gpu.flags, image, *wait, "dnn")
+    wc("run", "--warm-jobs=1", *gpu.flags, image, *wait, "light")
     wait_for(lambda: not helpers_of(store_path))
-    assert gpu.modules() == ["own1", "own2", "dnn"]
+    assert gpu.modules() == ["own1", "own2", "dnn", "light"]
     wait[2] = f"sleep 1; workload /lib/libcusparse.so.10 1; {wait[2]}"
     assert ": warm: " in wc("run", *gpu.flags, image, *wait, "sparse3").stderr
     assert {"sparse2", "sparse3"} <= set(gpu.modules(by="worker"))

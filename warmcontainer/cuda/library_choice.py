@@ -24,8 +24,8 @@ _OWN_FILES = {
 _MATH = r"cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse"
 _OPENED = {"tensorflow": _MATH, "jax": _MATH, "pytorch": r"cudnn\w*", "torch7": r"cudnn"}
 
-# Each compiles at its own first call, which most networks never make.
-_SELDOM_CALLED = re.compile(r"lib(cublasLt|cufft|curand|cusolver|cusparse|npp|nvgraph)")
+# Each compiles at its own first call, which most networks never make. cuBLAS calls cuBLASLt.
+_SELDOM_CALLED = re.compile(r"lib(cufft|curand|cusolver|cusparse|npp|nvgraph)")
 _USUALLY_CALLED = re.compile(r"lib(cublas|cudnn)(-[0-9a-f]{8})?\.so")
 
 
