@@ -168,3 +168,11 @@ def test_a_tar_stream_gives_what_the_files_give(chunk_bytes, tmp_path):
         assert (tmp_path / "spool").stat().st_size == 0
         with pytest.raises(Unreadable):
             scan_tar(Reader(iter([data[: 10 << 20]])), spool, lambda _: None)
+
+
+def test_a_scan_reports_while_it_passes_a_large_file_that_is_no_binary():
+    member, reports = tarfile.TarInfo("weights"), []
+    member.size = 20 << 20
+    chunks = [member.tobuf(), *[bytes(1 << 20)] * 21]
+    scan_tar(Reader(iter(chunks)), io.BytesIO(), reports.append)
+    assert [round(count / (1 << 20)) for count in reports] == [*range(1, 21), 20]
