@@ -24,7 +24,7 @@ class Opening:
         archs: Sequence[int],
         env: Mapping[str, str],
     ) -> None:
-        self.entries, self._lease, self._get_compiler = entries, lease, get_compiler
+        self._entries, self._lease, self._get_compiler = entries, lease, get_compiler
         self._archs, self._env = archs, env
         self.seen: list[Sighting] = []
         self._staples: list[Library] = []
@@ -35,7 +35,7 @@ class Opening:
         """An old framework is stopped at once: its next module could take minutes alone."""
         if time.monotonic() - self._looked_at < TICK_S:
             return
-        for source in self.entries.take(self._ours):
+        for source in self._entries.take(self._ours):
             self.seen.append(source)
             if source and schedule.predates_lazy_loading(source.ptx):
                 self._is_held = self._is_held or schedule.is_a_frameworks(source.ptx)
