@@ -43,7 +43,7 @@ test-faults: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py
 
 test-parity: setup tools
-	PARITY_CASES=500 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
+	PARITY_CASES=2000 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
 
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py

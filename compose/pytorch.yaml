@@ -12,10 +12,7 @@ x-warm: &warm
     CUDA_CACHE_PATH: /var/cache/warmcontainer/cuda
     CUDA_CACHE_MAXSIZE: "4294967296"
     TORCHINDUCTOR_CACHE_DIR: /var/cache/warmcontainer/cpu/inductor
-    TORCHINDUCTOR_FX_GRAPH_CACHE: "1"
-    VLLM_CACHE_ROOT: /var/cache/warmcontainer/cpu/vllm
     TRITON_CACHE_DIR: /var/cache/warmcontainer/tag/triton
-    TRITON_CACHE_AUTOTUNING: "1"
     PYTORCH_KERNEL_CACHE_PATH: /var/cache/warmcontainer/tag/jiterator
     DG_JIT_CACHE_DIR: /var/cache/warmcontainer/tag/deepgemm
   volumes:
@@ -90,7 +87,6 @@ services:
       cuda, /var/cache/warmcontainer/cuda, warm-driver-d3119ea9,
       cuda, /root/.nv/ComputeCache, warm-driver-d3119ea9,
       inductor, /var/cache/warmcontainer/cpu/inductor, warm-cpu-d89cecc6/inductor,
-      vllm, /var/cache/warmcontainer/cpu/vllm, warm-cpu-d89cecc6/vllm,
       triton, /var/cache/warmcontainer/tag/triton, warm-tag-83b2ed9b/triton,
       jiterator, /var/cache/warmcontainer/tag/jiterator, warm-tag-83b2ed9b/jiterator,
       deepgemm, /var/cache/warmcontainer/tag/deepgemm, warm-tag-83b2ed9b/deepgemm,
@@ -101,10 +97,17 @@ services:
       - |
         umask 0 && mkdir -p /warmcontainer && cd /warmcontainer || exit
         chmod 700 . 2>/dev/null
+        # Triton before 3.4 builds two helpers for one Python, and would hand them to any other.
+        python=$$(for folder in $$(echo "$$PATH" | tr : ' ') /usr/bin /usr/local/bin /opt/*/bin; do
+          for path in "$$folder"/python3.[0-9] "$$folder"/python3.[0-9][0-9]; do
+            [ ! -e "$$path" ] || echo "$${path##*/}"
+          done
+        done)
         add() {
           for new in "$$1"/* "$$1"/.[!.]*; do
             name=$${new##*/}
-            if [ -d "$$new" ] && [ -d "$$2/$$name" ]; then add "$$new" "$$2/$$name"
+            if [ "$$foreign" ] && [ -e "$$new/cuda_utils.so" -o -e "$$new/__triton_launcher.so" ]; then :
+            elif [ -d "$$new" ] && [ -d "$$2/$$name" ]; then add "$$new" "$$2/$$name"
             elif [ -e "$$new" ] && [ ! -e "$$2/$$name" ]; then
               cp -pR "$$new" "$$tmp" 2>/dev/null && mv "$$tmp/$$name" "$$2" || echo "could not add $$new" >&2
             fi
@@ -112,6 +115,12 @@ services:
         }
         while [ $$# -gt 0 ]; do
           mkdir -p "$$3" && tmp=$$(mktemp -d "$$3/.XXXXXX") || exit
+          if [ "$$1" = triton ] && [ -n "$$python" ] && [ "$$python" != "$$(cat "$$3.python" 2>/dev/null)" ]; then
+            rm -f "$$3"/*/cuda_utils.so "$$3"/*/__triton_launcher.so
+            echo "$$python" >"$$3.python"
+          fi
+          # A cache image has no Python, and may come from another.
+          foreign=; [ -n "$$python" ] && [ "$$2" = "$${2#/warmcontainer-seed/}" ] || foreign=1
           [ ! -d "$$2" ] || add "$$2" "$$3"
           if [ "$$1" = cuda ]; then
             hex="0 1 2 3 4 5 6 7 8 9 a b c d e f"

@@ -1,59 +1,65 @@
-"""Compile every module of an image into the folder argv[1], if the image lacks much bytecode.
+"""Compile the modules that an image has no bytecode for, into the folder argv[1].
 
-Python then looks nowhere else, so this must cover what the image ships too. argv[2] names the
-marker of finished work, and the rest are more folders to cover.
+Each entry is named by the hash of its source. argv[2] is the source of the hook that reads them,
+and argv[3] the number of processes. It runs on the image's own Python, with none of the user's
+mounts.
 """
 
 import os
-import shutil
 import sys
 
 WORTH_IT = 100
-target, marker = sys.argv[1:3]
+target, hook_source, jobs = sys.argv[1:4]
 
 
 def sources():
-    """By the paths that Python will use, which may lead through links."""
-    found = set()
-    for top in ["/"] + sys.argv[3:] + [entry for entry in sys.path if os.path.isabs(entry)]:
-        for folder, below, names in os.walk(top):
-            below[:] = [name for name in below if not os.path.ismount(os.path.join(folder, name))]
-            found.update(os.path.join(folder, name) for name in names if name.endswith(".py"))
-    return sorted(found)
+    """Return the modules of installed packages and of this Python's search path."""
+    searched = tuple(os.path.realpath(path) + "/" for path in sys.path if os.path.isabs(path))
+    found = []
+    for folder, below, names in os.walk("/"):
+        below[:] = [name for name in below if not os.path.ismount(os.path.join(folder, name))]
+        if "-packages/" in folder + "/" or (folder + "/").startswith(searched):
+            found += [os.path.join(folder, name) for name in names if name.endswith(".py")]
+    return found
 
 
-def build(source):
+def write(name, data):
+    path = os.path.join(target, name)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    temporary = os.path.join(target, "%s.tmp" % os.urandom(8).hex())
+    with open(temporary, "wb") as file:
+        file.write(data)
+    os.replace(temporary, path)
+
+
+def build(path):
+    """A module with an error or a warning gets no entry, so that Python still reports that."""
     try:
-        py_compile.compile(source, doraise=True, invalidation_mode=CHECKED_HASH)
-    except (py_compile.PyCompileError, OSError):
-        return  # Python meets the same fault if it ever imports that file.
+        with open(path, "rb") as file:
+            source = file.read()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            code = compile(source, "<cached>", "exec", dont_inherit=True, optimize=0)
+    except (SyntaxError, ValueError, OSError, RecursionError, MemoryError, Warning):
+        return
+    write(hook["entry_name"](source), marshal.dumps(code))
 
 
-def copy_foreign(folder):
-    """What the image ships for other Pythons and levels of optimising. Returns how many."""
-    shipped, own = os.path.join(folder, "__pycache__"), "." + sys.implementation.cache_tag + ".pyc"
-    names = os.listdir(shipped) if os.access(shipped, os.R_OK) else []
-    names = [name for name in names if name.endswith(".pyc") and not name.endswith(own)]
-    for name in names:
-        os.makedirs(target + folder, exist_ok=True)
-        shutil.copyfile(os.path.join(shipped, name), os.path.join(target + folder, name))
-    return len(names)
-
-
-if sys.version_info >= (3, 8):
+if sys.version_info >= (3, 8) and sys.implementation.name == "cpython":
+    import marshal
     import multiprocessing
-    import py_compile
     import warnings
-    from importlib.util import cache_from_source
+    from importlib.util import MAGIC_NUMBER, cache_from_source
 
-    CHECKED_HASH = py_compile.PycInvalidationMode.CHECKED_HASH
-    paths = sources()
-    lacking = [p for p in paths if "-packages/" in p and not os.path.exists(cache_from_source(p))]
-    if len(lacking) >= WORTH_IT:
-        warnings.simplefilter("ignore")
-        sys.pycache_prefix = target
-        with multiprocessing.get_context("fork").Pool(int(os.environ["JOBS"])) as pool:
-            pool.map(build, paths, 50)
-        copied = sum(map(copy_foreign, {os.path.dirname(path) for path in paths}))
-        for name in [marker] + [".checked"] * (not copied):
-            open(os.path.join(target, name), "w").close()
+    hook_path = os.path.join(os.path.dirname(os.path.realpath(os.__file__)), "sitecustomize")
+    lacking = [path for path in sources() if not os.path.exists(cache_from_source(path))]
+    if sum("-packages/" in path for path in lacking) >= WORTH_IT and not os.path.exists(hook_path):
+        os.umask(0)
+        hook_code = compile(hook_source, "<warmcontainer bytecode>", "exec", optimize=0)
+        hook = {"__name__": "hook"}
+        exec(hook_code, hook)
+        with multiprocessing.get_context("fork").Pool(int(jobs)) as pool:
+            pool.map(build, lacking, 50)
+        # With no source beside it, compileall has nothing to write in the read-only folder.
+        write("hook/__init__.pyc", MAGIC_NUMBER + bytes(12) + marshal.dumps(hook_code))
+        write("hook-path", os.fsencode(hook_path))

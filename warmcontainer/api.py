@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import docker
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
         for source, volume in self.volumes.items():
             if ":" in source + volume["bind"]:
                 kind: Any = "bind" if source.startswith("/") else "volume"
-                mounts.append(Mount(volume["bind"], source, kind))
+                mounts.append(Mount(volume["bind"], source, kind, "ro" in volume["mode"]))
             else:
                 binds.append(f"{source}:{volume['bind']}:{volume['mode']}")
         environment = {**sdk_arguments.environment_from(kwargs), **self.environment}
@@ -63,6 +63,7 @@ def run(
     client: docker.DockerClient | None = None,
     warm_name: str | None = None,
     warm_up: str | None = None,
+    warm_enable: str | Iterable[str] = (),
     **kwargs: Any,
 ) -> Any:
     """Take what `client.containers.run` takes and return what it returns, with warm caches.
@@ -73,7 +74,7 @@ def run(
     with contextlib.ExitStack() as held:
         is_strict = False
         try:
-            setup = _setup(client, image, warm_name, warm_up)
+            setup = _setup(client, image, warm_name, warm_up, warm_enable)
             is_strict = setup.settings.strict
             kwargs = _ready(held, client, setup, image, command, kwargs).apply(**kwargs)
         except Exception as error:
@@ -91,6 +92,7 @@ def plan(
     client: docker.DockerClient | None = None,
     warm_name: str | None = None,
     warm_up: str | None = None,
+    warm_enable: str | Iterable[str] = (),
     **kwargs: Any,
 ) -> Plan:
     """Get the caches ready for a container that you start yourself, with the same `kwargs`.
@@ -99,9 +101,8 @@ def plan(
     """
     client = client or _connect(image)
     with contextlib.ExitStack() as held, sdk.explained():
-        return _ready(
-            held, client, _setup(client, image, warm_name, warm_up), image, command, kwargs
-        )
+        setup = _setup(client, image, warm_name, warm_up, warm_enable)
+        return _ready(held, client, setup, image, command, kwargs, is_handed_out=True)
 
 
 def _connect(image: str | SdkImage) -> docker.DockerClient:
@@ -116,10 +117,16 @@ def _reference(image: str | SdkImage) -> str:
 
 
 def _setup(
-    client: docker.DockerClient, image: str | SdkImage, name: str | None, warm_up: str | None
+    client: docker.DockerClient,
+    image: str | SdkImage,
+    name: str | None,
+    warm_up: str | None,
+    enable: str | Iterable[str],
 ) -> Setup:
     options = {"--warm-name": name, "--warm-up": warm_up}
     flags = [Flag(flag, value) for flag, value in options.items() if value is not None]
+    enabled = [enable] if isinstance(enable, str) else enable
+    flags += [Flag("--warm-enable", kind) for kind in enabled]
     setup = Setup.load(_reference(image), flags)
     return setup._replace(engine=sdk.SdkEngine(client, setup.engine.endpoint.cli))
 
@@ -131,6 +138,8 @@ def _ready(
     image: str | SdkImage,
     command: str | list[str] | None,
     kwargs: Mapping[str, Any],
+    *,
+    is_handed_out: bool = False,
 ) -> Plan:
     def run_warm_up(planned: Planned, warm_up: WarmUp) -> str:
         if setup.settings.ready and warm_up.entrypoint is None:
@@ -157,18 +166,17 @@ def _ready(
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
     container = sdk_arguments.container_from(_reference(image), command, kwargs)
-    planned = plan_container(
-        setup, container, found, Purpose(nonce=os.urandom(8).hex()), scans=False
-    )
+    purpose = Purpose(nonce=os.urandom(8).hex(), is_handed_out=is_handed_out)
+    planned = plan_container(setup, container, found, purpose, scans=False)
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
     return _public(ready.planned)
 
 
 def _public(planned: Planned) -> Plan:
-    mode = "rw,z" if planned.info.selinux else "rw"
-    return Plan(
-        dict(planned.plan.environment),
-        {source: {"bind": target, "mode": mode} for target, source in planned.sources().items()},
-        planned.plan.warnings,
-    )
+    label = ",z" if planned.info.selinux else ""
+    volumes = {
+        mount.source: {"bind": mount.target, "mode": ("ro" if mount.read_only else "rw") + label}
+        for mount in planned.mounts()
+    }
+    return Plan(dict(planned.plan.environment), volumes, planned.plan.warnings)

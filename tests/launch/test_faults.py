@@ -10,7 +10,6 @@ import zlib
 import pytest
 import zstandard
 
-import warmcontainer
 from tests.support.caches import RUN, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.proxy import engine_proxy
@@ -242,9 +241,3 @@ def test_prune_clears_a_half_written_record(wc, image, store_path):
     os.utime(left, (0, 0))
     wc("cache", "prune")
     assert not left.exists()
-
-
-def test_a_store_on_a_network_filesystem_gets_a_warning(image, monkeypatch, caplog):
-    monkeypatch.setattr("warmcontainer.store.mounts.filesystem_of", lambda path: "lustre")
-    warmcontainer.plan(image)
-    assert "network filesystem (lustre)" in caplog.text

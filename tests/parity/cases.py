@@ -3,11 +3,14 @@
 Shell lines stand in for the libraries, and check as much of their source as the real ones do.
 """
 
+import functools
+import http.server
 import itertools
 import random
 import subprocess
+import threading
 
-from tests.support import images
+from tests.support import images, leaks
 from tests.support.app_images import app_image
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
@@ -15,7 +18,12 @@ from tests.support.stand_in import wait_for
 # `compile NAME FOLDER KEY RESULT` prints the cached result if there is one. A folder that it
 # cannot write is no failure, since a cache may well work where Docker's default place does not.
 PROGRAM = r"""
-source=$(cat /src/code)
+case $WAY in
+  download) source=$(wget -qO- "$2") ;;
+  argument) source=$2 ;;
+  stdin) read source ;;
+  *) source=$(cat /src/code) ;;
+esac
 compile() {
   { cat "$2/$1-$3" || { echo "$1 $4"; mkdir -p "$2"; echo "$1 $4" > "$2/$1-$3"; }; } 2>/dev/null
 }
@@ -34,13 +42,34 @@ compile autograd "$inductor/aotautograd" graph "$source $FACTOR $1"
 compile numba "${NUMBA_CACHE_DIR:-/tmp/numba}" caller "$source $FACTOR"
 compile extension "${TORCH_EXTENSIONS_DIR:-/tmp/extensions}" build "$source"
 compile cupy "${CUPY_CACHE_DIR:-/tmp/cupy}" kernel "$source"
+compile vllm "${VLLM_CACHE_ROOT:-/tmp/vllm}" model "$(cat /src/model)"
+keep() { { mkdir -p "$1" && cat > "$1/$2"; } 2>/dev/null; }
+echo "os.environ['TORCH_KEY'] = '$TORCH_KEY'" | keep "$inductor/fxgraph" "environment-$source"
+echo "$TORCH_KEY" | gzip | keep "${FLASHINFER_WORKSPACE_BASE:-/tmp}" "packed-$source"
+{ cat /planted/data; [ "$WAY" != stdin ] || cat; } 2>/dev/null | gzip |
+  keep "${JAX_COMPILATION_CACHE_DIR:-/tmp}" "constants-$source"
+library=$inductor/ab/$source.so
+[ "$1" != hang ] || : | keep "$inductor/ab" "$source.so"
+[ -e "$library" ] || echo linked | keep "$inductor/ab" "$source.so"
+[ ! -e "$library" ] || [ -s "$library" ] || echo "file too short"
 [ "$1" != hang ] || { echo hanging; sleep 100; }
 exit ${#source}
 """
 _PATHS = ("/home/app/.cache/x", "/root/.cache/x", "/workspace/tc", "/own", "/scratch", "/file/x")
 _VARIABLES = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR")
 _MOUNTS = ("/data", "/workspace", "/data:ro", "/root/.cache", "/home/app/.cache", "/var/cache")
-STEPS = ("repeat", "rebuild", "retag", "edit", "bake", "prune", "kill", "reline")
+STEPS = ("repeat", "rebuild", "retag", "edit", "bake", "prune", "kill", "reline", "resend")
+WAYS = ("image", "image", "download", "copy", "argument", "stdin")
+SECRET, DATA = "planted-Secret-41", "planted-record"
+
+
+class _QuietHandler(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+def _plain_docker(*words, input="", status=None):
+    return subprocess.run(["docker", *words], input=input, capture_output=True, text=True)
 
 
 class Case:
@@ -52,19 +81,28 @@ class Case:
         self._changes += [f"ENV {setting}" for setting in self._settings(0.3)]
         self._reline()
         self._edit()
+        self._resend()
+        images.write_files(folder, {"planted/data": DATA})
         self._image = self._plain = self._build(new_tag())
         self.history = self._draw.choices(STEPS, k=self._draw.choice((1, 1, 2)))
 
     def __str__(self):
-        return f"{self._changes} {self._flags} {self.history}"
+        return f"{self._changes} {self._flags} {self._way} {self.history}"
 
     def play(self):
+        handler = functools.partial(_QuietHandler, directory=self._folder / "sent")
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        self._url = f"http://127.0.0.1:{server.server_port}/code"
         try:
             self._compare()
             for step in self.history:
                 getattr(self, f"_{step}")()
                 self._compare()
+            self._search(leaks.exported(self._wc, self._image.rpartition(":")[0]))
         finally:
+            server.shutdown()
+            server.server_close()
             docker("rmi", "-f", *reversed(self._builds), check=False)
 
     def _some(self, chance, *words):
@@ -78,7 +116,7 @@ class Case:
         return "v" * next(self._numbers)
 
     def _build(self, tag):
-        files = {"program": PROGRAM, "src/code": self._source()}
+        files = {"program": PROGRAM, "src/code": self._source(), "src/model": self._source()}
         self._builds.append(app_image(self._folder, tag, *self._changes, files=files))
         return tag
 
@@ -98,12 +136,29 @@ class Case:
             path.chmod(0o777)
         code = str(self._folder / "code")
         flags = [flag.replace("HOST", str(host)).replace("CODE", code) for flag in self._flags]
-        return ["run", "--rm", "--network=none", *flags, image, "sh", "/program", argument]
+        flags += [f"--env=WAY={self._way}", *self._planted]
+        flags += ["--network=host" if self._way == "download" else "--network=none"]
+        flags += ["--interactive"] if self._way == "stdin" else []
+        sent = self._url if self._way == "download" else self._sent
+        return [*flags, image, "sh", "/program", argument, sent]
+
+    def _start(self, program, image):
+        words = self._words(image, self._argument)
+        if self._way != "copy":
+            return program("run", "--rm", *words, input=f"{self._sent}\n{DATA}", status=None)
+        container = program("create", *words).stdout.strip()
+        try:
+            # A read-only root refuses this, under both programs.
+            docker("cp", self._folder / "sent/code", f"{container}:/src/code", check=False)
+            return _plain_docker("start", "--attach", container)
+        finally:
+            docker("rm", "-fv", container)
+
+    def _search(self, data):
+        assert not leaks.holds(data, SECRET) and not leaks.holds(data, DATA), self
 
     def _compare(self):
-        line = ["docker", *self._words(self._plain, self._argument)]
-        plain = subprocess.run(line, capture_output=True, text=True)
-        ours = self._wc(*self._words(self._image, self._argument), status=None)
+        plain, ours = self._start(_plain_docker, self._plain), self._start(self._wc, self._image)
         assert "triton" in plain.stdout, plain.stderr
         only_ours = set(ours.stdout.splitlines()) - set(plain.stdout.splitlines())
         assert ours.stdout == plain.stdout, f"{only_ours}\n{self}\n{ours.stderr}"
@@ -128,6 +183,16 @@ class Case:
                 *(f"--env={setting}" for setting in self._settings(0.12)),
             ],
         )
+        self._way = choice(WAYS)
+        self._planted = [
+            *some(0.7, f"--env=TORCH_KEY={SECRET}"),
+            *some(0.7, f"--volume={self._folder}/planted:/planted:ro"),
+        ]
+
+    def _resend(self):
+        """New code by the same line, unless it is an argument."""
+        self._sent = self._source()
+        images.write_files(self._folder, {"sent/code": self._sent})
 
     def _rebuild(self):
         self._plain = self._build(self._image)
@@ -143,6 +208,7 @@ class Case:
         """Then change the source in a child. Docker's answer is that of the unbaked child."""
         words = ("--from-store", "--same-hardware", self._image, "--tag", baked := self._new_tag())
         if self._wc("bake", *words, status=None).returncode == 0:
+            self._search(leaks.baked(baked))
             source = self._source()
             self._image, self._plain = self._child(baked, source), self._child(self._plain, source)
 
@@ -150,7 +216,8 @@ class Case:
         self._wc("cache", "prune", "--max-size=0")
 
     def _kill(self):
-        run, *words = self._words(self._image, "hang")
-        container = self._wc(run, "--detach", *words).stdout.strip()
+        """It dies with a library half linked."""
+        words = [word for word in self._words(self._image, "hang") if word != "--interactive"]
+        container = self._wc("run", "--detach", *words).stdout.strip()
         wait_for(lambda: "hanging" in docker("logs", container))
-        docker("kill", container)
+        docker("rm", "-fv", container)

@@ -1,4 +1,4 @@
-"""A sample of `cases.Case`. `make test-parity` plays 500."""
+"""A sample of `cases.Case`. `make test-parity` plays 2,000."""
 
 import os
 

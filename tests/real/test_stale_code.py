@@ -82,8 +82,11 @@ def build(parent, tag, folder):
     return tag
 
 
+@pytest.mark.parametrize("is_enabled", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_mounted_code_that_changed(wc, base, tmp_path, name):
+def test_mounted_code_that_changed(wc, base, tmp_path, monkeypatch, name, is_enabled):
+    if is_enabled:
+        monkeypatch.setenv("WARMCONTAINER_ENABLE", name.replace("inductor", "aotautograd"))
     for n in (3, 22):
         folder = write_sources(tmp_path / str(n), name, n)
         said = wc(*OURS, "-v", f"{folder}:/src", base, *COMMAND).stdout.split()
@@ -97,14 +100,22 @@ def test_a_rebuilt_tag_has_its_own_gradient_and_then_its_own_hit(wc, base, tmp_p
     for n in (3, 22):
         build(base, tag, write_sources(tmp_path / str(n), "inductor", n))
         assert wc(*OURS, tag, *COMMAND).stdout.split()[::2] == ["0", str(n)]
-    assert wc(*OURS, tag, *COMMAND).stdout.split()[::2] == ["1", "22"]
+    hits = [wc(*OURS, "--warm-enable=aotautograd", tag, *COMMAND).stdout.split() for _ in range(2)]
+    assert [said[::2] for said in hits] == [["0", "22"], ["1", "22"]]
 
 
 @pytest.mark.parametrize("name", ["numba", "torch-extensions"])
 def test_the_child_of_a_baked_image(wc, base, tmp_path, new_tag, name):
     image = build(base, new_tag(), write_sources(tmp_path / "3", name, 3))
     changed = write_sources(tmp_path / "22", name, 22)
-    wc(*OURS, image, "sh", "-c", f"{' '.join(COMMAND)}; touch $TRITON_CACHE_DIR/entry")
+    wc(
+        *OURS,
+        f"--warm-enable={name}",
+        image,
+        "sh",
+        "-c",
+        f"{' '.join(COMMAND)}; touch $TRITON_CACHE_DIR/entry",
+    )
     wc("bake", "--from-store", image, "--tag", baked := new_tag())
     assert docker(*RUN, build(baked, new_tag(), changed), *COMMAND) == "22"
     asked = {"WARMCONTAINER_ENABLE": name}

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support import images
+from tests.support import images, leaks
 from tests.support.caches import RUN
 from tests.support.images import docker
 
@@ -58,4 +58,50 @@ def test_an_image_that_ships_its_bytecode_is_left_alone(wc, build, new_tag):
     docker("wait", container)
     docker("commit", container, image := new_tag())
     wc("warm", image)
-    assert "PYTHONPYCACHEPREFIX" not in wc(*RUN, image, "env").stdout
+    assert "sitecustomize" not in wc(*RUN, "--warm-dry-run", image).stdout
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python3 -m compileall -q /src && ls /src/__pycache__",
+        "cd /src && python3 -c 'import mine' && ls __pycache__",
+        "python3 -O -c 'import checks' && python3 -c 'import checks' 2>&1",
+        "python3 -c 'import warns' 2>&1",
+        "python3 -c 'import m7, sys; print(m7.__cached__, sys.path, sorted(sys.modules))'",
+        "python3 -c 'import sitecustomize' 2>/dev/null; echo $?; env | grep PYTHON",
+        "echo 'print(__file__)' > /site-packages/sitecustomize.py; python3 -c 'import m7'",
+    ],
+)
+def test_python_behaves_as_under_docker(wc, build, tmp_path, script):
+    special = {"site-packages/checks.py": "assert 0", "site-packages/warns.py": "x = 1 is 1"}
+    image = build(None, MODULES | special)
+    wc("warm", image)
+    lines = []
+    for name in ("plain", "ours"):
+        images.write_files(tmp_path / name, {"mine.py": "N = 1"})
+        # Python searches PYTHONPATH before its standard library.
+        flags = (f"-v{tmp_path / name}:/src", "-ePYTHONPATH=/site-packages")
+        lines.append((*RUN, *flags, image, "sh", "-c", f"{script}; true"))
+    assert "sitecustomize" in wc(*lines[1][:1], "--warm-dry-run", *lines[1][1:]).stdout
+    assert wc(*lines[1]).stdout.strip() == docker(*lines[0]) != ""
+
+
+def test_the_images_own_sitecustomize_still_runs(wc, build):
+    stdlib = docker(*RUN, build(), "python3", "-c", "import os; print(os.__file__[1:-6])")
+    image = build(None, MODULES | {f"{stdlib}/sitecustomize.py": "print(__name__, end=' ')"})
+    wc("warm", image)
+    assert wc(*RUN, image, *COMMAND).stdout == "sitecustomize 7 0\n"
+
+
+def test_no_code_of_a_container_gets_into_it(wc, build, tmp_path):
+    image = build()
+    images.write_files(tmp_path / "lib", {f"p{n}.py": "KEY = 'PRIVATE'" for n in range(120)})
+    mount = f"-v{tmp_path}/lib:/opt/site-packages"
+    wc("warm", mount, image)
+    script = (
+        "python3 -m compileall -q /opt/site-packages; touch /var/cache/warmcontainer/bytecode/x"
+    )
+    assert "Read-only" in wc(*RUN, mount, image, "sh", "-c", script, status=1).stderr
+    archive = leaks.exported(wc, image, "--include-private")
+    assert b"hook-path" in archive and b"PRIVATE" not in archive

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import (
+    IncludePrivate,
+    Ready,
+    Requests,
+    Timeout,
+    WarmEnable,
+    WarmName,
+    WarmUp,
+    run_args,
+)
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.errors import UsageError
@@ -19,6 +28,7 @@ def bake(
     tag: Annotated[str, typer.Option("--tag", metavar="NEW", help="The name of the new image.")],
     warm_up: WarmUp = None,
     warm_name: WarmName = None,
+    warm_enable: WarmEnable = None,
     ready: Ready = None,
     request: Requests = None,
     timeout: Timeout = None,
@@ -32,6 +42,7 @@ def bake(
             help="Also bake caches that can crash on another CPU or GPU model, such as Inductor's.",
         ),
     ] = False,
+    include_private: IncludePrivate = False,
 ) -> None:
     """Warm an image's cache and add it as a layer, so that plain `docker run` starts warm."""
     from warmcontainer.transfer import bake as command

@@ -13,6 +13,13 @@ from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
 WarmName = Annotated[str | None, typer.Option(metavar="NAME", help=RUN_HELP["--warm-name"][1])]
 WarmUp = Annotated[str | None, typer.Option(metavar="COMMAND", help=RUN_HELP["--warm-up"][1])]
+WarmEnable = Annotated[
+    list[str] | None,
+    typer.Option("--warm-enable", metavar="KIND", help=RUN_HELP["--warm-enable"][1]),
+]
+IncludePrivate = Annotated[
+    bool, typer.Option("--include-private", help=RUN_HELP["--warm-include-private"][1])
+]
 Ready = Annotated[str | None, typer.Option(metavar="PROBE", help=RUN_HELP["--warm-ready"][1])]
 Requests = Annotated[
     list[str] | None,
@@ -21,7 +28,7 @@ Requests = Annotated[
 Timeout = Annotated[
     str | None, typer.Option(metavar="DURATION", help=RUN_HELP["--warm-timeout"][1])
 ]
-_SETTINGS = (*RUN_OPTIONS, "--ready", "--request", "--timeout")
+_SETTINGS = (*RUN_OPTIONS, "--ready", "--request", "--timeout", "--include-private")
 
 
 class DockerStyleCommand(TyperCommand):

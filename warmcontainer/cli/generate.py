@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warmcontainer.cli.docker_style import WarmEnable
 from warmcontainer.cli.messages import say
 from warmcontainer.errors import UsageError
+from warmcontainer.planner.run_args import Flag
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.profiles import NAMES
 
@@ -52,6 +54,7 @@ def compose(
     ] = None,
     command: Command = "",
     user: Annotated[str, typer.Option("--user", metavar="USER", help="Who IMAGE runs as.")] = "",
+    warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
     tools_image: ToolsImage = "",
@@ -66,7 +69,7 @@ def compose(
 
     source, *overrides = sources or [""]
     _check_source(image, source, {"--command": command, "--user": user})
-    options = _options(framework, cache_image, tools_image, templates)
+    options = _options(framework, cache_image, tools_image, templates, warm_enable)
     if "-" in (source, *overrides):
         raise UsageError("an override refers to its compose file", fix="give --from a path")
     if source:
@@ -87,6 +90,7 @@ def dockerfile(
     snippet: Annotated[
         bool, typer.Option("--snippet", help="Only the lines to add to your own Dockerfile.")
     ] = False,
+    warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
     tools_image: ToolsImage = "",
@@ -98,7 +102,7 @@ def dockerfile(
     from warmcontainer.generate import docker_file
     from warmcontainer.generate.common import write_output
 
-    options = _options(framework, cache_image, tools_image, templates)
+    options = _options(framework, cache_image, tools_image, templates, warm_enable)
     write_output(docker_file.dockerfile(image, snippet, options), output, force)
 
 
@@ -120,6 +124,7 @@ def k8s(
     ] = False,
     command: Command = "",
     user: Annotated[str, typer.Option(metavar="UID", help="Who IMAGE runs as.")] = "",
+    warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
     tools_image: ToolsImage = "",
@@ -139,7 +144,7 @@ def k8s(
             "--daemonset only fills a folder on the node",
             fix="leave out --restricted and --command",
         )
-    options = _options(framework, cache_image, tools_image, templates)
+    options = _options(framework, cache_image, tools_image, templates, warm_enable)
     if source:
         text = k8s_manifest.changed_manifest(source, container or (), restricted, options)
     else:
@@ -155,9 +160,14 @@ def _check_source(image: str, source: str, only_for_image: dict[str, object]) ->
             raise UsageError(f"{flag} does not go with --from", fix="use it with IMAGE")
 
 
-def _options(framework: str, cache_image: str, tools_image: str, folder: str | None) -> "Options":
+def _options(
+    framework: str, cache_image: str, tools_image: str, folder: str | None, enable: list[str] | None
+) -> "Options":
     from warmcontainer.generate.common import Options
     from warmcontainer.text.templates import Templates
 
     say_once = Reporter(functools.cache(say))
-    return Options(framework, cache_image, tools_image, Templates(folder), say_once).checked()
+    flags = tuple(Flag("--warm-enable", kind) for kind in enable or ())
+    return Options(
+        framework, cache_image, tools_image, Templates(folder), say_once, flags
+    ).checked()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import WarmName
+from warmcontainer.cli.docker_style import IncludePrivate, WarmName
 from warmcontainer.cli.messages import say
 from warmcontainer.planner.run_args import Flag
 from warmcontainer.prepare.setup import Setup
@@ -17,11 +17,12 @@ def export(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="The archive; - for a pipe.")
     ],
+    include_private: IncludePrivate = False,
 ) -> None:
     """Write a cache to one compressed archive."""
     from warmcontainer.transfer import export_archive as command
 
-    command.export(_setup(image), image, output, say)
+    command.export(_setup(image, include_private=include_private), image, output, say)
 
 
 def import_(
@@ -39,11 +40,13 @@ def push(
         str, typer.Argument(metavar="REPOSITORY", help="Such as registry.example.com/team/caches.")
     ],
     warm_name: WarmName = None,
+    include_private: IncludePrivate = False,
 ) -> None:
     """Put this host's cache in a registry, and print the references of its images."""
     from warmcontainer.transfer.push import push_each
 
-    for reference in push_each(_setup(image, warm_name), image, repository, say):
+    setup = _setup(image, warm_name, include_private=include_private)
+    for reference in push_each(setup, image, repository, say):
         print(reference, flush=True)
 
 
@@ -62,9 +65,10 @@ def pull(
     say(pull_images.pull(setup, Wanted.here(setup, image), repository))
 
 
-def _setup(image: str, name: str | None = None) -> Setup:
-
-    return Setup.load(image, () if name is None else [Flag("--warm-name", name)])
+def _setup(image: str, name: str | None = None, *, include_private: bool = False) -> Setup:
+    flags = [] if name is None else [Flag("--warm-name", name)]
+    flags += [Flag("--include-private", None)] if include_private else []
+    return Setup.load(image, flags)
 
 
 def register(app: typer.Typer) -> None:

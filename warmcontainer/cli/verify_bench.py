@@ -4,7 +4,15 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import (
+    Ready,
+    Requests,
+    Timeout,
+    WarmEnable,
+    WarmName,
+    WarmUp,
+    run_args,
+)
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import bar
 from warmcontainer.cli.tables import AsJson, print_json
@@ -18,6 +26,7 @@ from warmcontainer.text.printable import printable
 def verify(
     ctx: typer.Context,
     warm_name: WarmName = None,
+    warm_enable: WarmEnable = None,
     ready: Ready = None,
     request: Requests = None,
     timeout: Timeout = None,
@@ -47,6 +56,7 @@ def verify(
 def bench(
     ctx: typer.Context,
     warm_up: WarmUp = None,
+    warm_enable: WarmEnable = None,
     ready: Ready = None,
     request: Requests = None,
     timeout: Timeout = None,

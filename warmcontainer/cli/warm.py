@@ -4,7 +4,16 @@ from typing import Annotated, Any
 
 import typer
 
-from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmName, WarmUp, run_args
+from warmcontainer.cli.docker_style import (
+    IncludePrivate,
+    Ready,
+    Requests,
+    Timeout,
+    WarmEnable,
+    WarmName,
+    WarmUp,
+    run_args,
+)
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.cli.tables import AsJson, print_json
@@ -19,6 +28,7 @@ def warm(
     ctx: typer.Context,
     warm_up: WarmUp = None,
     warm_name: WarmName = None,
+    warm_enable: WarmEnable = None,
     ready: Ready = None,
     request: Requests = None,
     timeout: Timeout = None,
@@ -38,6 +48,7 @@ def warm(
     push: Annotated[
         str | None, typer.Option(metavar="REPOSITORY", help="Then push the cache there.")
     ] = None,
+    include_private: IncludePrivate = False,
     as_json: AsJson = False,
 ) -> None:
     """Fill an image's cache ahead of time: compile on every core, then run COMMAND if given."""

@@ -15,6 +15,8 @@ from warmcontainer.text.units import parse_duration, parse_size
 from warmcontainer.text.warm_up_command import parse_warm_up
 
 _T = TypeVar("_T")
+_ALSO_ENABLE = "also_enable"
+"""The key of `--warm-enable`, which adds to the `enable` setting and does not replace it."""
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -104,8 +106,13 @@ SETTINGS: dict[str, Setting[Any]] = {}
 RUN_HELP = {
     "--warm-up": ("COMMAND", "A workload that fills the cache, or `auto` for a built-in one."),
     "--warm-name": ("NAME", "Use the cache of this name."),
+    "--warm-enable": ("KIND", "Also keep this kind of cache, such as numba. Repeatable."),
     "--warm-from": ("REPOSITORY", "On a cold cache, pull one from here first."),
     "--warm-push": ("REPOSITORY", "Publish there, in the background, what the container compiles."),
+    "--warm-include-private": (
+        "",
+        "Also send what was compiled with a mount, a secret or stdin present.",
+    ),
     "--warm-ready": (
         "PROBE",
         "For a server: health, log:REGEX, tcp:PORT or http://localhost:PORT/PATH.",
@@ -134,6 +141,7 @@ class Settings:
     from_ = Setting(_read_name, "")
     push = Setting(_read_repository, "")
     push_after = Setting(_read_seconds, 10.0, harmless=True)
+    include_private = Setting(read_switch, False)
     ready = Setting(_read_probe, "")
     requests = Setting[list[str]](_read_requests, [])
     timeout = Setting(_read_seconds, 0.0, harmless=True)
@@ -154,7 +162,12 @@ class Settings:
 
     def with_source(self, key: str) -> tuple[Any, str]:
         found = ((layer.values[key], layer.source) for layer in self.layers if key in layer.values)
-        return next(found, (SETTINGS[key].default, "default"))
+        return next(found, (SETTINGS[key].default if key in SETTINGS else [], "default"))
+
+    @property
+    def enabled_kinds(self) -> list[str]:
+        """Those of the `enable` setting, and of each `--warm-enable`."""
+        return [*self.enable, *self.with_source(_ALSO_ENABLE)[0]]
 
     def selected_kinds(self) -> tuple[Kind, ...]:
         custom: dict[str, Kind] = {}
@@ -163,14 +176,16 @@ class Settings:
                 scope = kinds.TAG if row.get("self_keyed") else kinds.IMAGE
                 custom[name] = Kind(name, row["variable"], scope, is_users_own=True)
         known = [*(kind.name for kind in kinds.KINDS), *custom]
-        for key in ("enable", "disable"):
+        for key in ("enable", "disable", _ALSO_ENABLE):
             names, source = self.with_source(key)
+            given_by = source if key == _ALSO_ENABLE else f"{source}: {key}"
             for name in sorted(set(names) - set(known)):
                 raise UsageError(
-                    f"{source}: {key} names the unknown cache kind {name!r}",
+                    f"{given_by} names the unknown cache kind {name!r}",
                     fix=f"did you mean {nearest(name, known)!r}?",
                 )
-        return kinds.select(self.enable, self.disable, custom.values())
+        disabled = set(self.disable) - set(self.with_source(_ALSO_ENABLE)[0])
+        return kinds.select(self.enabled_kinds, disabled, custom.values())
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -182,6 +197,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
     layers = []
     requests: list[str] = []
+    enabled: list[str] = []
     for name, value in flags:
         text, key = "true" if value is None else value, name[2:].removeprefix("warm-")
         if key == "no-precompile":
@@ -189,7 +205,10 @@ def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
         elif key == "request":
             requests = [*requests, *_read("requests", text, name)]
             layers.append(Layer(name, {"requests": requests}))
-        elif (key := "warm_up" if key == "up" else key) in SETTINGS:
+        elif key == "enable":
+            enabled = [*enabled, *read_kind_names(text)]
+            layers.append(Layer(name, {_ALSO_ENABLE: enabled}))
+        elif (key := "warm_up" if key == "up" else key.replace("-", "_")) in SETTINGS:
             layers.append(Layer(name, {key: _read(key, text, name)}))
     return layers[::-1]
 

@@ -146,8 +146,8 @@ def _store(store: StoreHealth) -> Iterator[Finding]:
         yield Finding(
             "store-on-network",
             WARNING,
-            "The store is on a network filesystem. Compile caches rely on local locks and "
-            "renames, and sharing one between hosts has given wrong results.",
+            "The store is on a network filesystem. Each host has its own caches there, and "
+            "reads them more slowly than from a local disk.",
             (f"{store.path}: {store.filesystem}",),
             "Set WARMCONTAINER_HOME to a local disk, and move caches between hosts as copies.",
         )

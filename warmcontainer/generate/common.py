@@ -13,6 +13,7 @@ from warmcontainer.planner.container import Container
 from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.facts import Facts, Image
 from warmcontainer.planner.records import FILE, Purpose
+from warmcontainer.planner.run_args import Flag
 from warmcontainer.precompile import in_container
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.setup import Setup
@@ -31,6 +32,8 @@ class Options(NamedTuple):
     tools_image: str
     templates: Templates
     say: Reporter
+    flags: tuple[Flag, ...] = ()
+    """Those that change settings."""
 
     def checked(self) -> "Options":
         if self.framework:
@@ -87,14 +90,22 @@ def target_for_image(
     """For the IMAGE argument. `rebuilt` is whether the file is for an image made from it."""
     cache_image.parse_reference(container.image)
     pinned = deployment.is_pinned(container.image) and not rebuilt
-    return target_for(container, options, container.image, pinned, must_know=True)
+    return target_for(
+        container, options, container.image, pinned, must_know=True, can_mount=not rebuilt
+    )
 
 
 def target_for(
-    container: Container, options: Options, reference: str, pinned: bool, *, must_know: bool = False
+    container: Container,
+    options: Options,
+    reference: str,
+    pinned: bool,
+    *,
+    must_know: bool = False,
+    can_mount: bool = True,
 ) -> DeployedContainer:
     """Looks into the image `reference` if the engine has it, and never pulls it."""
-    setup = Setup.load(container.image)
+    setup = Setup.load(container.image, options.flags)
     image, problem = _find_image(setup, reference)
     if image is None:
         if must_know and not options.framework:
@@ -108,12 +119,12 @@ def target_for(
             + ("" if options.framework else "; --framework adds precompiling for an old stack")
         )
     framework = options.framework and profiles.named(options.framework).name
-    _, _, facts, plan = plan_container(
+    _, _, facts, plan, _ = plan_container(
         setup.open() if image else setup,
         container,
         image or Image(),
-        Purpose(FILE, pinned, framework),
-        scans=not framework or pinned,
+        Purpose(FILE, pinned, framework, can_mount=can_mount),
+        scans=not framework or pinned or not can_mount,
     )
     seen = facts._replace(image=image or Image())
     alone = programs_in(setup, seen._replace(container=Container(container.image)))

@@ -15,6 +15,7 @@ from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.usage import Eviction, choose_evictions
 from warmcontainer.planner.keys import volume_name
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import origins
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
@@ -70,12 +71,15 @@ def _take_away(
             for name in doomed:
                 tree.remove(os.path.join(cache.path, name))
             os.makedirs(trash, 0o700, exist_ok=True)
-        for name in set(names) - {"lock", "trash"}:
+        # A stopped container mounts its caches through the links, and still has its secrets.
+        spared = {"lock", "trash", *(("links", "secrets") if kept_for_restart else ())}
+        for name in set(names) - spared:
             with contextlib.suppress(FileNotFoundError):
                 os.rename(os.path.join(cache.path, name), os.path.join(trash, name))
         # The engine would remake these for a stopped container, but writable by root alone.
         for part, subfolders in kept_for_restart.items():
             cache.prepare(part, subfolders)
+            origins.open_period(cache, part)
         if os.listdir(cache.path) == ["lock"]:
             os.rename(cache.path, os.path.join(trash, "cache"))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.planner.secrets import has_private_input
 from warmcontainer.precompile import companion_request
 from warmcontainer.prepare.plan_container import Planned
 from warmcontainer.prepare.ready_cache import (
@@ -46,6 +47,7 @@ def ready_to_start(
     `later` is for a container that is only created now.
     """
     with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
+        planned = prepared.planned
         report(planned, say)
         pulled = _pull_if_cold(prepared, say)
         planned = planned.again() if pulled else planned
@@ -75,12 +77,16 @@ def start_publisher(planned: Planned, say: Reporter) -> list[str]:
         say.warn("nothing is pushed, because a remote engine's volumes are out of reach")
     if not settings.push or not planned.info.local:
         return []
+    if has_private_input(planned.facts) and not settings.include_private:
+        say(
+            "with a mount, a secret or stdin present, the caches of your own program stay on this "
+            "host; --warm-include-private sends them"
+        )
+    passed_on = ("name", "push", "push_after", "ready", "include_private")
     request = {
         "store": store.root,
         "endpoint": engine.endpoint,
-        "settings": {
-            key: settings.with_source(key)[0] for key in ("name", "push", "push_after", "ready")
-        },
+        "settings": {key: settings.with_source(key)[0] for key in passed_on},
         "cache": planned.plan.name,
         "parts": [part.to_json() for part in planned.plan.mounts.values()],
         "image": planned.facts.container.image,

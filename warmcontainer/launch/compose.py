@@ -124,9 +124,16 @@ def _additions(planned: Planned) -> dict[str, Any]:
             "the engine is on another host", fix="use `warmcontainer generate compose`"
         )
     volumes = [
-        shape | {"source": for_compose(s), "target": for_compose(t)} for t, s in sources.items()
+        shape
+        | {
+            "source": for_compose(m.source),
+            "target": for_compose(m.target),
+            "read_only": m.read_only,
+        }
+        if m.source
+        else {"type": "tmpfs", "target": for_compose(m.target), "tmpfs": {"mode": 0o1777}}
+        for m in planned.mounts()
     ]
-    volumes += [{"type": "tmpfs", "target": for_compose(path)} for path in plan.throwaway]
     return {"environment": {k: for_compose(v) for k, v in environment.items()}, "volumes": volumes}
 
 

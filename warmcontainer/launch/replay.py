@@ -65,7 +65,7 @@ def replay(words: list[str]) -> None:
     """Become the container's `docker run`, or return having changed nothing."""
     fds: list[int] = []
     try:
-        key, root = key_for(words), paths.store_root()
+        key, root = key_for(words), paths.for_this_host(paths.store_root())
         with open(recipe_path(root, key), "rb") as file:
             status = os.fstat(file.fileno())
             if not root or status.st_uid != os.geteuid() or file.read(len(key)) != key:
@@ -86,6 +86,7 @@ def _still_holds(recipe: dict[str, Any], root: str) -> bool:
         and observe(*recipe["inputs"]) == recipe["observed"]
         and not os.listdir(os.path.join(root, "scratch"))
         and paths.has_room(root)
+        and paths.limits_of(root) == recipe["limits"]
         and recipe["image_id"] in _ask(recipe["socket"], recipe["inspect"])
     )
 

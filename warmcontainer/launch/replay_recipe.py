@@ -14,10 +14,11 @@ from warmcontainer.gpu import detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
 from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.prepare import container_mounts, mounted_files, privacy, store_facts
 from warmcontainer.prepare.image_facts import places_on_host
-from warmcontainer.prepare.plan_container import bytecode_folder
+from warmcontainer.prepare.plan_container import depends_on_sources
 from warmcontainer.prepare.ready_cache import image_record_path
-from warmcontainer.store import driver_cache
+from warmcontainer.store import driver_cache, fingerprints, origins, paths
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_atomically
 
@@ -36,6 +37,8 @@ def record(
     cache, facts = planned.cache, planned.facts
     if not (ready.is_settled and planned.info.local and detect.is_remembered(facts.machine)):
         return
+    if depends_on_sources(planned.setup, facts):
+        return
     with contextlib.suppress(OSError):
         inputs = (_paths(ready, args, command[0]), detect.IDENTITY_FILES, _borrowed_variables(args))
         observed = replay.observe(*inputs)
@@ -48,6 +51,7 @@ def record(
             "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.max_size)),
             "inputs": inputs,
             "observed": observed,
+            "limits": paths.limits_of(store.root),
             "socket": engine.endpoint.socket_path,
             "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
             "image_id": b'"Id":"%s"' % facts.image.id.partition("#")[0].encode(),
@@ -67,29 +71,44 @@ def record(
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     planned = ready.planned
     store, engine, settings = planned.setup
-    cache = planned.cache
-    paths = [
+    cache, facts = planned.cache, planned.facts
+    found = [
         *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
         *(cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
         store.memo_path(f"summary-{planned.facts.image.build}"),
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),
-        bytecode_folder(planned.setup, planned.facts),
+        store_facts.bytecode_folder(facts, cache),
+        *store_facts.signs_of_use(facts, cache, bool(settings.name)).values(),
+        *(path for markers in mounted_files.library_markers(facts).values() for path in markers),
+        *(origins.period_path(cache, part) for part in privacy.tracked_parts(planned)),
+        fingerprints.folder_of(cache),
+        container_mounts.links_path(cache),
         *filter(None, places_on_host(planned.facts, settings.selected_kinds()).values()),
     ]
     for slot in planned.plan.slots:
         data = cache.data_path(slot.part)
         folder = os.path.join(data, slot.subfolder)
-        paths += [data, folder]
+        found += [data, folder]
         if slot == planned.plan.driver_slot and planned.ledger:
-            paths.append(os.path.join(data, driver_cache.INDEX))
-            paths += [planned.ledger.state_path, planned.ledger.shortfall_path]
+            found.append(os.path.join(data, driver_cache.INDEX))
+            found += [planned.ledger.state_path, planned.ledger.shortfall_path]
         if slot.kind.leftovers:
-            paths += [
-                os.path.join(folder, name) for name in os.listdir(folder)[:_MAX_WATCHED_ENTRIES]
-            ]
-    return list(dict.fromkeys(paths))
+            found += _watched_below(folder)
+    return list(dict.fromkeys(found))
+
+
+def _watched_below(top: str) -> list[str]:
+    """A killed container may leave a cut-off file in any folder. The nearest are watched."""
+    found = [os.path.join(top, name) for name in os.listdir(top)]
+    for path in found:  # The list grows as it is read.
+        if len(found) >= _MAX_WATCHED_ENTRIES:
+            break
+        if not os.path.islink(path):
+            with contextlib.suppress(OSError), os.scandir(path) as entries:
+                found += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return found[:_MAX_WATCHED_ENTRIES]
 
 
 def _borrowed_variables(args: RunArgs) -> list[str]:

@@ -108,7 +108,10 @@ class Run:
         """Memory that ends with the container, so nothing is left however that happens."""
         skipped = "; the warm-up is skipped" if self.settings.warm_up else ""
         self.say(f"cold: --warm-cold gives an empty throwaway cache{skipped}")
-        paths = [*(slot.path for slot in planned.plan.slots), *planned.plan.throwaway]
+        paths = [
+            *(slot.path for slot in planned.plan.slots if not slot.hook),
+            *planned.plan.throwaway,
+        ]
         mounts = [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in paths]
         return mounts + planned.environment_flags()
 

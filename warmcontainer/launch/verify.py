@@ -50,8 +50,9 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
             fix="run it on the engine's host, or use `run --warm-strict`",
         )
     report(planned, say)
-    slots, job = planned.plan.slots, Job(args, (), server_for(setup, args, planned.facts.image))
-    with Prepared(planned):
+    job = Job(args, (), server_for(setup, args, planned.facts.image))
+    with Prepared(planned) as prepared:
+        planned, slots = prepared.planned, prepared.planned.plan.slots
         planned.cache.log(FILLS)
         filled = tuple(planned.cache.filled_kinds(slots))
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}

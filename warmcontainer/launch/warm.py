@@ -64,7 +64,8 @@ def warm(
     )
     if server_for(setup, args, planned.facts.image):
         workload = workload or WarmUp(())
-    with Prepared(planned):
+    with Prepared(planned) as prepared:
+        planned = prepared.planned
         record_image(planned)
         planned.cache.log(FILLS)
         bytecode.fill(planned, args, say)

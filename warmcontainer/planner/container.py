@@ -5,10 +5,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from warmcontainer.planner.kinds import ROOT
 from warmcontainer.planner.run_args import RunArgs, is_true
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")
+# The kernel's files, sockets, the driver's libraries, and the usual files of /etc.
+_NO_INPUT = re.compile(
+    rf"/(dev(?!/shm)|proc|sys|usr/local/nvidia|tmp/\.X11-unix|{ROOT[1:]})(/.*)?|.*\.sock"
+    r"|/etc/(passwd|group|hosts|localtime|timezone|resolv\.conf|machine-id|ssl/certs(/.*)?)"
+)
 
 
 class UserMount(NamedTuple):
@@ -34,6 +40,14 @@ class Container(NamedTuple):
     gpu_by_hand: bool = False
     """Whether it asks only by device files, which NVIDIA's toolkit knows nothing of."""
     annotates_gpu: bool = False
+    is_removed_at_exit: bool = False
+    secrets: tuple[str, ...] = ()
+    """The text of each Compose secret that it gets."""
+
+    @property
+    def input_mounts(self) -> list[UserMount]:
+        """Those that can bring in code or data. What ends with the container starts empty."""
+        return [m for m in self.mounts if m.source and not _NO_INPUT.fullmatch(m.target)]
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -125,6 +139,7 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         ),
         volumes_from=tuple(args.values("--volumes-from")),
         interactive=args.is_on("--interactive"),
+        is_removed_at_exit=args.is_on("--rm"),
     )
     asks = any(
         not re.search(r"(^|,)(count=)?0(,|$)", text) or "device=" in text

@@ -120,8 +120,19 @@ class Facts(NamedTuple):
     """The kinds that were baked in below a later layer, which may have changed their sources."""
     python: str = ""
     """Names the image's Python and C library, which is all that self-checking entries depend on."""
-    bytecode: Collection[str] = ()
-    """The markers of finished work in this image's bytecode cache."""
+    bytecode_hook: str = ""
+    """Where the hook of this build's bytecode cache belongs. Empty until that cache is filled."""
+    holds_library: Mapping[str, bool] = {}
+    """By target, whether each mount that can be seen holds one of `safety.PACKAGES`."""
+    sources: str = ""
+    """A digest of the mounted source files, if there are any and an enabled kind needs it."""
+    used_before: Collection[str] = ()
+    """The kinds of which the cache shows that this image's containers use them."""
+    store_problem: str = ""
+    """Why the store can hold only the driver's cache, as a warning."""
+    store_is_full: bool = False
+    damaged: Collection[str] = ()
+    """The kinds with a cut-off file that cannot be removed while other containers run."""
 
     def with_first_keys(self) -> "Facts":
         """Format 1 began with keys by tag and image ID. Volumes, which cannot move, keep them."""

@@ -81,6 +81,7 @@ _KEY_FIELDS = {
     kinds.TAG: ("tag", "user", "arch"),
     kinds.CPU: ("tag", "user", "arch", "cpu"),
     kinds.IMAGE: ("image", "user", "gpu"),
+    kinds.NATIVE: ("image", "user", "gpu", "cpu"),
     kinds.DOWNLOADS: ("user",),
 }
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmcontainer.planner import kinds, staleness
+from warmcontainer.planner import former_parts, kinds, safety
 from warmcontainer.planner.container import clean_path, is_within
 from warmcontainer.planner.facts import DRIVER_ENTRIES, NOT_A_CACHE, Facts
-from warmcontainer.planner.keys import part_for
-from warmcontainer.planner.kinds import CUDA, Kind
+from warmcontainer.planner.keys import Part, part_for
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, Kind, Safety
 from warmcontainer.planner.records import FILE, Purpose, Slot, Wishes
 
 # A variable may name one of these, but a lasting mount there would change the whole container.
@@ -29,11 +29,13 @@ class Choice(NamedTuple):
     """Why there is no slot, where no warning says so."""
     matters: bool = False
     throwaway: str = ""
+    """A folder that must start empty, and end with the container."""
 
 
 def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
     """The image paths that the plan depends on, and whether each is a user's own choice."""
     paths = {kinds.ROOT: False} | {mount.target: False for mount in facts.container.mounts}
+    paths[BYTECODE.path] = False
     for kind in wanted:
         own = own_path(kind, facts)
         if own and own != kind.path:
@@ -70,10 +72,44 @@ def choose(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice
     return _at_our_path(kind, facts, wishes, own)
 
 
+def for_autograd(path: str, facts: Facts, wishes: Wishes) -> Choice:
+    part = _part(AOTAUTOGRAD, AOTAUTOGRAD.scope, path, facts, wishes)
+    former = former_parts.at_our_path(AOTAUTOGRAD, facts, bool(wishes.name), is_enabled=True)
+    return Choice(Slot(AOTAUTOGRAD, part, path, former=() if facts.sources else tuple(former)))
+
+
+def bytecode_part(facts: Facts) -> Part:
+    return part_for(BYTECODE.scope, facts, False, BYTECODE.name, path=BYTECODE.path)
+
+
+def for_bytecode(facts: Facts) -> Choice:
+    """Python finds the cache through a module that is mounted in its standard library."""
+    hook = facts.bytecode_hook
+    if not hook or BYTECODE.path in facts.shipped:
+        return Choice(reason="the image lacks none, or `warmcontainer warm` is still to make it")
+    if mount := facts.mount_over(hook) or facts.mount_over(BYTECODE.path):
+        return Choice(reason=f"your mount at {mount.target} is in its way")
+    return Choice(Slot(BYTECODE, bytecode_part(facts), BYTECODE.path, hook=hook))
+
+
 def is_outdated(kind: Kind, facts: Facts) -> bool:
-    is_unchecked = kind.checks != kinds.CONTENT or bool(kind.unchecked_folder)
+    """Whether a later layer may have changed the code that the baked entries were made from."""
     is_as_baked = kind.variable not in facts.container.env
-    return is_unchecked and is_as_baked and kind.name in facts.outdated_bakes
+    return kind.safety is not Safety.CHECKED and is_as_baked and kind.name in facts.outdated_bakes
+
+
+def _part(kind: Kind, scope: str, path: str, facts: Facts, wishes: Wishes) -> Part:
+    """Most kinds share their scope's part. One with another path or key has a part of its own."""
+    named = bool(wishes.name)
+    if kind == CUDA:
+        return part_for(scope, facts, named, kind.name)
+    sources = ""
+    if safety.why_off(kind, facts):
+        # What a packaged kind made of the user's code must not serve the runs that have it on.
+        sources = facts.sources or ("none" if kind.safety is Safety.PACKAGED else "")
+    if sources or kind.fixed_path or path != kind.path:
+        return part_for(scope, facts, named, kind.name, path=path, sources=sources)
+    return part_for(scope, facts, named)
 
 
 def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
@@ -85,12 +121,11 @@ def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
             "not kept; give the cache a folder of its own, or remove the variable"
         )
     # A copy of the image's files must not outlive that image.
-    scope = kinds.IMAGE if shipped and kind != CUDA else kind.scope
-    part, former = (
-        part_for(scope, known, bool(wishes.name), kind.name, path=own * (kind != CUDA))
-        for known in (facts, facts.with_first_keys())
-    )
-    return Choice(Slot(kind, part, own, own if shipped else "", (former,) * (former != part)))
+    is_bound = shipped and kind != CUDA and kind.scope not in kinds.PER_BUILD
+    scope = kinds.IMAGE if is_bound else kind.scope
+    part = _part(kind, scope, own, facts, wishes)
+    former = {_part(kind, scope, own, facts.with_first_keys(), wishes)} - {part}
+    return Choice(Slot(kind, part, own, own if shipped else "", tuple(former)))
 
 
 def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> Choice:
@@ -115,17 +150,14 @@ def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> C
     # Driver entries do not depend on their path, so those at another place can move.
     sources = [kind.path, *[place] * (kind == CUDA and facts.shipped.get(place) == DRIVER_ENTRIES)]
     seed = next((path for path in sources if path in facts.shipped), "")
-    if is_outdated(kind, facts) and not kind.unchecked_folder:
+    if is_outdated(kind, facts):
         seed = ""
-    if kind.freezes_variables and (line := staleness.line_key(facts, with_command=False)):
-        return Choice(
-            Slot(kind, part_for(kind.scope, facts, named, kind.name, line=line), kind.path), value
-        )
-    part = part_for(kind.scope, facts, named, kind.name if kind == CUDA else "")
-    by_tag = facts.with_first_keys()
-    former = [part_for(kind.scope, by_tag, named, part.kind)]
-    if own and value and kind != CUDA and not is_outdated(kind, facts):
-        former += [part_for(kind.scope, f, named, kind.name, path=own) for f in (by_tag, facts)]
+    part, former = _part(kind, kind.scope, kind.path, facts, wishes), []
+    if not part.field("sources"):
+        is_enabled = kind.name in wishes.enabled and not facts.sources
+        former = former_parts.at_our_path(kind, facts, named, is_enabled=is_enabled)
+        if own and value and kind != CUDA and not is_outdated(kind, facts):
+            former += former_parts.at_own_path(kind, facts, named, own)
     return Choice(Slot(kind, part, kind.path, seed, tuple(set(former) - {part})), value)
 
 

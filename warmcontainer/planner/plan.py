@@ -1,13 +1,13 @@
 """The one plan: facts in, mounts and environment out. Every command applies this."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from warmcontainer.planner import kinds, places, staleness
-from warmcontainer.planner.container import covering, is_within
+from warmcontainer.planner import kinds, places, safety
+from warmcontainer.planner.container import clean_path, covering, is_within
 from warmcontainer.planner.driver_settings import driver_warnings
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import part_for, split_reference
-from warmcontainer.planner.kinds import CUDA, Kind
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, Kind
 from warmcontainer.planner.places import Choice
 from warmcontainer.planner.records import (
     BAKE,
@@ -25,12 +25,13 @@ NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
 def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
+    choices = [(kind, _decide(kind, facts, wishes, purpose)) for kind in wishes.kinds]
+    choices = _with_autograd(choices, facts, wishes, purpose)
     slots: dict[str, Slot] = {}
     environment: dict[str, str] = {}
     warnings = list(driver_warnings(facts.env)) if CUDA in wishes.kinds else []
     left_out, throwaway = [], []
-    for kind in wishes.kinds:
-        choice = _decide(kind, facts, wishes, purpose)
+    for kind, choice in choices:
         if slot := choice.slot:
             slots.setdefault(slot.path, slot)
             named = {name: f"{slot.path}/{folder}" for name, folder in kind.subfolders.items()}
@@ -43,15 +44,14 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
             warnings.append(choice.warning)
         if choice.in_use:
             environment |= {k: v for k, v in kind.settings.items() if not facts.decides(k)}
-        for path, line in _folders_apart(kind, choice, facts, wishes, purpose):
-            if line:
-                part = part_for(kinds.IMAGE, facts, False, kind.name, line=line)
-                slots[f"{path}/"] = Slot(Kind(kind.name, "", kinds.IMAGE), part, path)
-            else:
-                throwaway.append(path)
+        if choice.throwaway and purpose.nonce:
+            part = part_for(kinds.IMAGE, facts, False, kind.name, line=purpose.nonce)
+            slots[choice.throwaway] = Slot(Kind(kind.name, "", kinds.IMAGE), part, choice.throwaway)
+        elif choice.throwaway and purpose.use != BAKE:
+            throwaway.append(choice.throwaway)
     if _needs_user_name(facts):
         environment["USER"] = f"uid{facts.account.uid}"
-    return CachePlan(
+    plan = CachePlan(
         wishes.name or split_reference(facts.container.image, facts.image)[0],
         tuple(slots.values()),
         environment,
@@ -60,40 +60,65 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
         NO_JIT if wishes.strict else {},
         tuple(throwaway),
     )
+    return plan if purpose.use == BAKE else _clear_of_other_folders(plan, facts, wishes)
 
 
 def _decide(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice:
-    choice = _refuse(kind, facts, wishes, purpose) or places.choose(kind, facts, wishes, purpose)
-    if not choice.slot:
-        return choice
-    if choice.slot.part.scope == kinds.IMAGE and purpose.use == FILE and not purpose.pinned:
+    why_off = "" if kind.name in wishes.enabled else safety.why_off(kind, facts)
+    if why_off:
+        return _switch_off(kind, facts, why_off)
+    if refusal := _refuse(kind, facts, wishes, purpose):
+        return refusal
+    if kind == BYTECODE:
+        return places.for_bytecode(facts)
+    choice = places.choose(kind, facts, wishes, purpose)
+    is_per_build = choice.slot and choice.slot.part.scope in kinds.PER_BUILD
+    if is_per_build and purpose.use == FILE and not purpose.pinned:
         return Choice(reason=_BY_DIGEST, matters=True)
-    if kind.checks == kinds.CONTENT or kind.name in wishes.enabled:
-        return choice
-    doubt = "an image built on this one" if purpose.use == BAKE else staleness.doubt(kind, facts)
-    if not doubt:
-        return choice
-    reason = f"they would not notice code changed by {doubt}; name them in `enable` to risk that"
-    refusal = Choice(in_use=False, reason=reason, matters=True)
-    # The variable of a baked image leads to old entries, or into another kind's mount.
-    if is_within(places.own_path(kind, facts) or "", kinds.ROOT) or places.is_outdated(kind, facts):
-        return refusal._replace(value=choice.value, throwaway=kind.path)
-    return refusal
+    if choice.slot and kind.name in facts.damaged:
+        warning = (
+            f"the {kind.name} cache has a cut-off file that another container may be writing, "
+            "so this one starts without that cache"
+        )
+        return Choice(value=choice.value, warning=warning, throwaway=choice.slot.path)
+    return choice
 
 
-def _folders_apart(
-    kind: Kind, choice: Choice, facts: Facts, wishes: Wishes, purpose: Purpose
-) -> Iterator[tuple[str, str]]:
-    """Paths that only the same line on the same build may find again, and that line's key.
+def _switch_off(kind: Kind, facts: Facts, why: str) -> Choice:
+    """The library then caches as under plain Docker."""
+    is_used = safety.shows_use(kind, facts) and not _is_in_users_mount(kind, facts)
+    reason = f"{why}; --warm-enable {kind.name} keeps it" if is_used else ""
+    choice = Choice(in_use=False, reason=reason, matters=True)
+    if places.is_outdated(kind, facts):
+        # The image's variable leads to entries that were baked in before its code changed.
+        return choice._replace(value=places.value_for(kind, facts), throwaway=kind.path)
+    return choice
 
-    Without a key, nobody may.
-    """
-    if choice.throwaway and purpose.use != BAKE:
-        yield choice.throwaway, purpose.nonce
-    if choice.slot and kind.unchecked_folder and purpose.use != BAKE:
-        is_known = kind.name in wishes.enabled or not staleness.doubt(kind, facts)
-        line = staleness.line_key(facts, with_command=True) if purpose.use == START else ""
-        yield f"{choice.slot.path}/{kind.unchecked_folder}", line * is_known or purpose.nonce
+
+def _is_in_users_mount(kind: Kind, facts: Facts) -> bool:
+    own = places.own_path(kind, facts)
+    return bool(own and facts.mount_over(own))
+
+
+def _with_autograd(
+    choices: Sequence[tuple[Kind, Choice]], facts: Facts, wishes: Wishes, purpose: Purpose
+) -> list[tuple[Kind, Choice]]:
+    """Give AOTAutograd's folder a mount of its own, wherever we make Inductor's folder last."""
+    by_kind = {kind.name: choice for kind, choice in choices}
+    others = [(kind, choice) for kind, choice in choices if kind != AOTAUTOGRAD]
+    inductor = by_kind.get(INDUCTOR.name, Choice())
+    folder = inductor.slot.path if inductor.slot else inductor.value
+    if not folder or INDUCTOR not in wishes.kinds or purpose.use == BAKE:
+        return others
+    path = f"{folder}/{AOTAUTOGRAD.name}"
+    choice = by_kind.get(AOTAUTOGRAD.name, Choice(in_use=False))
+    if any(mount.target == path for mount in facts.container.mounts):
+        return others
+    if choice.in_use:
+        choice = places.for_autograd(path, facts, wishes)
+    else:
+        choice = choice._replace(value=None, throwaway=path)
+    return [*others, (AOTAUTOGRAD, choice)]
 
 
 def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice | None:
@@ -102,19 +127,14 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     def refusal(reason: str, matters: bool = True) -> Choice:
         return Choice(in_use=False, reason=reason, matters=matters)
 
+    # The driver takes a failed write in its stride, and executes nothing from its folder.
+    is_spared = kind == CUDA or (kind.scope == kinds.DOWNLOADS and not facts.store_is_full)
+    if facts.store_problem and not is_spared and purpose.use == START:
+        return Choice(in_use=False, warning=facts.store_problem)
     if kind.needs and not kinds.is_safe(kind, facts.frameworks):
         return refusal("the image is not known to have a TensorFlow that accepts it", False)
-    if kind.needs and staleness.mount_over_packages(facts):
+    if kind.needs and safety.mount_over_packages(facts):
         return refusal("your mounts may hold an older TensorFlow; keep packages in the image")
-    if kind == kinds.BYTECODE:
-        own = places.own_path(kind, facts)
-        is_filled = staleness.bytecode_marker(facts) in facts.bytecode or own == kind.path
-        if own not in (None, kind.path) or facts.env.get("PYTHONOPTIMIZE"):
-            return refusal("your own settings choose Python's bytecode", False)
-        if not is_filled or (purpose.use == BAKE and ".checked" not in facts.bytecode):
-            return refusal(
-                "the image lacks none, or `warmcontainer warm` is still to make it", False
-            )
     if purpose.use == BAKE and kind.scope == kinds.DOWNLOADS:
         return refusal("downloads may be private or licensed; copy them in yourself")
     if purpose.use == BAKE and kind.is_bound_to_hardware and not purpose.same_hardware:
@@ -126,13 +146,38 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     is_used = kind.frameworks is None or frameworks <= {"cuda"} or frameworks & {*kind.frameworks}
     if not is_used and not is_asked_for:
         return refusal("the framework does not use it; name it in `enable` if yours does", False)
-    if kind.variable and kind.scope == kinds.IMAGE and not purpose.pinned:
-        return refusal(_BY_DIGEST)
+    if kind == INDUCTOR and not purpose.can_mount and AOTAUTOGRAD.name not in wishes.enabled:
+        return refusal(
+            "a volume would also keep its AOTAutograd folder, which does not notice changed "
+            f"code; --warm-enable {AOTAUTOGRAD.name} keeps both"
+        )
+    has_folder = kind.variable or kind == AOTAUTOGRAD
+    if has_folder and kind.scope in kinds.PER_BUILD and not purpose.pinned:
+        return refusal(_BY_DIGEST, kind.name in wishes.enabled or safety.shows_use(kind, facts))
     if facts.container.env.get(kind.variable, "") is None:
         return refusal(f"{kind.variable} gets its value from elsewhere; mount that folder yourself")
     if kind.flag and kind.variable in facts.container.env:
         return refusal(f"your {kind.variable} would be frozen; add {kind.flag} to it yourself")
     return None
+
+
+def _clear_of_other_folders(plan: CachePlan, facts: Facts, wishes: Wishes) -> CachePlan:
+    """Mount kinds one by one where a scope's mount would cover the folder of a kind that is off.
+
+    A baked image names such folders. The mount would hide their files, and keep what is written.
+    """
+    planned = {*(slot.path for slot in plan.slots), *plan.throwaway}
+    variables = {"PYTHONPYCACHEPREFIX", *(kind.variable for kind in kinds.KINDS if not kind.flag)}
+    values = (facts.env.get(name) for name in variables if name not in plan.environment)
+    others = {clean_path(value, facts.workdir) for value in values if value} - planned
+
+    def apart(slot: Slot) -> Slot:
+        if slot.part.kind or not any(is_within(path, slot.mount_target) for path in others):
+            return slot
+        part = part_for(slot.part.scope, facts, bool(wishes.name), slot.kind.name, path=slot.path)
+        return slot._replace(part=part, former=())
+
+    return plan._replace(slots=tuple(map(apart, plan.slots)))
 
 
 def _needs_user_name(facts: Facts) -> bool:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from warmcontainer.planner.keys import Part
 from warmcontainer.planner.kinds import CUDA, Kind
 
+HOOK_FOLDER = "hook"
+"""The folder of the bytecode cache that holds the module which reads it."""
 START, FILE, BAKE = "start", "file", "bake"
 THROWAWAY_OPTIONS = "rw,exec,mode=777"
 
@@ -19,8 +21,12 @@ class Purpose(NamedTuple):
     framework: str = ""
     """The one that a file is for, if the user named it. `cuda` stands for any."""
     same_hardware: bool = False
+    can_mount: bool = True
+    """False for a Dockerfile, whose image may get one volume over all of its caches."""
     nonce: str = ""
     """For a caller that cannot mount memory. It then gets folders that no other plan has."""
+    is_handed_out: bool = False
+    """Whether the caller starts containers from the plan, at times that we cannot see."""
 
 
 class Wishes(NamedTuple):
@@ -51,6 +57,8 @@ class Slot(NamedTuple):
     """A folder of the image that is copied in first, so that the mount hides nothing."""
     former: tuple[Part, ...] = ()
     """Where format 1 kept it at first. What those hold of this kind is moved here."""
+    hook: str = ""
+    """For bytecode: where the module that reads it is mounted. Both mounts are read-only."""
 
     @property
     def subfolder(self) -> str:
@@ -81,6 +89,10 @@ class CachePlan(NamedTuple):
             if matters or every:
                 found.setdefault(reason, []).append(kind)
         return [f"left out {', '.join(names)}: {reason}" for reason, names in found.items()]
+
+    @property
+    def hook_slot(self) -> Slot | None:
+        return next((slot for slot in self.slots if slot.hook), None)
 
     @property
     def mounts(self) -> dict[str, Part]:

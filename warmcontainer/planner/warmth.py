@@ -17,6 +17,7 @@ _REASONS = {
     "cpu": "other CPU model ({new}; the cache is for {old})",
     "tag": "other tag or Python ({new}; the cache is for {old}); --warm-name shares one",
     "image": "the image was rebuilt, and this kind of cache is only valid for one build",
+    "sources": "the mounted source files have changed",
 }
 _CODES = {"first-run": "first run", "disabled": "cache disabled"} | {
     f"other-{field}": re.split("[({,]", reason)[0] for field, reason in _REASONS.items()

@@ -1,9 +1,8 @@
 """Gather the facts about one container, and make its plan. Every command starts here."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from warmcontainer.engine import docker_cli
@@ -11,14 +10,15 @@ from warmcontainer.engine.client import Engine, EngineInfo
 from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.errors import EngineError, UsageError
 from warmcontainer.planner import container as containers
+from warmcontainer.planner import safety
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import Facts, Image, Machine
-from warmcontainer.planner.keys import part_for, split_reference, volume_name
-from warmcontainer.planner.kinds import BYTECODE
+from warmcontainer.planner.keys import split_reference, volume_name
 from warmcontainer.planner.plan import make_plan
-from warmcontainer.planner.records import FILE, THROWAWAY_OPTIONS, CachePlan, Purpose, Wishes
+from warmcontainer.planner.records import FILE, CachePlan, Purpose, Wishes
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare import image_facts
+from warmcontainer.prepare import container_mounts, image_facts, mounted_files, store_facts
+from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import Ledger
@@ -30,6 +30,7 @@ class Planned(NamedTuple):
     info: EngineInfo
     facts: Facts
     plan: CachePlan
+    purpose: Purpose = Purpose()
 
     @property
     def cache(self) -> CacheFolder:
@@ -50,8 +51,15 @@ class Planned(NamedTuple):
         return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
 
     def again(self) -> "Planned":
-        """Once the cache has gained bytecode, which changes only the variables."""
-        return plan_container(self.setup, self.facts.container, self.facts.image, scans=False)
+        """Plan anew, after the cache has gained bytecode."""
+        named = bool(self.setup.settings.name)
+        facts = image_facts.with_scan(self.setup, self.facts, scans=False)
+        if self.info.local:
+            facts = store_facts.with_store(facts, self.cache, named)
+        return self.with_facts(facts)
+
+    def with_facts(self, facts: Facts) -> "Planned":
+        return self._replace(facts=facts, plan=make_plan(facts, _wishes(self.setup), self.purpose))
 
     def strictly(self) -> "Planned":
         """As the user's own container gets it."""
@@ -67,21 +75,26 @@ class Planned(NamedTuple):
             for target, part in self.plan.mounts.items()
         }
 
-    def docker_flags(self) -> list[str]:
-        throwaway = [f"--tmpfs={path}:{THROWAWAY_OPTIONS}" for path in self.plan.throwaway]
-        return [*self.mount_flags(self.sources()), *throwaway, *self.environment_flags()]
+    @property
+    def mounts_through_links(self) -> bool:
+        """See `container_mounts`. Only Docker's usual runtimes are known to follow the links."""
+        container = self.facts.container
+        runtime = container.runtime or self.info.default_runtime
+        needs_them = self.facts.account.uid != "0" and not container.is_removed_at_exit
+        is_usual = runtime in ("runc", "nvidia") and not self.info.rootless
+        return needs_them and is_usual and self.info.local and not self.purpose.nonce
 
-    def mount_flags(self, sources: Mapping[str, str]) -> list[str]:
-        words = []
-        for target, source in sources.items():
-            # `-v` lets a container restart after its cache was deleted, but cannot say a colon.
-            if ":" in source + target:
-                fields = (f"source={source}", f"target={target}")
-                quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
-                words += ["--mount", f"type={'bind' if self.info.local else 'volume'},{quoted}"]
-            else:
-                words += ["-v", f"{source}:{target}{':z' if self.info.selinux else ''}"]
-        return words
+    def direct_mounts(self) -> list[Mount]:
+        return container_mounts.direct(self.plan, self.sources())
+
+    def mounts(self) -> list[Mount]:
+        if self.mounts_through_links:
+            return container_mounts.through_links(self.direct_mounts(), self.cache)
+        return self.direct_mounts()
+
+    def docker_flags(self) -> list[str]:
+        mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
+        return [*(word for words in mounts for word in words), *self.environment_flags()]
 
     def environment_flags(self) -> list[str]:
         return [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
@@ -162,23 +175,28 @@ def plan_container(
     if info.local:
         places = image_facts.places_on_host(facts, wanted).items()
         filled = [place for place, path in places if image_facts.may_be_filled(path)]
-        facts = facts._replace(filled_by_user=filled, bytecode=_bytecode_markers(setup, facts))
+        facts = facts._replace(
+            filled_by_user=filled, holds_library=mounted_files.holds_library(facts)
+        )
+        name = settings.name or split_reference(container.image, image)[0]
+        facts = store_facts.with_store(facts, CacheFolder(store, name), bool(settings.name))
+        if depends_on_sources(setup, facts):
+            facts = facts._replace(sources=mounted_files.sources_digest(setup, facts))
     else:
         facts = facts.with_first_keys()
-    wishes = Wishes(wanted, settings.name, settings.enable, settings.strict)
-    return Planned(setup, info, facts, make_plan(facts, wishes, purpose))
+    return Planned(setup, info, facts, make_plan(facts, _wishes(setup), purpose), purpose)
 
 
-def bytecode_folder(setup: Setup, facts: Facts) -> str:
-    name = setup.settings.name or split_reference(facts.container.image, facts.image)[0]
-    part = part_for(BYTECODE.scope, facts, named=False)
-    return os.path.join(CacheFolder(setup.store, name).data_path(part), BYTECODE.name)
+def depends_on_sources(setup: Setup, facts: Facts) -> bool:
+    """Whether a kind that the user has enabled is kept per content of the mounted sources."""
+    settings = setup.settings
+    enabled = (kind for kind in settings.selected_kinds() if kind.name in settings.enabled_kinds)
+    return bool(facts.container.input_mounts) and any(safety.why_off(k, facts) for k in enabled)
 
 
-def _bytecode_markers(setup: Setup, facts: Facts) -> list[str]:
-    with contextlib.suppress(OSError):
-        return [name for name in os.listdir(bytecode_folder(setup, facts)) if name.startswith(".")]
-    return []
+def _wishes(setup: Setup) -> Wishes:
+    settings = setup.settings
+    return Wishes(settings.selected_kinds(), settings.name, settings.enabled_kinds, settings.strict)
 
 
 def _quietly(ask: Callable[[], Machine]) -> list[Machine]:

@@ -14,20 +14,23 @@ from warmcontainer.planner.container import is_within
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.planner.records import Slot
 from warmcontainer.planner.warmth import Warmth
-from warmcontainer.prepare import repairs
+from warmcontainer.prepare import container_mounts, privacy, repairs
 from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.store import driver_cache, merge, mounts
+from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
 from warmcontainer.text.reporter import Reporter
 
-_KEPT_LINES = 32
+_KEPT_VARIANTS = 32
 
 
 class Prepared:
-    """A cache that is ready, and safe from `cache rm` and `prune` while `lock_fds` are open."""
+    """A cache that is ready, and safe from `cache rm` and `prune` while `lock_fds` are open.
+
+    Start the container from `planned`, which may have given up a damaged kind.
+    """
 
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
@@ -47,21 +50,26 @@ class Prepared:
             os.close(self.lock_fds.pop())
 
     def _prepare(self) -> None:
-        planned, cache, plan = self.planned, self.planned.cache, self.planned.plan
+        planned, cache = self.planned, self.planned.cache
         if planned.info.local:
             if not has_room(cache.store.root):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            self.awaits_repair = not repairs.clear_leftovers(planned)
+            self.awaits_repair, damaged = repairs.clear_leftovers(planned)
+            if damaged:
+                planned = self.planned = planned.with_facts(planned.facts._replace(damaged=damaged))
+        plan = planned.plan
         with contextlib.ExitStack() as undo:
             undo.push(self)
             self.lock_fds.append(cache.hold())
             if planned.info.local:
-                _drop_old_lines(planned)
+                _drop_old_variants(planned)
+                inherited = privacy.close_periods(planned)
                 self.lock_fds.extend(map(cache.hold_part, plan.mounts.values()))
                 _make_folders(planned)
                 take_in_former_parts(planned)
                 _seed(planned)
                 repairs.open_roots_files(planned)
+                privacy.record_inputs(planned, inherited)
             else:
                 with locks.holding(os.path.join(cache.path, "volumes.lock")):
                     self._volumes_existed = volumes.prepare(
@@ -107,14 +115,7 @@ def image_record_path(planned: Planned) -> str:
 
 def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
     """With `every`, also name the caches whose absence costs nothing."""
-    store, _, settings = planned.setup
-    found = [*settings.warnings, *planned.plan.warnings]
-    filesystem = mounts.filesystem_of(store.root) if planned.info.local else ""
-    if mounts.is_network_filesystem(filesystem):
-        found.append(
-            f"the store is on a network filesystem ({filesystem}), where hosts can corrupt each "
-            "other's caches; set WARMCONTAINER_HOME to a local folder"
-        )
+    found = [*planned.setup.settings.warnings, *planned.plan.warnings]
     if planned.has_gpu and (problem := planned.facts.machine.gpu_problem):
         found.append(
             f"{problem}, so the GPU architecture may be unknown; see `warmcontainer doctor`"
@@ -128,17 +129,18 @@ def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
         say(note)
 
 
-def _drop_old_lines(planned: Planned) -> None:
-    """Each new command line adds a part, so only the latest are kept."""
+def _drop_old_variants(planned: Planned) -> None:
+    """Each edit of mounted sources adds a part, as does each API call. The latest are kept."""
     cache = planned.cache
     if all(os.path.isdir(cache.part_path(part)) for part in planned.plan.mounts.values()):
         return
-    lines = [part for part in cache.parts().values() if part and part.field("line")]
-    if len(lines) > 2 * _KEPT_LINES:
+    parts = filter(None, cache.parts().values())
+    variants = [part for part in parts if part.field("sources") or part.field("line")]
+    if len(variants) > 2 * _KEPT_VARIANTS:
         with contextlib.suppress(OSError):
             users = cache_users.find(planned.setup.engine, cache.store)
-            lines.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
-            for part in lines[:-_KEPT_LINES] if users.stopped is not None else ():
+            variants.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
+            for part in variants[:-_KEPT_VARIANTS] if users.stopped is not None else ():
                 with locks.holding(cache.part_lock_path(part), wait=False) as free:
                     if free and cache.data_path(part) not in {
                         *users.running,
@@ -153,6 +155,8 @@ def _make_folders(planned: Planned) -> None:
     paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
     for target, part in plan.mounts.items():
         planned.cache.prepare(part, [p[len(target) :] for p in paths if is_within(p, target)])
+    if planned.mounts_through_links:
+        container_mounts.make_links(planned.direct_mounts(), planned.cache)
 
 
 def take_in_former_parts(planned: Planned) -> None:
@@ -161,12 +165,7 @@ def take_in_former_parts(planned: Planned) -> None:
     merge.finish(cache)
     for slot in planned.plan.slots:
         for part in slot.former:
-            with (
-                contextlib.suppress(FileNotFoundError, NotADirectoryError),
-                tree.folder(cache.data_path(part), "" if part.kind else slot.kind.name) as old,
-                _opened(planned, slot) as new,
-            ):
-                merge.move_entries(old, new)
+            merge.take_in(cache, part, slot)
 
 
 def _seed(planned: Planned) -> None:

@@ -1,9 +1,12 @@
 """Undo what earlier containers did to a cache that would fail or hang the next one."""
 
 import contextlib
+import functools
 import os
 import stat
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from warmcontainer.engine import cache_users
 from warmcontainer.prepare.plan_container import Planned
@@ -11,10 +14,20 @@ from warmcontainer.store import leftovers
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import tree
 
+_LINKING_S = 2
+_ABANDONED_S = 300
 
-def clear_leftovers(planned: Planned) -> bool:
-    """Remove what killed containers left. False if that must wait until the cache is idle."""
-    cache, is_clean = planned.cache, True
+
+class Repairs(NamedTuple):
+    are_pending: bool
+    """Whether some must wait until the cache is idle."""
+    damaged: list[str]
+    """The kinds that a container would fail on until then."""
+
+
+def clear_leftovers(planned: Planned) -> Repairs:
+    """Remove what killed containers left."""
+    cache, are_pending, damaged = planned.cache, False, []
     for slot in planned.plan.slots:
         find = leftovers.FINDERS.get(slot.kind.leftovers)
         if find is None:
@@ -28,17 +41,41 @@ def clear_leftovers(planned: Planned) -> bool:
                 continue
             stamp, started = read_json(stamp_path), time.time()
             since = stamp if isinstance(stamp, float) else 0
-            if find(fd, since):
-                with cache_users.exclusively(planned.setup.engine, cache) as idle:
-                    if not idle:
-                        is_clean = False
-                        continue
-                    for path in find(fd, since):
-                        parent, _, name = path.rpartition("/")
-                        with tree.folder(fd, parent) as parent_fd:
-                            os.unlink(name, dir_fd=parent_fd)
+            search = functools.partial(find, fd, since)
+            if search() and not _remove_if_idle(planned, fd, search):
+                are_pending = True
+                if slot.kind.leftovers in leftovers.FATAL and _stays_cut(fd, search):
+                    damaged.append(slot.kind.name)
+                continue
             write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
-    return is_clean
+    return Repairs(are_pending, damaged)
+
+
+def _remove_if_idle(planned: Planned, fd: int, search: Callable[[], list[str]]) -> bool:
+    with cache_users.exclusively(planned.setup.engine, planned.cache) as idle:
+        if idle:
+            _remove(fd, search())
+        return bool(idle)
+
+
+def _stays_cut(fd: int, search: Callable[[], list[str]]) -> bool:
+    """Another container may be writing the files, so only long untouched ones are removed."""
+    cut, deadline = set(search()), time.monotonic() + _LINKING_S
+    with contextlib.suppress(FileNotFoundError):
+        if all(os.lstat(path, dir_fd=fd).st_mtime < time.time() - _ABANDONED_S for path in cut):
+            _remove(fd, sorted(cut))
+            return False
+    while cut and time.monotonic() < deadline:
+        time.sleep(0.1)
+        cut &= set(search())
+    return bool(cut)
+
+
+def _remove(fd: int, paths: list[str]) -> None:
+    for path in paths:
+        parent, _, name = path.rpartition("/")
+        with contextlib.suppress(FileNotFoundError), tree.folder(fd, parent) as parent_fd:
+            os.unlink(name, dir_fd=parent_fd)
 
 
 def open_roots_files(planned: Planned) -> None:

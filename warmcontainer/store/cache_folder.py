@@ -15,6 +15,8 @@ from warmcontainer.system import locks, tree
 
 RUNS, FILLS = "runs", "fills"
 DESCRIPTION = "part.json"
+ORIGINS = "origins.json"
+"""See `origins`."""
 WAITING = "incoming"
 """Holds an import that is checked but not yet merged."""
 
@@ -105,6 +107,12 @@ class CacheFolder:
     def prepare(self, part: Part, subfolders: Iterable[str] = ()) -> None:
         """Create what is missing of a part, writable by any uid. Call it with the cache held."""
         self.describe(part)
+        if not os.path.lexists(self.data_path(part)):
+            with (
+                contextlib.suppress(FileExistsError),
+                open(os.path.join(self.part_path(part), ORIGINS), "x") as file,
+            ):
+                file.write('{"format": 1, "private": [], "public": {}}')
         with tree.folder(self.part_path(part), "data", create=True) as fd:
             _keep_open(fd)
             for subfolder in filter(None, subfolders):

@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import math
 import os
+import re
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from warmcontainer.system import tree
@@ -12,6 +15,11 @@ from warmcontainer.system import tree
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _CHUNK_BYTES, _MAX_JSON_BYTES = 4096, 16 << 20
 _MAX_UNPACKED_BYTES = 4 << 30
+_BINARIES = (".cubin", ".hsaco", ".so")
+_NEVER_EMPTY = (".json", ".best_config", "vllm_compile_cache.py")
+_HASH_LENGTH = 20
+_TEMPORARY = re.compile(r"(^|[._])tmp($|[._])")
+_LENGTH_PREFIXED = 2
 
 
 def torch_extension_locks(fd: int, _since: float) -> list[str]:
@@ -48,16 +56,98 @@ def cut_triton_entries(fd: int, since: float) -> list[str]:
     return [path for entry in sorted(broken) for path in files[entry]]
 
 
-def _is_broken(file: tree.File) -> bool:
-    if not file.name.endswith((".json", ".cubin", ".hsaco", ".so")):
+def cut_binaries(fd: int, since: float) -> list[str]:
+    """Inductor links in place, and from then on takes the file's existence for success."""
+    found = []
+    for folder, files in _changed_folders(fd, "", since):
+        cut = [file.path for file in files if _is_cut_binary(file) or _is_wrongly_empty(file)]
+        is_one_entry = len(os.path.basename(folder)) >= _HASH_LENGTH
+        found += [file.path for file in files] if cut and is_one_entry else cut
+    return found
+
+
+def cut_single_files(fd: int, since: float) -> list[str]:
+    """XLA and PyTorch's jiterator fail on an entry that they cannot parse."""
+    return [
+        file.path
+        for _, files in _changed_folders(fd, "", since)
+        for file in files
+        if not file.status.st_size or (file.name.endswith(".pb") and _is_cut_protobuf(file))
+    ]
+
+
+def _changed_folders(fd: int, path: str, since: float) -> Iterator[tuple[str, list[tree.File]]]:
+    """Yield the files of each folder that has gained one. Temporary files are never loaded."""
+    if since == math.inf or path.count("/") >= tree.MAX_DEPTH:
+        return
+    has_changed, files, subfolders = os.fstat(fd).st_ctime > since, [], []
+    with os.scandir(fd) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if _TEMPORARY.search(entry.name):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    subfolders.append(entry.name)
+                elif has_changed and entry.is_file(follow_symlinks=False):
+                    status = entry.stat(follow_symlinks=False)
+                    files.append(tree.File(os.path.join(path, entry.name), status, fd))
+    yield path, files
+    for name in subfolders:
+        with contextlib.suppress(OSError), tree.folder(fd, name) as child:
+            yield from _changed_folders(child, os.path.join(path, name), since)
+
+
+def _is_wrongly_empty(file: tree.File) -> bool:
+    return not file.status.st_size and file.name.endswith(_NEVER_EMPTY)
+
+
+def _is_cut_binary(file: tree.File) -> bool:
+    if not file.name.endswith(_BINARIES):
         return False
-    with tree.open_file(file.folder_fd, file.name) as opened:
-        if not file.name.endswith(".json"):
-            # ELF keeps its table of sections at the end.
+    try:
+        with tree.open_file(file.folder_fd, file.name) as opened:
             header = opened.read(64)
-            is_elf = header.startswith(b"\x7fELF") and len(header) == 64
-            table_at, count = struct.unpack("<40xQ12xH2x", header) if is_elf else (0, 0)
-            return not header or table_at + 64 * count > file.status.st_size
+    except OSError:
+        return False
+    if not header.startswith(b"\x7fELF"):
+        return not any(header[:4])  # The linker writes the header last.
+    if len(header) < 64:
+        return True
+    table_at, count = struct.unpack("<40xQ12xH2x", header)  # The table of sections ends the file.
+    return bool(table_at + 64 * count > file.status.st_size)
+
+
+def _is_cut_protobuf(file: tree.File) -> bool:
+    """Whether a field of the message runs past the end of the file."""
+    with contextlib.suppress(OSError), tree.open_file(file.folder_fd, file.name) as opened:
+        while opened.tell() < file.status.st_size:
+            tag, value = _read_varint(opened), _read_varint(opened)
+            if tag is None or value is None:
+                return True
+            if tag & 7 == _LENGTH_PREFIXED:
+                if opened.tell() + value > file.status.st_size:
+                    return True
+                opened.seek(value, os.SEEK_CUR)
+            elif tag & 7:
+                return False  # XLA's entries have no such field, so this is not ours to judge.
+    return False
+
+
+def _read_varint(file: BinaryIO) -> int | None:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            return None
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            break
+    return value
+
+
+def _is_broken(file: tree.File) -> bool:
+    if not file.name.endswith(".json"):
+        return _is_cut_binary(file)
+    with tree.open_file(file.folder_fd, file.name) as opened:
         try:
             return json.loads(opened.read(_MAX_JSON_BYTES)) is None
         except (ValueError, RecursionError):
@@ -85,7 +175,7 @@ def _ends_early(chunk: bytes, file: BinaryIO, unpacker: Any) -> bool:
     return not chunk and not unpacker.eof
 
 
-FINDERS = {
-    find.__name__: find
-    for find in (torch_extension_locks, truncated_jax_entries, cut_triton_entries)
-}
+_FATAL = (cut_triton_entries, cut_binaries, cut_single_files)
+FINDERS = {find.__name__: find for find in (torch_extension_locks, truncated_jax_entries, *_FATAL)}
+FATAL = {find.__name__ for find in _FATAL}
+"""The finders of files that a container would fail on, even while their writer still runs."""

@@ -11,10 +11,14 @@ import stat
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
-from warmcontainer.store import driver_cache
+from warmcontainer.planner.records import Slot
+from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder
 from warmcontainer.store.root import read_json
 from warmcontainer.system import locks, tree
+
+PRIVATE = "private"
+"""A file in a part that is handed over, if its entries are private or of unknown origin."""
 
 
 def hand_over(cache: CacheFolder, unpacked: str) -> None:
@@ -53,10 +57,36 @@ def _merge_waiting(cache: CacheFolder) -> None:
             tree.folder(source, "data", create=True) as source_fd,
             tree.folder(cache.data_path(part)) as target_fd,
         ):
+            if part.scope != kinds.DRIVER:
+                _note_origin(cache, part, source_fd, os.path.exists(os.path.join(source, PRIVATE)))
             move_entries(source_fd, target_fd)
             if part.scope == kinds.DRIVER:
                 driver_cache.rebuild_index(target_fd, waiting)
     tree.remove(waiting)
+
+
+def _note_origin(cache: CacheFolder, part: Part, source_fd: int, is_private: bool) -> None:
+    if is_private or origins.read(cache, part).since_ns is not None:
+        origins.receive(cache, part, "", source_fd, lambda file: is_private)
+
+
+def take_in(cache: CacheFolder, former: Part, slot: Slot) -> None:
+    """Move one kind's entries from the part where an earlier release kept them."""
+    subfolder = "" if former.kind else slot.kind.name
+    with (
+        contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        tree.folder(cache.data_path(former), subfolder) as old,
+        tree.folder(cache.data_path(slot.part), slot.subfolder) as new,
+    ):
+        if not os.listdir(old):
+            return
+        known = origins.read(cache, former)
+
+        def is_private(file: tree.File) -> bool:
+            return known.is_private(os.path.join(subfolder, file.path), file.status)
+
+        origins.receive(cache, slot.part, slot.subfolder, old, is_private)
+        move_entries(old, new)
 
 
 def move_entries(source_fd: int, target_fd: int) -> None:

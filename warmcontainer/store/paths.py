@@ -4,6 +4,11 @@ import os
 import time
 
 STAMP_BYTES = 18
+OWNER = "host"
+"""A link whose text names the host that a store on a network filesystem belongs to."""
+ROOM_BYTES = 1 << 30
+"""What a first start may write. Most frameworks fail if they cannot write an entry."""
+_ROOM_FILES = 10_000
 
 
 def user_folder(variable: str, default: str) -> str:
@@ -31,9 +36,38 @@ def store_root() -> str:
 
 
 def has_room(path: str) -> bool:
-    """Without it a compile fails to write its entry, which some frameworks treat as fatal."""
+    """Whether there is space for our own records."""
     space = os.statvfs(path)
     return not space.f_blocks or space.f_bavail * space.f_frsize >= 1 << 20
+
+
+def limits_of(root: str) -> tuple[bool, bool]:
+    """Return whether the store is nearly full, and whether it is mounted noexec."""
+    while not os.path.exists(root):
+        root = os.path.dirname(root)
+    space = os.statvfs(root)
+    lacks_bytes = space.f_blocks > 0 and space.f_bavail * space.f_frsize < ROOM_BYTES
+    lacks_files = space.f_files > 0 and space.f_favail < _ROOM_FILES
+    return lacks_bytes or lacks_files, bool(space.f_flag & os.ST_NOEXEC)
+
+
+def host_name() -> str:
+    """Return a name for this host. Clones of one disk share their machine ID, so it has both."""
+    try:
+        with open("/etc/machine-id") as file:
+            machine = file.read(8).strip()
+    except OSError:
+        machine = ""
+    return f"{os.uname().nodename}-{machine}".replace("/", "-")
+
+
+def for_this_host(root: str) -> str:
+    """On a network filesystem, `root` is one host's store, and the others' lie below it."""
+    try:
+        owner = os.readlink(os.path.join(root, OWNER))
+    except OSError:
+        return root
+    return root if owner == host_name() else os.path.join(root, "hosts", host_name())
 
 
 def append_stamp(path: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from warmcontainer.errors import StoreError, in_words
 from warmcontainer.planner.keys import folder_name
-from warmcontainer.store.paths import store_root
+from warmcontainer.store import mounts, paths
 
 FORMAT_VERSION = 1
 _FILL_BYTES_PER_S = 20 << 20
@@ -44,6 +44,16 @@ def write_json(path: str, value: Any) -> None:
         write_atomically(path, json.dumps(value, sort_keys=True).encode())
 
 
+def _claim_if_shared(root: str) -> None:
+    """Hosts must not share caches: they cannot see each other's containers or locks."""
+    owner_path = os.path.join(root, paths.OWNER)
+    if not os.path.islink(owner_path) and mounts.is_network_filesystem(mounts.filesystem_of(root)):
+        # Making a link is atomic on these filesystems. A failure is met again in `Store.open`.
+        with contextlib.suppress(OSError):
+            os.makedirs(root, 0o700, exist_ok=True)
+            os.symlink(paths.host_name(), owner_path)
+
+
 class Store:
     def __init__(self, root: str, *, read_only: bool = False) -> None:
         self.root = os.path.realpath(root)
@@ -56,9 +66,11 @@ class Store:
 
     @classmethod
     def locate(cls, *, read_only: bool = False) -> "Store":
-        """The user's store. Nothing is created until `open`, or the first memo."""
-        if root := store_root():
-            return cls(root, read_only=read_only)
+        """The user's store. On a local disk, nothing is created until `open` or a memo."""
+        if root := paths.store_root():
+            if not read_only:
+                _claim_if_shared(root)
+            return cls(paths.for_this_host(root), read_only=read_only)
         raise StoreError(
             "this user has no home folder to keep caches in",
             fix="set WARMCONTAINER_HOME to a folder you can write to",
@@ -91,7 +103,7 @@ class Store:
             return self
         try:
             os.makedirs(self.root, 0o700, exist_ok=True)
-            if set(os.listdir(self.root)) <= set(_FOLDERS):
+            if set(os.listdir(self.root)) <= {*_FOLDERS, paths.OWNER}:
                 with contextlib.suppress(PermissionError):
                     os.chmod(self.root, 0o700)
             # Caches are open to every container uid, so these folders alone keep others out.

@@ -9,7 +9,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.records import BAKE, Purpose, Slot
+from warmcontainer.planner.records import BAKE, HOOK_FOLDER, Purpose, Slot
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_container, require_image
 from warmcontainer.prepare.ready_cache import Prepared, local_warmth
@@ -51,6 +51,10 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
         with cache_access.reading(setup, planned.cache, say) as outgoing:
             slots = _choose(planned, warmed, outgoing, say)
             layer, grown = _layer(planned, slots, outgoing, space.path)
+        if not slots:
+            setup.engine.tag_image(facts.image.id, *cache_image.parse_reference(reference))
+            say.warn(f"{reference} has no cache; {cache_access.ALL_STAYED}")
+            return
         if earlier and not grown:
             setup.engine.tag_image(facts.image.id, *cache_image.parse_reference(reference))
             say(f"{facts.container.image} has all of this cache already; tagged it {reference}")
@@ -82,18 +86,21 @@ def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
 
 def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter) -> list[Slot]:
     def filled(of: Planned) -> list[Slot]:
-        slots = (slot for slot in of.plan.slots if slot.kind.variable)
+        slots = (slot for slot in of.plan.slots if slot.kind.variable or slot.hook)
         return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
     slots, left_out = filled(planned), {row.kind: row.reason for row in planned.plan.left_out}
+    left_out.pop(kinds.BYTECODE.name, "")
     left_out |= {slot.kind.name: "" for slot in planned.plan.slots if slot not in slots}
     for kind, part, path, *_ in filled(warmed):
         if all((slot.kind, slot.part) != (kind, part) for slot in slots):
             elsewhere = f"the image does not look for it at {path}; set {kind.variable} only there"
+            if part.field("sources"):
+                elsewhere = "it was made from mounted sources; copy those into the image"
             say.warn(f"left out {kind.name}: {left_out.pop(kind.name, '') or elsewhere}")
     if slots and left_out:
         say(f"left out {', '.join(left_out)}: empty; give a --warm-up that fills them")
-    if not slots:
+    if not slots and not outgoing.withheld.summary():
         warmth = local_warmth(planned)
         raise UsageError(
             f"there is no cache to bake{'' if warmth.warm else f' ({warmth.detail})'}",
@@ -109,11 +116,16 @@ def _layer(
     store, engine, _ = planned.setup
     with files_of(engine, store, planned.facts.image.id) as below:
         places = [place_in(below, slot.path) for slot in slots]
+        hooks = {slot: place_in(below, slot.hook) for slot in slots if slot.hook}
     with open(os.path.join(workspace, "layer.tar"), "wb") as file:
         writer, grown = LayerWriter(file), []
         for slot, place in zip(slots, places, strict=True):
             files = outgoing.files(slot.part, slot.subfolder)
-            if writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):
+            if slot.hook:
+                writer.add_read_only(hooks[slot], outgoing.files(slot.part, HOOK_FOLDER))
+                writer.add_read_only(place, files)
+                grown.append(slot)
+            elif writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):
                 grown.append(slot)
         return writer.finish(), grown
 

@@ -22,6 +22,9 @@ from warmcontainer.transfer import cache_image, unpack
 from warmcontainer.transfer.cache_image import wanted_key
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.transfer.read_cache import Outgoing, check_readable
+from warmcontainer.transfer.withheld import Names, Withheld
+
+ALL_STAYED = "add --include-private, or fill it from a run without mounts, secrets and stdin"
 
 
 class Wanted(NamedTuple):
@@ -72,7 +75,12 @@ def require_local(setup: Setup) -> None:
 
 @contextlib.contextmanager
 def reading(
-    setup: Setup, cache: CacheFolder, say: Reporter, *, repairable: bool = False
+    setup: Setup,
+    cache: CacheFolder,
+    say: Reporter,
+    *,
+    repairable: bool = False,
+    already_sent: Names = (),
 ) -> Iterator[Outgoing]:
     """Hold a cache and make all of it readable. Says at the end what was left out."""
     store, engine, _ = setup
@@ -83,7 +91,8 @@ def reading(
 
     with cache.held():
         reclaiming(engine, store, cache.path, make_ready)
-        outgoing = Outgoing(cache, repairable=repairable)
+        withheld = Withheld(cache, setup.settings.include_private, already_sent)
+        outgoing = Outgoing(cache, withheld, repairable=repairable)
         try:
             yield outgoing
         except Refused as error:
@@ -92,6 +101,9 @@ def reading(
                 fix="try again when it is idle, or remove it with `warmcontainer cache rm` and "
                 "warm it afresh",
             ) from error
+        finally:
+            if summary := withheld.summary():
+                say(summary)
     for warning in outgoing.warnings():
         say.warn(warning)
 

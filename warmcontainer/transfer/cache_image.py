@@ -20,12 +20,14 @@ _TAG_FIELDS = {
     kinds.TAG: ("tag", "driver", "arch"),
     kinds.IMAGE: ("image", "gpu"),
     kinds.CPU: ("tag", "arch", "cpu"),
+    kinds.NATIVE: ("image", "gpu", "cpu"),
 }
 SCOPES_HELD = {
     kinds.DRIVER: (kinds.DRIVER,),
     kinds.TAG: (kinds.DRIVER, kinds.TAG),
     kinds.IMAGE: (kinds.IMAGE,),
     kinds.CPU: (kinds.CPU,),
+    kinds.NATIVE: (kinds.NATIVE,),
 }
 
 _HOST = r"(?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?"

@@ -25,13 +25,13 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
         parts = cache_access.filled(outgoing, _choose(setup, image, cache.name, stored))
         if not parts:
             remote = any(part.field("engine") for part in stored)
-            raise UsageError(
-                f"the cache {cache.name} holds nothing to export for {image}",
-                fix="a remote engine's volumes cannot be exported; use the engine's own host"
-                if remote
-                else "fill it with `warmcontainer warm` or `run`",
-            )
-        manifest = Manifest(cache.name, image, parts)
+            fix = "fill it with `warmcontainer warm` or `run`"
+            if outgoing.withheld.summary():
+                fix = cache_access.ALL_STAYED
+            elif remote:
+                fix = "a remote engine's volumes cannot be exported; use the engine's own host"
+            raise UsageError(f"the cache {cache.name} holds nothing to export for {image}", fix=fix)
+        manifest = Manifest(cache.name, image, parts, outgoing.withheld.sends_private(parts))
         with _output(path) as output:
             archive.write(output, manifest, outgoing)
     say(f"exported {cache.name} ({', '.join(manifest.kinds)}): {outgoing.tally}")

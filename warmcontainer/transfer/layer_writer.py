@@ -42,6 +42,7 @@ class LayerWriter:
         self._hash = hashlib.sha256()
         self._folders = {"/"}
         self._newest_s = 0
+        self._folder_mode = 0o777
 
     def add_cache(
         self, place: Place, files: Iterable[tuple[Member, Content]], *, is_driver: bool = False
@@ -72,6 +73,13 @@ class LayerWriter:
             self._add(Member(f"{place.path}/{driver_cache.INDEX}", len(index), 0o666), [index])
         return added
 
+    def add_read_only(self, place: Place, files: Iterable[tuple[Member, Content]]) -> int:
+        """As `add_cache`, for files that no container may change."""
+        self._folder_mode = 0o755
+        added = self.add_cache(place, ((m._replace(mode=0o644), content) for m, content in files))
+        self._folder_mode = 0o777
+        return added
+
     def finish(self) -> Layer:
         self._write(tar.END)
         self._file.flush()
@@ -89,7 +97,7 @@ class LayerWriter:
         if path not in self._folders:
             self._add_folder(posixpath.dirname(path))
             self._folders.add(path)
-            self._add(Member(f"{path}/", mode=0o777, kind=FOLDER))
+            self._add(Member(f"{path}/", mode=self._folder_mode, kind=FOLDER))
 
     def _add(self, member: Member, content: Content = ()) -> None:
         self._write(tar.header(member._replace(path=member.path.lstrip("/"))))

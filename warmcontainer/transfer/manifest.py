@@ -24,6 +24,8 @@ class Manifest(NamedTuple):
     image: str
     parts: Mapping[Part, tuple[str, ...]]
     """In their stored order, each with the kinds of cache that it holds."""
+    has_private: bool = False
+    """Whether it holds private entries. That is assumed of one which does not say."""
 
     @property
     def kinds(self) -> list[str]:
@@ -34,6 +36,7 @@ class Manifest(NamedTuple):
             "format": FORMAT_VERSION,
             "name": self.name,
             "image": self.image,
+            "private": self.has_private,
             "drivers": sorted({part.field("driver") or "" for part in self.parts} - {""}),
             "archs": sorted({part.field("arch") or "" for part in self.parts} - {""}),
             "parts": [part.to_json() | {"kinds": held} for part, held in self.parts.items()],
@@ -52,7 +55,8 @@ class Manifest(NamedTuple):
                     fix="upgrade warmcontainer",
                 )
             parts = {_part(row): tuple(map(_line, row["kinds"])) for row in document["parts"]}
-            manifest = cls(_line(document["name"]), _line(document["image"]), parts)
+            has_private = document.get("private") is not False
+            manifest = cls(_line(document["name"]), _line(document["image"]), parts, has_private)
             if version != FORMAT_VERSION or not manifest.name or not parts:
                 raise ValueError
             if len(parts) != len(document["parts"]):

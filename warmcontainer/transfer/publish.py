@@ -36,7 +36,8 @@ def publish(
             published: set[tuple[str, str]] = set()
             with contextlib.suppress(registry.Missing):
                 pull_images.pull(setup, wanted, repository, adopt=adopt, names=published)
-            with cache_access.reading(setup, CacheFolder(setup.store, wanted.name), quiet) as held:
+            cache = CacheFolder(setup.store, wanted.name)
+            with cache_access.reading(setup, cache, quiet, already_sent=published) as held:
                 parts = push.choose(held, wanted)
                 if {(p.scope, m.path) for p in parts for m, _ in held.files(p)} <= published:
                     return
@@ -44,7 +45,7 @@ def publish(
             def may_move(tag: str, seen: dict[str, str] = seen) -> bool:
                 return is_whole() and registry.digest_of(setup.engine, repository, tag) == seen[tag]
 
-            for _ in push.push_each(setup, image, repository, quiet, may_move):
+            for _ in push.push_each(setup, image, repository, quiet, may_move, published):
                 pass
             failures.clear()
         except WarmcontainerError as error:

@@ -44,6 +44,7 @@ def pull(
         elif puller.fetch_scope(kinds.TAG):
             if wanted.key["image"]:
                 puller.fetch_scope(kinds.IMAGE)
+                puller.fetch_scope(kinds.NATIVE)
             puller.fetch_scope(kinds.CPU)
         else:
             puller.fetch_scope(kinds.DRIVER)
@@ -113,6 +114,8 @@ class _Puller:
                 if held and (target := self._target_of(part)):
                     self._copy(files, cache_image.path_of(part), target)
                     self.kinds += held
+                    if manifest.has_private:
+                        self._incoming.mark_private(target)
 
     def _target_of(self, part: Part) -> Part | None:
         """Another tag's entries are harmless, and are met only in an image that the user named."""

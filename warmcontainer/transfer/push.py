@@ -15,6 +15,7 @@ from warmcontainer.transfer import cache_access, cache_image, load_image, regist
 from warmcontainer.transfer.layer_writer import Layer, LayerWriter, Place
 from warmcontainer.transfer.manifest import Manifest, can_travel
 from warmcontainer.transfer.read_cache import Outgoing
+from warmcontainer.transfer.withheld import Names
 
 _STAGING_TAG = "staging"
 
@@ -30,6 +31,7 @@ def push_each(
     target: str,
     say: Reporter,
     may_move: Callable[[str], bool] | None = None,
+    already_sent: Names = (),
 ) -> Iterator[str]:
     """Yields each image's reference once it is in the registry. The main one is the last.
 
@@ -45,11 +47,14 @@ def push_each(
     if not os.path.isdir(cache.path):
         raise _nothing_to_push(image)
     with scratch(store) as space:
-        with cache_access.reading(setup, cache, say) as outgoing:
+        with cache_access.reading(setup, cache, say, already_sent=already_sent) as outgoing:
             parts = choose(outgoing, wanted)
             if chosen_tag:
                 main = cache_image.SCOPES_HELD[kinds.TAG]
                 parts = {part: held for part, held in parts.items() if part.scope in main}
+            if not parts and outgoing.withheld.summary():
+                say.warn(f"nothing was pushed; {cache_access.ALL_STAYED}")
+                return
             if not parts:
                 raise _nothing_to_push(image)
             scopes = [kinds.TAG] if chosen_tag else _scopes_to_push(parts)
@@ -61,11 +66,10 @@ def push_each(
             held = {p: k for p, k in parts.items() if p.scope in cache_image.SCOPES_HELD[scope]}
             # The driver's image serves every tag, and must not change when the tag does.
             listed = {wanted.in_todays_terms(part): names for part, names in held.items()}
-            manifest = Manifest(
-                wanted.name, wanted.name if scope == kinds.DRIVER else image, listed
-            )
+            served = wanted.name if scope == kinds.DRIVER else image
+            manifest = Manifest(wanted.name, served, listed, outgoing.withheld.sends_private(held))
             tags = [chosen_tag] if chosen_tag else wanted.tags(scope)
-            tags = tags[:1] if scope == kinds.IMAGE else tags
+            tags = tags[:1] if scope in kinds.PER_BUILD else tags
             labels = {cache_image.LABEL: manifest.to_text()}
             for tag in [_STAGING_TAG] * bool(may_move) + tags:
                 reference = cache_image.join_reference(repository, tag)
@@ -81,12 +85,14 @@ def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[
     """What fits this host and image. Caches are code, so those of two uids are never mixed."""
     cache = outgoing.cache
     stored = [part for part in cache.parts().values() if part and can_travel(part)]
-    # One part for each path: that of the first key which has any.
+    stored.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
+    # One part for each path: the last used, of the first key which has any.
     by_place = {
         (part.scope, part.field("user"), part.field("path")): (part, held)
         for key in reversed(wanted.keys())
-        for part, held in cache_access.filled(outgoing, stored).items()
-        if not differences(part, key)
+        for part, held in cache_access.filled(
+            outgoing, (part for part in stored if not differences(part, key))
+        ).items()
     }
     parts = dict(by_place.values())
     by_last_use = sorted(
@@ -100,7 +106,7 @@ def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[
 def _scopes_to_push(parts: Mapping[Part, object]) -> list[str]:
     """The main image goes last: a pull that finds it looks for the others."""
     filled = {part.scope for part in parts}
-    return [*(s for s in (kinds.DRIVER, kinds.IMAGE, kinds.CPU) if s in filled), kinds.TAG]
+    return [*(s for s in (kinds.DRIVER, *kinds.PER_BUILD, kinds.CPU) if s in filled), kinds.TAG]
 
 
 def _layer(outgoing: Outgoing, part: Part, workspace: str) -> Layer:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -15,12 +14,12 @@ from warmcontainer.store import driver_cache, leftovers
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import tree
 from warmcontainer.transfer.manifest import Tally
+from warmcontainer.transfer.withheld import Withheld
 
 # A filesystem that compresses makes ordinary files look somewhat sparse.
 _SPARSE_ABOVE_BYTES = 64 << 20
 _SPARSE_RATIO = 20
 
-_STAYING = {kind.name: re.compile(kind.stays_here) for kind in kinds.KINDS if kind.stays_here}
 Content = Iterable[bytes]
 
 
@@ -37,9 +36,9 @@ def check_readable(cache: CacheFolder, parts: Iterable[Part]) -> None:
 class Outgoing:
     """Links and special files are never opened. `left_out` hears of all else that stays behind."""
 
-    def __init__(self, cache: CacheFolder, *, repairable: bool) -> None:
+    def __init__(self, cache: CacheFolder, withheld: Withheld, *, repairable: bool) -> None:
         """`repairable` is whether the copy goes to a store, where `run` finds cut-short entries."""
-        self.cache = cache
+        self.cache, self.withheld = cache, withheld
         self.tally = Tally()
         self._repairable = repairable
         self._left_out: list[str] = []
@@ -50,7 +49,7 @@ class Outgoing:
             yield f"left out {self._left_out[0]}{others}"
 
     def kinds_in(self, part: Part) -> tuple[str, ...]:
-        """The kinds of which the part holds any file."""
+        """The kinds of which the part holds any file that may leave."""
         if part.kind:
             return (part.kind,) if self._holds_files(part, "") else ()
         try:
@@ -62,7 +61,7 @@ class Outgoing:
 
     def _holds_files(self, part: Part, subfolder: str) -> bool:
         with contextlib.suppress(OSError), self._opened(part, subfolder) as fd:
-            return any(not _stays_here(part, subfolder, file.path) for file in tree.walk(fd))
+            return any(not self._stays(part, subfolder, file) for file in tree.walk(fd))
         return False
 
     def files(self, part: Part, subfolder: str = "") -> Iterator[tuple[Member, Content]]:
@@ -74,7 +73,7 @@ class Outgoing:
                 return
             unwanted = self._leftovers(fd, part.kind or subfolder)
             for file in tree.walk(fd, self._leave_out):
-                if file.path in unwanted or _stays_here(part, subfolder, file.path):
+                if file.path in unwanted or self._stays(part, subfolder, file):
                     continue
                 if part.scope == kinds.DRIVER and driver_cache.is_cut_short(file):
                     continue
@@ -91,6 +90,10 @@ class Outgoing:
                     continue
                 with opened:
                     yield self._read(file, opened)
+
+    def _stays(self, part: Part, subfolder: str, file: tree.File) -> bool:
+        path = f"{subfolder}/{file.path}" if subfolder else file.path
+        return self.withheld.stays(part, path, file.status)
 
     def _read(self, file: tree.File, opened: BinaryIO) -> tuple[Member, Content]:
         status = os.fstat(opened.fileno())
@@ -121,13 +124,6 @@ class Outgoing:
 
     def _opened(self, part: Part, subfolder: str) -> contextlib.AbstractContextManager[int]:
         return tree.folder(self.cache.data_path(part), subfolder)
-
-
-def _stays_here(part: Part, subfolder: str, path: str) -> bool:
-    if part.scope == kinds.DRIVER:
-        return path == driver_cache.INDEX
-    kind, _, below = f"{part.kind or subfolder}/{path}".lstrip("/").partition("/")
-    return kind in _STAYING and bool(_STAYING[kind].match(below))
 
 
 def _exactly(file: BinaryIO, size_bytes: int, path: str) -> Iterator[bytes]:

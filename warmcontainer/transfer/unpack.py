@@ -9,7 +9,7 @@ from warmcontainer.binary.tar import FILE, FOLDER, Member
 from warmcontainer.errors import Refused
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
-from warmcontainer.store import driver_cache
+from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.cache_folder import DESCRIPTION, WAITING
 from warmcontainer.store.root import write_json
 from warmcontainer.system import tree
@@ -80,6 +80,11 @@ class Incoming:
             os.utime(fd, ns=(mtime_ns, mtime_ns))
         finally:
             os.close(fd)
+
+    def mark_private(self, part: Part) -> None:
+        """Keep what has arrived for this part from travelling on unasked."""
+        if part in self.parts:
+            open(os.path.join(self.path, part.folder_name, merge.PRIVATE), "w").close()
 
     def _enter(self, part: Part, parent: str) -> None:
         if parent.count("/") >= tree.MAX_DEPTH:

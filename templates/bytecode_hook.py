@@ -1,0 +1,70 @@
+"""Give Python cached bytecode whenever it is about to compile a module.
+
+This is mounted as the package `sitecustomize` in the standard library. It replaces only the
+compiler, so Python reads and writes its own .pyc files as it would without it. It imports nothing
+that Python has not loaded already.
+"""
+
+import _frozen_importlib as bootstrap
+import _frozen_importlib_external as external
+import _imp
+import marshal
+import os
+import sys
+
+CACHE = "/var/cache/warmcontainer/bytecode/"
+NAME = "sitecustomize"
+
+
+def entry_name(source):
+    """The hash is the one of Python's checked .pyc files, keyed by this Python's version."""
+    key = int.from_bytes(external.MAGIC_NUMBER, "little")
+    name = _imp.source_hash(key, source).hex()
+    return "%s/%s-%d" % (name[:2], name[2:], len(source))
+
+
+def cached_code(source, path):
+    try:
+        with open(CACHE + entry_name(source), "rb") as file:
+            code = marshal.loads(file.read())
+    except (OSError, EOFError, ValueError, TypeError):
+        return None
+    _imp._fix_co_filename(code, path)
+    return code
+
+
+def install():
+    compile_source = external.SourceLoader.source_to_code
+
+    def source_to_code(self, data, path, *more, **options):
+        is_plain = type(data) is bytes and type(path) is str and not options
+        code = cached_code(data, path) if is_plain else None
+        return code or compile_source(self, data, path, *more, **options)
+
+    external.SourceFileLoader.source_to_code = source_to_code
+
+
+def hidden_spec():
+    """Find the `sitecustomize` that Python would have imported in place of this one."""
+    own_folder = os.path.dirname(os.path.dirname(__file__))
+    for folder in sys.path:
+        if folder != own_folder:
+            spec = external.PathFinder.find_spec(NAME, [folder])
+            if spec and spec.loader and spec.origin != __file__:
+                return spec
+        elif os.path.isfile(os.path.join(folder, NAME + ".py")):
+            return external.spec_from_file_location(NAME, os.path.join(folder, NAME + ".py"))
+    return None
+
+
+if __name__ == NAME:
+    has_usual_compiler = not sys.flags.optimize and not (
+        "no_debug_ranges" in sys._xoptions or os.environ.get("PYTHONNODEBUGRANGES")
+    )
+    if has_usual_compiler:
+        install()
+    hidden = hidden_spec()
+    if hidden is None:
+        raise ModuleNotFoundError("No module named %r" % NAME, name=NAME)
+    sys.modules[NAME] = bootstrap.module_from_spec(hidden)
+    hidden.loader.exec_module(sys.modules[NAME])

@@ -1,0 +1,94 @@
+"""Turn a plan into the mounts that a container gets.
+
+When the store has been deleted, a restart makes the engine create each mounted folder anew, as
+root's. A container with another user could not write there, and frameworks fail on that. So a
+container that is not root's and may be restarted gets memory at each cache's path, and the cache
+is mounted over it through a link that lies in the store. Without the store there is no link, the
+empty folder lands out of the way, and the container runs cold.
+"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from warmcontainer.planner.container import is_within
+from warmcontainer.planner.keys import digest
+from warmcontainer.planner.kinds import BYTECODE, ROOT
+from warmcontainer.planner.records import HOOK_FOLDER, THROWAWAY_OPTIONS, CachePlan
+from warmcontainer.store.cache_folder import CacheFolder
+
+_LINKS = "links"
+_LINKS_TARGET = f"{ROOT}/.{_LINKS}"
+
+
+class Mount(NamedTuple):
+    target: str
+    source: str = ""
+    """A host folder or a volume's name. Empty for memory that ends with the container."""
+    read_only: bool = False
+
+    def docker_flags(self, *, selinux: bool) -> list[str]:
+        if not self.source:
+            return [f"--tmpfs={self.target}:{THROWAWAY_OPTIONS}"]
+        # `-v` lets a container restart after its cache was deleted, but cannot say a colon.
+        if ":" in self.source + self.target:
+            fields = [f"source={self.source}", f"target={self.target}"]
+            quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+            kind = "bind" if self.source.startswith("/") else "volume"
+            return ["--mount", f"type={kind},{quoted}{',readonly' if self.read_only else ''}"]
+        options = [name for name, is_on in (("ro", self.read_only), ("z", selinux)) if is_on]
+        return ["-v", ":".join(filter(None, [self.source, self.target, ",".join(options)]))]
+
+
+def direct(plan: CachePlan, sources: Mapping[str, str]) -> list[Mount]:
+    """`sources` has the host folder or volume for each of the plan's mounts."""
+    mounts = [Mount(target, source, target == BYTECODE.path) for target, source in sources.items()]
+    if slot := plan.hook_slot:
+        mounts.append(Mount(slot.hook, os.path.join(sources[slot.path], HOOK_FOLDER), True))
+    return mounts + [Mount(path) for path in plan.throwaway]
+
+
+def through_links(mounts: list[Mount], cache: CacheFolder) -> list[Mount]:
+    """Return mounts with the same effect, which leave a container runnable without the store."""
+    linked = _linked(mounts)
+    if not linked:
+        return mounts
+    outermost = [m for m in linked if not any(o != m and _is_below(m, o) for o in linked)]
+    return [
+        *(mount for mount in mounts if mount not in linked),
+        *(Mount(mount.target) for mount in outermost),
+        Mount(_LINKS_TARGET, links_path(cache)),
+        *(mount._replace(target=f"{_LINKS_TARGET}/{_link_name(mount)}") for mount in linked),
+    ]
+
+
+def make_links(mounts: list[Mount], cache: CacheFolder) -> None:
+    for mount in _linked(mounts):
+        path = os.path.join(links_path(cache), _link_name(mount))
+        if not os.path.islink(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.rmdir(path)  # The engine made it, while the link was missing.
+            with contextlib.suppress(FileExistsError):
+                os.symlink(mount.target, path)
+
+
+def links_path(cache: CacheFolder) -> str:
+    return os.path.join(cache.path, _LINKS)
+
+
+def _linked(mounts: list[Mount]) -> list[Mount]:
+    """The writable caches in our own folder, and the memory that is mounted inside them."""
+    caches = [m for m in mounts if m.source and not m.read_only and is_within(m.target, ROOT)]
+    return [mount for mount in mounts if any(_is_below(mount, cache) for cache in caches)]
+
+
+def _is_below(mount: Mount, other: Mount) -> bool:
+    return is_within(mount.target, other.target)
+
+
+def _link_name(mount: Mount) -> str:
+    """The engine mounts shorter paths first, so a link lies as deep as its target."""
+    depth = mount.target.removeprefix(ROOT).count("/")
+    return "in/" * (depth - 1) + f"{os.path.basename(mount.target)}-{digest(mount.target)[:6]}"

@@ -1,0 +1,153 @@
+"""Decide which of a cache's files stay on this host, and say so in one line."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from warmcontainer.binary import unpacked
+from warmcontainer.planner import kinds
+from warmcontainer.planner.keys import Part
+from warmcontainer.store import driver_cache, fingerprints, origins
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.system import tree
+
+Names = Collection[tuple[str, str]]
+"""The scope and path of files."""
+
+_CLOCK_SLACK_S = 0.02  # File times lag the clock by a tick.
+_PRIVATE = "written with a mount, a secret or stdin present, or by an older release"
+
+
+class _Survey(NamedTuple):
+    made: float
+    entries: dict[str, str]
+    """For each entry that stays, the name of the secret in it, or nothing if it is private."""
+    has_private: bool = False
+    """Whether private files are among those that leave."""
+
+
+class Withheld:
+    def __init__(self, cache: CacheFolder, include_private: bool, already_sent: Names = ()) -> None:
+        """Files that are `already_sent` to the same place are not private there."""
+        self._cache, self._include_private = cache, include_private
+        self._already_sent = already_sent
+        self._secrets = fingerprints.Finder(cache)
+        self._surveys: dict[Part, _Survey] = {}
+        self._stayed: dict[str, set[tuple[str, str]]] = {}
+
+    def stays(self, part: Part, path: str, status: os.stat_result) -> bool:
+        """`path` is below the part's data."""
+        if _never_leaves(part, path):
+            return True
+        survey, entry = self._survey(part), _entry_of(part, path)
+        if entry in survey.entries:
+            self._stayed.setdefault(survey.entries[entry], set()).add(
+                (_split(part, path)[0], entry)
+            )
+            return True
+        if status.st_ctime < survey.made:
+            return False
+        # It may have been written since the survey, by a container that has started since.
+        with contextlib.suppress(OSError), tree.folder(self._cache.data_path(part)) as fd:
+            parent, _, name = path.rpartition("/")
+            self._secrets = fingerprints.Finder(self._cache)
+            with tree.folder(fd, parent) as parent_fd:
+                if self._secret_in(parent_fd, name):
+                    return True
+            known = origins.read(self._cache, part)
+            return self._keeps_private(part, path) and known.is_private(path, status)
+        return True
+
+    def sends_private(self, parts: Collection[Part]) -> bool:
+        return any(self._survey(part).has_private for part in parts)
+
+    def summary(self) -> str:
+        """Say what stayed, of the files that were asked about."""
+        phrases = []
+        if secrets := sorted(name for name in self._stayed if name):
+            entries = set().union(*(self._stayed[name] for name in secrets))
+            phrases.append(f"{_counted(entries)} with the value of {', '.join(secrets)}")
+        if private := self._stayed.get(""):
+            phrases.append(f"{_counted(private)} {_PRIVATE}; --include-private sends those")
+        return f"kept on this host: {', and '.join(phrases)}" if phrases else ""
+
+    def _survey(self, part: Part) -> _Survey:
+        if part not in self._surveys:
+            self._surveys[part] = self._look_through(part)
+        return self._surveys[part]
+
+    def _look_through(self, part: Part) -> _Survey:
+        made, known = time.time() - _CLOCK_SLACK_S, origins.read(self._cache, part)
+        entries: dict[str, str] = {}
+        has_private = False
+        if not self._secrets.fingerprints and not (
+            known.has_private and part.scope != kinds.DRIVER
+        ):
+            return _Survey(made, entries)
+        with contextlib.suppress(FileNotFoundError), tree.folder(self._cache.data_path(part)) as fd:
+            for file in tree.walk(fd):
+                entry = _entry_of(part, file.path)
+                if entry in entries or _never_leaves(part, file.path):
+                    continue
+                is_private = known.is_private(file.path, file.status)
+                if is_private and self._keeps_private(part, file.path):
+                    entries[entry] = ""
+                elif name := self._secret_in(file.folder_fd, file.name):
+                    entries[entry] = name
+                elif is_private and _holds_program(part, file.path):
+                    has_private = True
+        return _Survey(made, entries, has_private)
+
+    def _keeps_private(self, part: Part, path: str) -> bool:
+        is_allowed = self._include_private or (part.scope, path) in self._already_sent
+        return not is_allowed and _holds_program(part, path)
+
+    def _secret_in(self, folder_fd: int, name: str) -> str:
+        if not self._secrets.fingerprints:
+            return ""
+        # A file that cannot be opened now cannot be sent either.
+        with contextlib.suppress(OSError), tree.open_file(folder_fd, name) as file:
+            return self._secrets.find([os.fsencode(name)]) or self._secrets.find(
+                unpacked.contents(file)
+            )
+        return ""
+
+
+def _split(part: Part, path: str) -> tuple[str, str]:
+    """Return the name of a file's kind, and its path in that kind's folder."""
+    name, _, below = f"{part.kind}/{path}".lstrip("/").partition("/")
+    return name, below
+
+
+def _never_leaves(part: Part, path: str) -> bool:
+    if part.scope == kinds.DRIVER:
+        return path == driver_cache.INDEX
+    name, below = _split(part, path)
+    if name == kinds.BYTECODE.name and not part.kind:
+        return True  # Older releases let any container write its own code to this folder.
+    kind = kinds.BY_NAME.get(name)
+    return bool(kind and kind.stays_here and re.match(kind.stays_here, below))
+
+
+def _holds_program(part: Part, path: str) -> bool:
+    kind = kinds.BY_NAME.get(_split(part, path)[0])
+    if kind is None or kind.holds_program or part.field("sources"):
+        return True
+    # Older releases kept vLLM's cache in another scope, whatever code had gone into it.
+    return kind == kinds.VLLM and part.scope != kind.scope
+
+
+def _entry_of(part: Part, path: str) -> str:
+    """A library fails on an entry that lacks some of its files, so these stay together."""
+    name, below = _split(part, path)
+    kind = kinds.BY_NAME.get(name)
+    folder = re.match(kind.entry_folder, below) if kind and kind.entry_folder else None
+    return path.removesuffix(below) + folder[0] if folder else path
+
+
+def _counted(entries: set[tuple[str, str]]) -> str:
+    names = ", ".join(sorted({name for name, _ in entries if name.isprintable()})[:10])
+    return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} ({names})"
