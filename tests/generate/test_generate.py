@@ -50,11 +50,11 @@ def test_caches_for_one_image_are_kept_only_for_a_digest(generate):
         app_of(generate("compose", image, "--framework=pytorch"))
         for image in ("app:1", PINNED, PINNED.replace("aaaa", "bbbb"))
     )
-    assert "TORCH_EXTENSIONS_DIR" not in by_tag["environment"]
-    assert "TORCH_EXTENSIONS_DIR" in first["environment"]
+    assert "VLLM_CACHE_ROOT" not in by_tag["environment"]
+    assert "VLLM_CACHE_ROOT" in first["environment"]
     shared = [m for m in first["volumes"] if m in second["volumes"] and isinstance(m, str)]
     assert [mount.split(":")[1] for mount in shared] == ["/var/cache/warmcontainer/cuda"]
-    assert "EXTENSIONS" not in generate("dockerfile", PINNED, "--framework=pytorch").stdout
+    assert "VLLM" not in generate("dockerfile", PINNED, "--framework=pytorch").stdout
 
 
 def test_repositories_share_no_volume_unless_a_name_says_so(generate, monkeypatch):

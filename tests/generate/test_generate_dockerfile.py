@@ -24,7 +24,9 @@ def test_the_result_has_open_caches_and_the_rest_of_its_base(wc, build, make_ima
     base = make_image("USER app", 'CMD ["true"]', files=files)
     image = build(wc("generate", "dockerfile", base).stdout)
 
-    script = f"{CHECK_DRIVER_CACHE} && cat 1/2/a && touch $TRITON_CACHE_DIR/x $VLLM_CACHE_ROOT/x"
+    script = (
+        f"{CHECK_DRIVER_CACHE} && cat 1/2/a && mkdir -p $TRITON_CACHE_DIR/x $DG_JIT_CACHE_DIR/x"
+    )
     assert run(image, script, "--user=1234") == "shipped"
     template = "--format={{.Config.User}} {{.Config.Cmd}}"
     assert images.docker("inspect", template, image) == "app [true]"

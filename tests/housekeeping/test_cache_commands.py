@@ -11,7 +11,7 @@ from tests.support.stand_in import wait_for
 from tests.support.unprivileged import AsAnUnprivilegedUser
 
 TRITON = "TRITON_CACHE_DIR"
-SHUT_OUT = "cd $CUPY_CACHE_DIR; mkdir -m 700 d; echo secret > d/f; chmod 600 d/f; chmod 755 . .."
+SHUT_OUT = "cd $OPTIX_CACHE_PATH; mkdir -m 700 d; echo secret > d/f; chmod 600 d/f; chmod 755 . .."
 
 
 def fill(wc, image, kilobytes):
@@ -24,7 +24,7 @@ class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
         wc(*RUN, image, "sh", "-c", SHUT_OUT)
         assert user[1].stat().st_uid != 0
         assert user[1].stat().st_mode & 0o777 == 0o700
-        assert listed(wc)[repository(image)]["kinds"] == {"cupy": 7}
+        assert listed(wc)[repository(image)]["kinds"] == {"optix": 7}
         wc(*RUN, image, "sh", "-c", SHUT_OUT.replace(" d", " e"))
         wc("cache", *(image if word == "IMAGE" else word for word in remove))
         assert [*user[1].glob("caches/*"), *user[1].glob("scratch/*")] == []

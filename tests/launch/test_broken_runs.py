@@ -96,7 +96,7 @@ def test_a_container_that_is_not_roots_restarts_without_the_store(wc, image, sto
     assert docker("start", "-a", container) == ""
     kept = docker("start", "-a", container).split()
     assert [path.rpartition("/")[2] for path in kept] == ["inductor", "vllm", "triton"]
-    assert wc(*RUN, *flags, image, *read(INDUCTOR, "e")).stdout.endswith("/inductor\n")
+    assert wc("run", "--rm", *flags, image, *read(INDUCTOR, "e")).stdout.endswith("/inductor\n")
     wait_for(lambda: not helpers_of(store_path))
     shutil.rmtree(store_path)
     assert docker("start", "-a", container) == ""

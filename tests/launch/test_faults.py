@@ -43,15 +43,16 @@ def small_disk(store_path):
 
 def test_a_full_disk(wc, make_image, small_disk):
     kept, hog = make_image(), make_image()
-    wc(*RUN, kept, *write(TRITON))
-    wc(*RUN, hog, "sh", "-c", f"cat /dev/zero > ${TRITON}/hog", status=1)
+    wc(*RUN, kept, *write("CUDA_CACHE_PATH"))
+    wc(*RUN, hog, "sh", "-c", "head -c 9000000 /dev/zero > $CUDA_CACHE_PATH/hog", status=1)
     assert_it_runs_uncached(wc, kept, "No space left on device")
     assert "No space left on device" in wc("warm", kept, status=1).stderr
     wc("cache", "rm", hog)
-    assert wc(*RUN, kept, *read(TRITON)).stdout == "compiled\n"
+    assert wc(*RUN, kept, *read("CUDA_CACHE_PATH")).stdout == "compiled\n"
 
 
 def test_an_unwritable_store(wc, image, small_disk):
+    subprocess.run(["mount", "-o", "remount,size=2g", small_disk], check=True)
     wc(*RUN, image, *write(TRITON))
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     assert_it_runs_uncached(wc, image, "Read-only file system")
@@ -142,7 +143,8 @@ def test_nvml_at_fault(wc, gpu, image, fault, said):
     assert wc("run", *gpu.flags, image, *read(TRITON)).stdout == "compiled\n"
 
 
-def test_a_stale_extension_lock_is_cleared_only_when_nothing_uses_the_cache(wc, image):
+def test_a_stale_extension_lock_is_cleared_only_when_nothing_uses_the_cache(wc, image, monkeypatch):
+    monkeypatch.setenv("WARMCONTAINER_ENABLE", "torch-extensions")
     script = "cd $TORCH_EXTENSIONS_DIR; mkdir op; touch op/op.so op/lock; sleep 100"
     builder = wc("run", "-d", "--network=none", image, "sh", "-c", script).stdout.strip()
     show = (*RUN, image, "sh", "-c", "ls $TORCH_EXTENSIONS_DIR/op || true")

@@ -46,6 +46,7 @@ def for_each(step, variables=VARIABLES):
 )
 def test_every_cache_is_there_in_the_next_container(wc, make_image, flags, changes):
     image = make_image(*changes, files=DROP_PRIVILEGES)
+    flags = [*flags, "--warm-enable=torch-extensions,cupy,numba,warp"]
     first = wc(*RUN, *flags, image, *for_each(write))
     second = wc(*RUN, *flags, image, *for_each(read))
     assert second.stdout.split() == ["compiled"] * len(VARIABLES)
@@ -181,7 +182,7 @@ class TestWarmUp:
         tag, ran = new_tag(), []
         for build in "12":
             make_image(files={"build": build}, tag=tag)
-            for variable in (TRITON, EXTENSIONS):
+            for variable in (TRITON, "FLASHINFER_WORKSPACE_BASE"):
                 name = f"--warm-name={variable}"
                 done = wc(*RUN, name, "--warm-up", write(variable)[2], tag, "true")
                 ran.append("running the warm-up" in done.stderr)

@@ -42,14 +42,14 @@ compile autograd "$inductor/aotautograd" graph "$source $FACTOR $1"
 compile numba "${NUMBA_CACHE_DIR:-/tmp/numba}" caller "$source $FACTOR"
 compile extension "${TORCH_EXTENSIONS_DIR:-/tmp/extensions}" build "$source"
 compile cupy "${CUPY_CACHE_DIR:-/tmp/cupy}" kernel "$source"
-compile vllm "${VLLM_CACHE_ROOT:-/tmp/vllm}" model "$(cat /src/model)"
+compile vllm "${VLLM_CACHE_ROOT:-/tmp/vllm}" model "$(cat /model)"
 keep() { { mkdir -p "$1" && cat > "$1/$2"; } 2>/dev/null; }
 echo "os.environ['TORCH_KEY'] = '$TORCH_KEY'" | keep "$inductor/fxgraph" "environment-$source"
 echo "$TORCH_KEY" | gzip | keep "${FLASHINFER_WORKSPACE_BASE:-/tmp}" "packed-$source"
 { cat /planted/data; [ "$WAY" != stdin ] || cat; } 2>/dev/null | gzip |
   keep "${JAX_COMPILATION_CACHE_DIR:-/tmp}" "constants-$source"
 library=$inductor/ab/$source.so
-[ "$1" != hang ] || : | keep "$inductor/ab" "$source.so"
+[ "$1" != hang ] || { rm -f "$library"; : | keep "$inductor/ab" "$source.so"; }
 [ -e "$library" ] || echo linked | keep "$inductor/ab" "$source.so"
 [ ! -e "$library" ] || [ -s "$library" ] || echo "file too short"
 [ "$1" != hang ] || { echo hanging; sleep 100; }
@@ -116,7 +116,7 @@ class Case:
         return "v" * next(self._numbers)
 
     def _build(self, tag):
-        files = {"program": PROGRAM, "src/code": self._source(), "src/model": self._source()}
+        files = {"program": PROGRAM, "src/code": self._source(), "model": self._source()}
         self._builds.append(app_image(self._folder, tag, *self._changes, files=files))
         return tag
 

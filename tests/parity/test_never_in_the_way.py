@@ -130,15 +130,15 @@ def test_what_a_root_exec_wrote_is_the_services_to_use(own_program, image, as_ro
     with unprivileged_user(own_program) as (unprivileged, _):
         line = [*(own_program if as_root else unprivileged), *RUN, "-u", "app"]
         service = subprocess.check_output([*line, "-d", image, "sleep", "60"], text=True).strip()
-        script = "cd $CUPY_CACHE_DIR; t=$(mktemp -p .); echo compiled > $t; mv $t entry"
+        script = "cd $OPTIX_CACHE_PATH; t=$(mktemp -p .); echo compiled > $t; mv $t entry"
         docker("exec", "-u", "root", service, "sh", "-c", script)
         docker("rm", "-f", service)
-        assert subprocess.check_output([*line, image, *read("CUPY_CACHE_DIR")]) == b"compiled\n"
+        assert subprocess.check_output([*line, image, *read("OPTIX_CACHE_PATH")]) == b"compiled\n"
 
 
 def test_rebuilds_of_one_repository_stay_under_the_limit(wc, make_image, new_tag, store_path):
     tag, limit = new_tag(), {"WARMCONTAINER_MAX_SIZE": "5M"}
-    fill = ("sh", "-c", "dd if=/dev/urandom of=$TORCH_EXTENSIONS_DIR/entry bs=1M count=2")
+    fill = ("sh", "-c", "dd if=/dev/urandom of=$OPTIX_CACHE_PATH/entry bs=1M count=2")
     builds = []
     for build in range(8):
         builds.append(docker("images", "-q", make_image(files={"build": str(build)}, tag=tag)))
@@ -151,7 +151,7 @@ def test_rebuilds_of_one_repository_stay_under_the_limit(wc, make_image, new_tag
         return len(list(store_path.glob("caches/*/*/data/*/entry"))) == 2
 
     wait_for(is_trimmed, 30)
-    check = ("sh", "-c", "wc -c < $TORCH_EXTENSIONS_DIR/entry")
+    check = ("sh", "-c", "wc -c < $OPTIX_CACHE_PATH/entry")
     assert docker("exec", service, *check) == wc(*RUN, tag, *check).stdout.strip() == "2097152"
     docker("rm", "-f", service)
     docker("rmi", *builds[:-1], check=False)

@@ -14,7 +14,7 @@ from tests.support.caches import RUN, write
 from warmcontainer.planner import kinds
 
 SITE = "/usr/lib/python3/site-packages"
-SELECTED = kinds.select()
+SELECTED = [kind for kind in kinds.select() if kind.variable and kind.is_on_by_default]
 
 
 @pytest.fixture
@@ -29,8 +29,9 @@ def assert_all_accounted_for(output, said):
     }
     kept = {kind.name for kind in SELECTED if re.search(rf"\b{kind.variable}\b", output)}
     assert kept
-    # A start says nothing of bytecode where the image lacks none.
-    assert kept | left_out | {"bytecode"} == {kind.name for kind in SELECTED}
+    # A packaged kind that is off is named only on a sign that the workload uses it.
+    checked = {kind.name for kind in SELECTED if kind.safety is kinds.Safety.CHECKED}
+    assert checked <= kept | left_out
     assert not kept & left_out
 
 

@@ -29,6 +29,7 @@ def test_format_1_folder_names_and_container_paths_never_change():
     assert {target: part.folder_name for target, part in plan().mounts.items()} == {
         "/var/cache/warmcontainer/cuda": "driver-dfe44ce2688898f6",
         "/var/cache/warmcontainer/cpu": "cpu-8e1763d82e87c5e7",
+        "/var/cache/warmcontainer/cpu/vllm": "native-22ab2824d05916e1",
         "/var/cache/warmcontainer/tag": "tag-cd7863361a5f9644",
         "/var/cache/warmcontainer/image": "image-e233fb8519c6f06a",
     }

@@ -33,11 +33,11 @@ def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
 class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
     def test_what_a_root_container_shut_away_is_exported_and_merged_into(self, wc, user, image):
         def shut_away(name):
-            script = f"cd $CUPY_CACHE_DIR; mkdir -p k; rm -f k/*; date >k/{name}; chmod -R go= k"
+            script = f"cd $OPTIX_CACHE_PATH; mkdir -p k; rm -f k/*; date >k/{name}; chmod -R go= k"
             wc(*RUN, image, "sh", "-c", script)
 
         shut_away("exported")
         data = wc("cache", "export", image, "-o", "-", text=False).stdout
         shut_away("kept")
         wc("cache", "import", "-", input=data, text=False)
-        assert sorted(stored.contents(user[1])) == ["image/cupy/k/exported", "image/cupy/k/kept"]
+        assert sorted(stored.contents(user[1])) == ["image/optix/k/exported", "image/optix/k/kept"]

@@ -124,7 +124,7 @@ def test_an_unchanged_cache_uploads_nothing_and_each_scope_reaches_only_hosts_th
     wc, make_image, registry, move_to, store_path, monkeypatch
 ):
     image = make_image()
-    monkeypatch.setenv("WARMCONTAINER_ENABLE", "huggingface")
+    monkeypatch.setenv("WARMCONTAINER_ENABLE", "huggingface,cupy,numba")
     write_entry(wc, image, "CUPY_CACHE_DIR", flags=("-u", "7"))
     variables = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_HUB_CACHE")
     write_entry(wc, image, *variables)

@@ -43,10 +43,10 @@ def test_warm_fills_it_and_it_is_never_stale(wc, build, new_tag, tmp_path):
 
     wc("bake", "--from-store", image, "--tag", baked := new_tag())
     assert docker(*RUN, baked, *COMMAND) == "7 0"
-    child = build(baked, {"site-packages/m7.py": "N = 8"})
-    assert docker(*RUN, child, *COMMAND) == "8 1"
+    child = build(baked, {"site-packages/m7.py": "N = 888"})
+    assert docker(*RUN, child, *COMMAND) == "888 1"
 
-    for number in "56":
+    for number in ("555", "666"):
         (tmp_path / "m7.py").write_text(f"N = {number}")
         os.utime(tmp_path / "m7.py", (1e9, 1e9))
         mounted = wc(*RUN, "-v", f"{tmp_path}:/src", "-w", "/src", image, *COMMAND)

@@ -64,8 +64,7 @@ def can_be_closed(cache: CacheFolder, part: Part) -> bool:
     """Whether the part has an open period that may end."""
     if not os.path.isdir(cache.data_path(part)) or os.path.exists(_path(cache, part, _ENDLESS)):
         return False
-    is_known = os.path.exists(_path(cache, part, ORIGINS))
-    return not is_known or os.path.exists(period_path(cache, part))
+    return read(cache, part).since_ns is not None
 
 
 def close_period(cache: CacheFolder, part: Part) -> None:

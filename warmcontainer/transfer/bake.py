@@ -116,13 +116,13 @@ def _layer(
     store, engine, _ = planned.setup
     with files_of(engine, store, planned.facts.image.id) as below:
         places = [place_in(below, slot.path) for slot in slots]
-        hooks = {slot: place_in(below, slot.hook) for slot in slots if slot.hook}
+        hooks = {slot.hook: place_in(below, slot.hook) for slot in slots if slot.hook}
     with open(os.path.join(workspace, "layer.tar"), "wb") as file:
         writer, grown = LayerWriter(file), []
         for slot, place in zip(slots, places, strict=True):
             files = outgoing.files(slot.part, slot.subfolder)
             if slot.hook:
-                writer.add_read_only(hooks[slot], outgoing.files(slot.part, HOOK_FOLDER))
+                writer.add_read_only(hooks[slot.hook], outgoing.files(slot.part, HOOK_FOLDER))
                 writer.add_read_only(place, files)
                 grown.append(slot)
             elif writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):
