@@ -27,10 +27,16 @@ class Mount(NamedTuple):
     source: str = ""
     """A host folder or a volume's name. Empty for memory that ends with the container."""
     read_only: bool = False
+    owner: str = ""
+    """The uid that memory belongs to. At a restart, runc before 1.1.9 drops its mode."""
+
+    @property
+    def tmpfs(self) -> str:
+        return f"{self.target}:{THROWAWAY_OPTIONS}" + (f",uid={self.owner}" if self.owner else "")
 
     def docker_flags(self, *, selinux: bool) -> list[str]:
         if not self.source:
-            return [f"--tmpfs={self.target}:{THROWAWAY_OPTIONS}"]
+            return [f"--tmpfs={self.tmpfs}"]
         # `-v` lets a container restart after its cache was deleted, but cannot say a colon.
         if ":" in self.source + self.target:
             fields = [f"source={self.source}", f"target={self.target}"]
@@ -49,7 +55,7 @@ def direct(plan: CachePlan, sources: Mapping[str, str]) -> list[Mount]:
     return mounts + [Mount(path) for path in plan.throwaway]
 
 
-def through_links(mounts: list[Mount], cache: CacheFolder) -> list[Mount]:
+def through_links(mounts: list[Mount], cache: CacheFolder, uid: str) -> list[Mount]:
     """Return mounts with the same effect, which leave a container runnable without the store."""
     linked = _linked(mounts)
     if not linked:
@@ -57,7 +63,7 @@ def through_links(mounts: list[Mount], cache: CacheFolder) -> list[Mount]:
     outermost = [m for m in linked if not any(o != m and _is_below(m, o) for o in linked)]
     return [
         *(mount for mount in mounts if mount not in linked),
-        *(Mount(mount.target) for mount in outermost),
+        *(Mount(mount.target, owner=uid) for mount in outermost),
         Mount(_LINKS_TARGET, links_path(cache)),
         *(mount._replace(target=f"{_LINKS_TARGET}/{_link_name(mount)}") for mount in linked),
     ]

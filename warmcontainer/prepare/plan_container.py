@@ -80,7 +80,8 @@ class Planned(NamedTuple):
         """See `container_mounts`. Only Docker's usual runtimes are known to follow the links."""
         container = self.facts.container
         runtime = container.runtime or self.info.default_runtime
-        needs_them = self.facts.account.uid != "0" and not container.is_removed_at_exit
+        uid = self.facts.account.uid
+        needs_them = uid.isdigit() and uid != "0" and not container.is_removed_at_exit
         is_usual = runtime in ("runc", "nvidia") and not self.info.rootless
         return needs_them and is_usual and self.info.local and not self.purpose.nonce
 
@@ -89,7 +90,9 @@ class Planned(NamedTuple):
 
     def mounts(self) -> list[Mount]:
         if self.mounts_through_links:
-            return container_mounts.through_links(self.direct_mounts(), self.cache)
+            return container_mounts.through_links(
+                self.direct_mounts(), self.cache, self.facts.account.uid
+            )
         return self.direct_mounts()
 
     def docker_flags(self) -> list[str]:
