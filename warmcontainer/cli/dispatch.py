@@ -25,6 +25,8 @@ _DOCKERS_OWN_ERROR = 125
 
 def dispatch(is_docker: bool) -> NoReturn:
     words, cli_options = _take_docker_options(sys.argv[1:])
+    if words[:2] in (["--", "run"], ["--", "create"], ["--", "compose"]):
+        del words[0]
     if words[:2] in (["container", "run"], ["container", "create"]):
         del words[0]
     is_run = words[:1] in (["run"], ["create"])
@@ -36,7 +38,7 @@ def dispatch(is_docker: bool) -> NoReturn:
         if is_run and _run(words, cli_options):
             sys.exit(0)
         if words[:1] == ["compose"]:
-            from warmcontainer.launch.compose import compose
+            from warmcontainer.launch.compose.command import compose
 
             compose(words[1:], cli_options, say)
         if is_docker:

@@ -78,7 +78,7 @@ class Project:
                 )
         borrowed: list[UserMount] = []
         for name, _, mode in (spec.partition(":") for spec in service.texts("volumes_from")):
-            for mount in self.service(name).mounts if name in self.service_names else ():
+            for mount in self.service(name).asked.mounts if name in self.service_names else ():
                 borrowed.append(mount._replace(read_only=mount.read_only or mode == "ro"))
         return compose_services.container_of(service, from_files, borrowed)
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 from warmcontainer.generate.compose_values import has_variables, interpolate
 from warmcontainer.generate.deployment import GPU_VARIABLE
 from warmcontainer.planner import kinds
+from warmcontainer.planner.compose_service import read_service
 from warmcontainer.planner.container import (
     VISIBLE_DEVICES,
     Container,
     UserMount,
     clean_path,
-    parse_volume,
     service_wants_gpu,
-    with_service_gpus,
 )
 from warmcontainer.text.yaml_nodes import expect
 
@@ -62,21 +61,23 @@ class Service(NamedTuple):
         return interpolate(expect(value, str, f"{self.where}: an item of {key}"), self.variables)
 
     @property
+    def asked(self) -> Container:
+        """Its mounts, command, stdin and GPUs."""
+        lists = {
+            key: self.items(key) for key in ("tmpfs", "volumes", "configs", "secrets", "devices")
+        }
+        self.nested("deploy", "resources", "reservations", "devices")  # This checks their types.
+        return read_service({**self.values, **lists}, self._text)
+
+    @property
     def wants_gpu(self) -> bool:
         """Env files do not count: one is often shared with services that could run no step."""
-        reserved = ("deploy", "resources", "reservations")
-        requests = [self.nested(*reserved, key) for key in ("devices", "generic_resources")]
-        words = [self._text(word, "deploy") for word in _scalars(requests)]
-        devices = [self._text(word, "devices") for word in _scalars(self.items("devices"))]
         env = {
             name: self.variables.get(name) if value is None else self._text(value, "environment")
             for name, value in self.values.get("environment", {}).items()
             if name == VISIBLE_DEVICES
         }
-        container = Container(self.name, env=env, runtime=self.text("runtime"))
-        return service_wants_gpu(
-            with_service_gpus(container, self.values.get("gpus"), words, devices)
-        )
+        return service_wants_gpu(self.asked._replace(env=env))
 
     @property
     def gpu_settings(self) -> dict[str, Any]:
@@ -88,31 +89,13 @@ class Service(NamedTuple):
         found["environment"] = {name: env[name] for name in env if GPU_VARIABLE.fullmatch(name)}
         found["volumes"] = [
             f"{mount.source}:{mount.target}:ro"
-            for mount, spec in zip(self._volumes, self.items("volumes"), strict=True)
+            for spec in self.items("volumes")
+            for mount in read_service({"volumes": [spec]}, self._text).mounts
             if mount.source.startswith("/")
             and not has_variables(str(spec))
             and re.search("nvidia|cuda", mount.source + mount.target)
         ]
         return {key: value for key, value in found.items() if value}
-
-    @property
-    def mounts(self) -> list[UserMount]:
-        found = [UserMount(clean_path(spec.split(":")[0])) for spec in self.texts("tmpfs")]
-        return list({mount.target: mount for mount in found + self._volumes}.values())
-
-    @property
-    def _volumes(self) -> list[UserMount]:
-        found = []
-        for item in self.items("volumes"):
-            if isinstance(item, dict):
-                keys = ("target", "source", "read_only")
-                target, source, read_only = (self._text(item.get(k), "volumes") for k in keys)
-                found.append(UserMount(clean_path(target), source, read_only.lower() == "true"))
-            else:
-                # A source from a variable that only production sets is still a source.
-                spec = self._text(item, "volumes")
-                found.append(parse_volume(f"?{spec}" if spec.startswith(":") else spec))
-        return found
 
 
 def normalised(values: Any, where: str) -> dict[str, Any]:
@@ -187,19 +170,12 @@ def container_of(
     if has_variables(service.spelled("user")):
         env.setdefault("USER", None)
     # Only the file's own defaults count here, so that nothing of this shell is written out.
-    container = Container(
+    asked = service.asked
+    container = asked._replace(
         image=service.text("image") or service.name,
         user=interpolate(service.spelled("user"), {}),
         env=env,
-        mounts=(*borrowed, *service.mounts),
+        mounts=(*borrowed, *asked.mounts),
         workdir=interpolate(service.spelled("working_dir"), {}),
     )
     return container, spellings
-
-
-def _scalars(value: Any) -> list[str]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return [word for item in value for word in _scalars(item)]
-    return [] if value is None else [value]

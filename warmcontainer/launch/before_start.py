@@ -17,7 +17,7 @@ from warmcontainer.prepare.ready_cache import (
     report,
     take_in_former_parts,
 )
-from warmcontainer.stats import starts
+from warmcontainer.stats.starts import counter_path
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.paths import count_one
 from warmcontainer.store.root import write_json
@@ -39,12 +39,20 @@ class Ready(NamedTuple):
 
 @contextlib.contextmanager
 def ready_to_start(
-    planned: Planned, runner: warm_up.Runner, say: Reporter, *, detached: bool, later: bool = False
+    planned: Planned,
+    runner: warm_up.Runner,
+    say: Reporter,
+    *,
+    detached: bool,
+    later: bool = False,
+    has_companion: bool = False,
+    starts: int = 1,
 ) -> Iterator[Ready]:
     """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
 
     The holds survive an `exec` inside the block, and so last as long as the new program.
-    `later` is for a container that is only created now.
+    `later` is for a container that is only created now. `starts` counts the services that share
+    this plan, and `has_companion` is whether their cache has been given one already.
     """
     with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
         planned = prepared.planned
@@ -54,13 +62,17 @@ def ready_to_start(
         warmth, workload = prepared.warmth(), _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         record_image(planned)
-        companion = _start_companion(planned, detached, later, descriptors)
+        companion = (
+            b"" if has_companion else _start_companion(planned, detached, later, descriptors)
+        )
         if workload:
             warm_up.run_once(planned, workload, runner, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
         planned.cache.log(RUNS)
-        count_one(counter := starts.counter_path(planned.cache, warmth.code))
+        counter = counter_path(planned.cache, warmth.code)
+        for _ in range(starts):
+            count_one(counter)
         _tidy_if_due(planned)
         for fd in prepared.lock_fds:
             os.set_inheritable(fd, True)

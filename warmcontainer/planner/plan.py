@@ -131,6 +131,10 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     is_spared = kind == CUDA or (kind.scope == kinds.DOWNLOADS and not facts.store_is_full)
     if facts.store_problem and not is_spared and purpose.use == START:
         return Choice(in_use=False, warning=facts.store_problem)
+    has_folder = kind.variable or kind in (AOTAUTOGRAD, BYTECODE)
+    if purpose.outlives_build and has_folder and kind.scope in kinds.PER_BUILD:
+        reason = "it is kept per build, and `develop` lets Compose change that"
+        return refusal(reason, kind.name in wishes.enabled or safety.shows_use(kind, facts))
     if kind.needs and not kinds.is_safe(kind, facts.frameworks):
         return refusal("the image is not known to have a TensorFlow that accepts it", False)
     if kind.needs and safety.mount_over_packages(facts):
@@ -151,8 +155,7 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
             "a volume would also keep its AOTAutograd folder, which does not notice changed "
             f"code; --warm-enable {AOTAUTOGRAD.name} keeps both"
         )
-    has_folder = kind.variable or kind == AOTAUTOGRAD
-    if has_folder and kind.scope in kinds.PER_BUILD and not purpose.pinned:
+    if has_folder and kind != BYTECODE and kind.scope in kinds.PER_BUILD and not purpose.pinned:
         return refusal(_BY_DIGEST, kind.name in wishes.enabled or safety.shows_use(kind, facts))
     if facts.container.env.get(kind.variable, "") is None:
         return refusal(f"{kind.variable} gets its value from elsewhere; mount that folder yourself")

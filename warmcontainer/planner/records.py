@@ -23,6 +23,8 @@ class Purpose(NamedTuple):
     same_hardware: bool = False
     can_mount: bool = True
     """False for a Dockerfile, whose image may get one volume over all of its caches."""
+    outlives_build: bool = False
+    """Whether Compose's watch may replace the image or its files, and keep the mounts."""
     nonce: str = ""
     """For a caller that cannot mount memory. It then gets folders that no other plan has."""
     is_handed_out: bool = False

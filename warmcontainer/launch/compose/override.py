@@ -1,0 +1,30 @@
+"""Put our override where Compose can read it."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from warmcontainer.errors import StoreError
+from warmcontainer.planner.keys import digest
+from warmcontainer.store.root import Store
+
+
+def saved(document: Mapping[str, Any]) -> str:
+    """Return its path: in the store if possible, since tools read a container's files later."""
+    with contextlib.suppress(StoreError, OSError):
+        store, key = Store.locate(), f"compose-{digest(document)}"
+        store.remember(key, document)
+        os.utime(store.memo_path(key))
+        if store.recall(key) == document:
+            return store.memo_path(key)
+    return in_memory(document)
+
+
+def in_memory(document: Mapping[str, Any]) -> str:
+    """Return the path of a file that lasts as long as this process, also after an `exec`."""
+    fd = os.memfd_create("compose", 0)
+    with open(fd, "w", closefd=False) as file:
+        json.dump(document, file)
+    return f"/proc/{os.getpid()}/fd/{fd}"
