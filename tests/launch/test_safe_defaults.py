@@ -135,3 +135,11 @@ def test_a_baked_kind_that_is_off_is_used_as_under_docker(wc, image, new_tag):
     wc("bake", "--from-store", "--warm-enable=numba", image, "--tag", baked := new_tag())
     wc(*RUN, baked, *write(NUMBA, text="changed"))
     assert wc(*RUN, baked, *read(NUMBA)).stdout == "compiled\n"
+
+
+@pytest.mark.parametrize(("package", "is_kept"), [("vllm-0.28.0", True), ("my_models-1.0", False)])
+def test_an_installed_plug_in_makes_vllm_unchecked(wc, make_image, package, is_kept):
+    path = f"site-packages/{package}.dist-info/entry_points.txt"
+    image = make_image(files={path: "[vllm.general_plugins]\nname = module:register\n"})
+    wc("doctor", image, "--arch=H100")
+    assert (VLLM in variables(wc, image)) == is_kept

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmcontainer.binary.fatbin import Entry, Module
 
 # Raise this when a scan would find something else, so that remembered scans are made again.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MAX_LINK_HOPS = 40
 
 
@@ -60,6 +60,8 @@ class Inventory:
     """In words, the libraries that give wrong numbers on sm_80 and later."""
     uncompiled: dict[str, int] = field(default_factory=dict)
     """The folders of Python packages that lack much bytecode, and for how many modules."""
+    server_plugin: str = ""
+    """An installed package that vLLM or SGLang would load as a plug-in, if there is one."""
 
 
 def follow_links(path: str, links: Mapping[str, str], used: set[str] | None = None) -> str:
@@ -106,6 +108,7 @@ def from_json(stored: Any) -> Inventory | None:
             dependents=tuple(map(_library_from_json, stored["dependents"])),
             links=dict(stored["links"]),
             frameworks=dict(stored["frameworks"]),
+            server_plugin=stored["server_plugin"],
             cuda_version=stored["cuda_version"],
             cudnn_version=stored["cudnn_version"],
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),

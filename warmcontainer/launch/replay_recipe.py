@@ -75,7 +75,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     found = [
         *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
         *(cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
-        store.memo_path(f"summary-{planned.facts.image.build}"),
+        store.memo_path(f"scanned-{planned.facts.image.build}"),
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),

@@ -112,6 +112,8 @@ class Facts(NamedTuple):
     """Versions by framework, once the image has been scanned."""
     old_math: str = ""
     """See `Inventory.old_math`."""
+    server_plugin: str = ""
+    """See `Inventory.server_plugin`."""
     real_paths: Mapping[str, str] = {}
     """Where the image's links lead, for the paths that have one. Empty for one below a file."""
     filled_by_user: Collection[str] = ()

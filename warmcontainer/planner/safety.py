@@ -64,7 +64,9 @@ def _mount_over_library(facts: Facts) -> UserMount | None:
 
 
 def _outside_code(facts: Facts) -> str:
-    """Name the option, variable or mounted script that brings the user's code into a server."""
+    """Name the plug-in, option or mounted script that brings the user's code into a server."""
+    if facts.server_plugin and facts.env.get("VLLM_PLUGINS") != "":
+        return f"the plug-in {facts.server_plugin}"
     variables = [
         f"{name}={value}" for name, value in facts.env.items() if value.lower() not in _SWITCHED_OFF
     ]

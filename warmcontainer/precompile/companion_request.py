@@ -31,7 +31,7 @@ def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
         state = planned.ledger.state
         is_over = state == NATIVE or (isinstance(state, int) and state >= MAX_ATTEMPTS)
         compiles = not is_over and not (state == DONE and planned.cache.is_filled(slot.part))
-    if not compiles and not (wanted and store.recall(f"summary-{facts.image.build}") is None):
+    if not compiles and not (wanted and store.recall(f"scanned-{facts.image.build}") is None):
         return b""
     request = {
         "store": store.root,

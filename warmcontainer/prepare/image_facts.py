@@ -89,16 +89,18 @@ def may_be_filled(host_path: str) -> bool:
 
 
 def with_scan(setup: Setup, facts: Facts, scans: bool) -> Facts:
-    match setup.store.recall(f"summary-{facts.image.build}"):
-        case [dict(frameworks), str(old_math)]:
+    match setup.store.recall(f"scanned-{facts.image.build}"):
+        case [dict(frameworks), str(old_math), str(plugin)]:
             versions = {name: str(version) for name, version in frameworks.items()}
-            return facts._replace(frameworks=versions, old_math=old_math)
+            return facts._replace(frameworks=versions, old_math=old_math, server_plugin=plugin)
     if not scans:
         return facts
     from warmcontainer.scan.image_scan import scan_image
 
     found = scan_image(setup.engine, setup.store, facts.image.id)
-    return facts._replace(frameworks=found.frameworks, old_math=found.old_math)
+    return facts._replace(
+        frameworks=found.frameworks, old_math=found.old_math, server_plugin=found.server_plugin
+    )
 
 
 def without_image(facts: Facts, is_file: bool) -> Facts:

@@ -186,7 +186,7 @@ def plan_container(
         if depends_on_sources(setup, facts):
             facts = facts._replace(sources=mounted_files.sources_digest(setup, facts))
     else:
-        facts = facts.with_first_keys()
+        facts = facts.with_first_keys() if is_file else _with_volume_keys(setup, facts)
     return Planned(setup, info, facts, make_plan(facts, _wishes(setup), purpose), purpose)
 
 
@@ -195,6 +195,16 @@ def depends_on_sources(setup: Setup, facts: Facts) -> bool:
     settings = setup.settings
     enabled = (kind for kind in settings.selected_kinds() if kind.name in settings.enabled_kinds)
     return bool(facts.container.input_mounts) and any(safety.why_off(k, facts) for k in enabled)
+
+
+def _with_volume_keys(setup: Setup, facts: Facts) -> Facts:
+    """Volumes are named by tag. A tag that is rebuilt with another Python gets new ones."""
+    key = f"python-{digest([facts.machine.remote, facts.container.image])}"
+    first_python = setup.store.recall(key)
+    if first_python is None and facts.image.id:
+        setup.store.remember(key, facts.python)
+    by_tag = facts.with_first_keys()
+    return by_tag if first_python in (None, facts.python) else by_tag._replace(python=facts.python)
 
 
 def _wishes(setup: Setup) -> Wishes:

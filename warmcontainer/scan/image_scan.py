@@ -1,9 +1,11 @@
 """Find the CUDA code in an image, and copy libraries out of it, without starting it."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
@@ -21,6 +23,8 @@ from warmcontainer.store.root import Store
 from warmcontainer.system import locks
 
 _IN_MEMORY_BYTES = 16 << 20
+_ENTRY_POINTS = re.compile(r"/(?!vllm-\d|sglang-\d)([^/-]+)[^/]*-info/entry_points\.txt$")
+_PLUGIN_GROUP = re.compile(rb"(?m)^\[(vllm|sglang)\.[\w.]*(general_|platform_|srt\.)plugins\]")
 OnRead = Callable[[int], object]
 """Gets the number of bytes read so far."""
 
@@ -48,7 +52,9 @@ def scan_image(
                 inventory = scan_tar(reader, spool, on_read, on_library)
             store.remember(key, stored.to_json(inventory))
     # `run` reads this on every start, and has no time for the whole inventory.
-    store.remember(f"summary-{build}", [inventory.frameworks, inventory.old_math])
+    store.remember(
+        f"scanned-{build}", [inventory.frameworks, inventory.old_math, inventory.server_plugin]
+    )
     return inventory
 
 
@@ -56,7 +62,7 @@ def scan_tar(
     reader: tar.Reader, spool: IO[bytes], on_read: OnRead, on_library: OnLibrary = id
 ) -> Inventory:
     """ELF keeps its table of sections last, so a binary is held until its end has arrived."""
-    survey, total_bytes = Survey(on_library), 0
+    survey, total_bytes, plugin = Survey(on_library), 0, ""
     for member in reader:
         path = clean_path(member.path)
         if member.kind == tar.SYMBOLIC_LINK:
@@ -65,6 +71,9 @@ def scan_tar(
         survey.add_name(path)
         if member.kind == tar.HARD_LINK:
             survey.add_link(path, clean_path(member.link))
+        elif path.endswith("/entry_points.txt") and (package := _ENTRY_POINTS.search(path)):
+            if _PLUGIN_GROUP.search(reader.read(1 << 16)):
+                plugin = package[1]
         elif member.kind == tar.FILE and is_worth_reading(start := reader.read(START_BYTES)):
             if member.size_bytes <= _IN_MEMORY_BYTES:
                 survey.add_binary(path, Region.of_bytes(b"".join([start, *reader.content()])))
@@ -83,7 +92,7 @@ def scan_tar(
             for passed_bytes in itertools.accumulate(map(len, reader.content())):
                 on_read(total_bytes + passed_bytes)
         on_read(total_bytes := total_bytes + member.size_bytes)
-    return survey.inventory()
+    return dataclasses.replace(survey.inventory(), server_plugin=plugin)
 
 
 def copy_out(
