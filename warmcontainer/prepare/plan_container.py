@@ -13,7 +13,7 @@ from warmcontainer.planner import container as containers
 from warmcontainer.planner import safety
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import Facts, Image, Machine
-from warmcontainer.planner.keys import split_reference, volume_name
+from warmcontainer.planner.keys import digest, split_reference, volume_name
 from warmcontainer.planner.plan import make_plan
 from warmcontainer.planner.records import FILE, CachePlan, Purpose, Wishes
 from warmcontainer.planner.run_args import RunArgs
