@@ -99,8 +99,8 @@ def frameworks(folder):
     for name, script in scripts.items():
         store = empty_store(folder)
         for start in ("first_run", "second_run"):
-            words = [*PROGRAM, "run", *GPU_FLAGS, *FRAMEWORKS, "python3", "-c", script]
-            yield f"{name}_{start}", seconds(words, store)
+            words = [*GPU_FLAGS, *FRAMEWORKS, "python3", "-c", script]
+            yield f"{name}_{start}", seconds([*PROGRAM, "run", "--warm-enable=cupy", *words], store)
 
 
 def judge(s):
