@@ -44,6 +44,7 @@ test-faults: setup tools
 
 test-parity: setup tools
 	PARITY_CASES=2000 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
+	COMPOSE_CASES=300 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_compose_differential.py
 
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py
@@ -67,7 +68,7 @@ test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead current_stacks scale archive doctor; do \
+	for name in overhead compose current_stacks scale archive doctor; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

@@ -1,8 +1,7 @@
-"""Give Python cached bytecode whenever it is about to compile a module.
+"""Give Python cached bytecode when it imports a module that has no .pyc file.
 
-This is mounted as the package `sitecustomize` in the standard library. It replaces only the
-compiler, so Python reads and writes its own .pyc files as it would without it. It imports nothing
-that Python has not loaded already.
+This is mounted as the package `sitecustomize` in the standard library. Every other import, and
+every explicit compile, is Python's own. It imports nothing that Python has not loaded already.
 """
 
 import _frozen_importlib as bootstrap
@@ -23,9 +22,11 @@ def entry_name(source):
     return "%s/%s-%d" % (name[:2], name[2:], len(source))
 
 
-def cached_code(source, path):
+def cached_code(loader, path):
     try:
-        with open(CACHE + entry_name(source), "rb") as file:
+        if os.path.exists(external.cache_from_source(path)):
+            return None
+        with open(CACHE + entry_name(loader.get_data(path)), "rb") as file:
             code = marshal.loads(file.read())
     except (OSError, EOFError, ValueError, TypeError):
         return None
@@ -34,14 +35,16 @@ def cached_code(source, path):
 
 
 def install():
-    compile_source = external.SourceLoader.source_to_code
+    usual_get_code = external.SourceLoader.get_code
+    usual_compiler = external.SourceLoader.source_to_code
 
-    def source_to_code(self, data, path, *more, **options):
-        is_plain = type(data) is bytes and type(path) is str and not options
-        code = cached_code(data, path) if is_plain else None
-        return code or compile_source(self, data, path, *more, **options)
+    def get_code(self, fullname):
+        # Type checkers and coverage tools put their own compiler in a loader.
+        is_usual = getattr(self.source_to_code, "__func__", None) is usual_compiler
+        code = cached_code(self, self.get_filename(fullname)) if is_usual else None
+        return code or usual_get_code(self, fullname)
 
-    external.SourceFileLoader.source_to_code = source_to_code
+    external.SourceFileLoader.get_code = get_code
 
 
 def hidden_spec():

@@ -67,3 +67,11 @@ def bare_image(tag, files, *changes):
 def image_without_shell(tag, files, *changes):
     """Its one program is /app/busybox, which is not on the PATH."""
     return bare_image(tag, {"app/busybox": Path(shutil.which("busybox")), **files}, *changes)
+
+
+def with_plugin(folder, package="docker-compose=2"):
+    """The variables under which `docker compose` is this package's."""
+    plugins = folder / "docker-config/cli-plugins"
+    plugins.mkdir(parents=True)
+    (plugins / "docker-compose").symlink_to(compose_program(package))
+    return {"DOCKER_HOST": endpoint.locate().url, "DOCKER_CONFIG": str(plugins.parent)}

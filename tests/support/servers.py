@@ -51,7 +51,8 @@ def check_jax_server(wc, flags, image, baked):
     wc("cache", "rm", image)
     wc("warm", *line)
     wc("verify", *line)
-    wc("bake", "--tag", baked, "--warm-up", shlex.join(command), *options, *flags, image)
+    warm_up = ["--include-private", "--warm-up", shlex.join(command)]
+    wc("bake", "--tag", baked, *warm_up, *options, *flags, image)
     step = "import sys; sys.stderr = sys.stdout" + workloads.JAX_TRAINING_STEP.format(layers=2)
     logged = ["run", *flags, "--env=JAX_LOG_COMPILES=1"]
     hits = [

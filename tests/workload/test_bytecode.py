@@ -79,7 +79,7 @@ def test_python_behaves_as_under_docker(wc, build, tmp_path, script):
     wc("warm", image)
     lines = []
     for name in ("plain", "ours"):
-        images.write_files(tmp_path / name, {"mine.py": "N = 1"})
+        images.write_files(tmp_path / name, {"mine.py": "MINE = 1"})
         # Python searches PYTHONPATH before its standard library.
         flags = (f"-v{tmp_path / name}:/src", "-ePYTHONPATH=/site-packages")
         lines.append((*RUN, *flags, image, "sh", "-c", f"{script}; true"))

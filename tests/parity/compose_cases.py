@@ -1,0 +1,193 @@
+"""Seeded Compose projects and commands, which must end alike with and without warmcontainer."""
+
+import json
+import os
+import random
+import subprocess
+
+from tests.support import images
+from tests.support.images import docker
+from warmcontainer.planner import kinds
+
+OURS = {name for kind in kinds.KINDS for name in (kind.variable, *kind.settings, *kind.subfolders)}
+SERVICES = ("a", "b", "c")
+EDITS = ("variable", "env_file", "source", "service", "typo", "mend", "enable", "lose_store")
+
+
+class Case:
+    def __init__(self, seed, folder, program, base):
+        self._draw, self._folder, self._base = random.Random(seed), folder, base
+        self._programs = {"plain": ["docker"], "ours": program}
+        self._names = {side: f"wc{os.urandom(4).hex()}{side}" for side in self._programs}
+        self._ids = {side: {} for side in self._programs}
+        self._edits, self._store, self.history = 0, 0, []
+        self._layout = self._draw.choice(("default", "override", "flags", "env", "include"))
+        self._services = {name: self._service(name) for name in SERVICES}
+        self._is_broken = self._was_plain = False
+        for edit in ("variable", "env_file", "source"):
+            self._edit(edit)
+        self._write_project()
+
+    def __str__(self):
+        return f"{self._layout} {self.history}\n{json.dumps(self._services)}"
+
+    def play(self):
+        try:
+            # Some projects were started before the switch to warmcontainer.
+            self._was_plain = self._happens(0.2)
+            self._compare(["up", "-d"], by_plain=self._was_plain)
+            for _ in range(3):
+                if self._happens(0.7):
+                    self._edit(self._draw.choice(EDITS))
+                self._compare(self._command())
+        finally:
+            for name in self._names.values():
+                label = f"--filter=label=com.docker.compose.project={name}"
+                docker("rm", "-fv", *docker("ps", "-aq", label).split(), check=False)
+                volumes = docker("volume", "ls", "-q", label).split()
+                docker("volume", "rm", *volumes, check=False)
+                docker("rmi", f"{name}-shared", f"{name}-a", check=False)
+
+    def _happens(self, chance):
+        return self._draw.random() < chance
+
+    def _some(self, chance, **values):
+        return values if self._happens(chance) else {}
+
+    def _service(self, name):
+        some, choice = self._some, self._draw.choice
+        service = {
+            "image": self._base,
+            "command": ["sleep", "300"],
+            "network_mode": "none",
+            "stop_grace_period": "0s",
+            **some(0.75, devices=["/dev/null:/dev/nvidia0"]),
+            **some(0.5, environment={"VALUE": "${VALUE:-unset}", "PRICE": "$$5"}),
+            **some(0.3, env_file="${ROOT}/app.env"),
+            **some(0.3, volumes=[choice(("data:/data", "${ROOT}/src:/src:ro"))]),
+            **some(0.2, user="1000"),
+            **some(0.2, secrets=["token"]),
+            **some(0.2, configs=[{"source": "code", "target": "/code.py"}]),
+            **some(0.2, extends={"file": "${ROOT}/common.yaml", "service": "common"}),
+            **some(0.15, deploy={"replicas": 2}),
+        }
+        if name == "a" and self._happens(0.5):
+            del service["image"]
+            service |= {"build": "${ROOT}/src", **some(0.6, image="${COMPOSE_PROJECT_NAME}-shared")}
+            self._shared = service.get("image")
+        elif name == "a":
+            self._shared = None
+        elif name == "b" and self._shared:
+            service |= {"image": self._shared, "pull_policy": "never", "depends_on": ["a"]}
+        elif name == "c":
+            service |= some(0.4, profiles=["extra"]) | some(0.4, depends_on=["b"])
+        return service
+
+    def _write_project(self):
+        top = {
+            "volumes": {"data": {"name": "${COMPOSE_PROJECT_NAME}-${DATA:-dev}"}},
+            "secrets": {"token": {"file": "${ROOT}/token"}},
+            "configs": {"code": {"file": "${ROOT}/src/version"}},
+        }
+        whole = top | {"services": self._services}
+        first, *others = self._services.items()
+        files = {
+            "default": {"compose.yaml": whole},
+            "env": {"deploy/compose.yaml": whole},
+            "include": {"compose.yaml": {"include": ["part.yaml"]}, "part.yaml": whole},
+        }.get(self._layout) or {
+            "compose.yaml": top | {"services": dict([first])},
+            "compose.override.yaml": {"services": dict(others)},
+        }
+        files["common.yaml"] = {"services": {"common": {"tmpfs": ["/scratch"], "labels": ["x=y"]}}}
+        images.write_files(self._folder, {name: json.dumps(doc) for name, doc in files.items()})
+        images.write_files(self._folder, {"token": "hunter2-Zx81"})
+
+    def _edit(self, edit):
+        self.history.append(edit)
+        self._edits += 1
+        number, files = self._edits, {}
+        if edit == "variable":
+            named = "COMPOSE_FILE=deploy/compose.yaml\n" if self._layout == "env" else ""
+            files[".env"] = f"{named}ROOT={self._folder}\nDATA=prod\nVALUE={number}\n"
+        elif edit == "env_file":
+            files["app.env"] = f"FROM_FILE={number}\n"
+        elif edit == "source":
+            files["src/version"] = str(number)
+            files["src/Dockerfile"] = f"FROM {self._base}\nENV VERSION={number}\n"
+        elif edit == "service":
+            key = self._draw.choice(("hostname", "no_such_key"))
+            for service in self._services.values():
+                service.pop("no_such_key", None)
+            self._services[self._draw.choice(SERVICES)][key] = f"v{number}"
+            self._write_project()
+        elif edit == "lose_store":
+            self._store += 1
+        else:
+            text = {"typo": "jbos: 2", "mend": "", "enable": "disable: [jax]"}[edit]
+            files["warmcontainer.yaml"] = text
+            self._is_broken |= edit == "typo"
+        images.write_files(self._folder, files)
+
+    def _command(self):
+        one = self._draw.choice(SERVICES)
+        return self._draw.choice(
+            (
+                *(["up", "-d"], ["up", "-d"], ["up", "-d", "--build"], ["up", one, "-d"]),
+                *(["--profile", "extra", "up", "-d", "--build"], ["up", "-d", "--no-deps", one]),
+                *(["up", "-d", "--force-recreate", one], ["up", "-d", "--scale", f"{one}=2"]),
+                *(["run", "--rm", one, "sh", "-c", "exit 7"], ["create"], ["scale", f"{one}=2"]),
+                *(["restart"], ["stop", one], ["start"], ["down"]),
+            )
+        )
+
+    def _compare(self, words, by_plain=False):
+        self.history.append(" ".join(words))
+        files = ["-f", "compose.yaml", "-fcompose.override.yaml"] if self._layout == "flags" else []
+        running = {
+            side: subprocess.Popen(
+                [*(["docker"] if by_plain else program), "compose", *files, *words],
+                env=os.environ
+                | {"COMPOSE_PROJECT_NAME": self._names[side], "DOCKER_BUILDKIT": "0"}
+                | {"WARMCONTAINER_HOME": f"{self._folder}/store-{self._store}"},
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+            for side, program in self._programs.items()
+        }
+        said = {side: process.communicate()[0] for side, process in running.items()}
+        context = f"{self}\n{said['plain']}\n{said['ours']}"
+        assert "Traceback" not in said["ours"], context
+        assert running["ours"].returncode == running["plain"].returncode, context
+        assert len(self.history) > 4 or running["plain"].returncode == 0, context
+        assert self._state("ours", context) == self._state("plain", context), context
+
+    def _state(self, side, context):
+        """Each container without what we add, and whether it is the one of the last step."""
+        project = self._names[side]
+        ids = docker("ps", "-aq", f"--filter=label=com.docker.compose.project={project}").split()
+        before, self._ids[side], state = self._ids[side], {}, {}
+        for details in json.loads(docker("inspect", *ids)) if ids else ():
+            name = details["Name"].replace(project, "")
+            env = dict(line.partition("=")[::2] for line in details["Config"]["Env"])
+            if side == "ours" and details["HostConfig"]["Devices"]:
+                may_lack = self._is_broken or self._was_plain
+                assert "TRITON_CACHE_DIR" in env or may_lack, context
+            self._ids[side][name] = details["Id"]
+            state[name] = {
+                "survived": before.get(name) == details["Id"],
+                "running": details["State"]["Running"],
+                "env": {key: value for key, value in env.items() if key not in {*OURS, "USER"}},
+                "mounts": sorted(
+                    (m["Destination"], m["Source"].replace(project, ""), m["RW"])
+                    for m in details["Mounts"]
+                    if not m["Destination"].startswith(kinds.ROOT)
+                ),
+                "tmpfs": [
+                    p for p in details["HostConfig"].get("Tmpfs") or () if kinds.ROOT not in p
+                ],
+            }
+        return state
