@@ -6,11 +6,14 @@ PYTEST = $(BIN)/python -m pytest
 # The engine tests mostly wait, so one worker more than there are cores pays.
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
-.PHONY: test demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
+.PHONY: test test-unit demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
 	test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS)
+
+test-unit: setup
+	$(PYTEST) -q -n $(WORKERS) -m 'not engine'
 
 demo: setup
 	.ci/need busybox:busybox-static

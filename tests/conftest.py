@@ -120,3 +120,12 @@ def with_modules(gpu, make_image):
         return make_image(f'CMD ["workload", "{stand_in.LIB}"]', *changes, files=content)
 
     return build
+
+
+ENGINE_FIXTURES = {"new_tag", "base_image", "jax_image", "registry", "stored"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if ENGINE_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.engine)

@@ -19,6 +19,7 @@ from warmcontainer.planner.records import Purpose
 from warmcontainer.planner.run_args import Flag
 from warmcontainer.prepare.plan_container import Planned, plan_container
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import WarmUp
 
@@ -78,6 +79,7 @@ def run(
             is_strict = setup.settings.strict
             kwargs = _ready(held, client, setup, image, command, kwargs).apply(**kwargs)
         except Exception as error:
+            trace.failure(error)
             if is_strict:
                 raise
             _log.warning("running without a cache: %s", error)

@@ -96,6 +96,7 @@ def test_a_missing_image_is_not_pulled(wc, new_tag):
     assert done.returncode != 0 and "docker pull" in done.stderr
 
 
+@pytest.mark.engine
 def test_the_host_check_finds_the_engine_and_creates_nothing(wc, store_path):
     report = json.loads(wc("doctor", "--json").stdout)
     assert report["engine"]["state"] == "ok"

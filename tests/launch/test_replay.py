@@ -1,10 +1,17 @@
 """A repeated `run` skips the planning code, but only while everything it rested on holds."""
 
+import itertools
+import marshal
+import os
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from tests.support.caches import RUN, listed, repository, write
+from tests.support.images import REPO, docker
 from tests.support.stand_in import wait_for
 
 SHOW = ("sh", "-c", "env | grep CACHE | sort; cat /build; cd $CUDA_CACHE_PATH && wc -c index")
@@ -53,3 +60,54 @@ def test_any_changed_input_is_planned_afresh(
         change()
         assert not traced(wc, *line)[0], what
         wait_for(lambda: traced(wc, *line)[0])
+
+
+def test_a_new_name_or_label_is_replayed_but_a_new_argument_is_not(wc, line):
+    def start(number, argument):
+        naming = ("--name", f"{repository(line[5])}-{number}", f"--label=job={number}", "-d")
+        command = ("sh", "-c", "sleep 60", "--name", argument)
+        return traced(wc, *line[:5], *naming, line[5], *command)
+
+    numbers = itertools.count()
+    wait_for(lambda: start(next(numbers), "same")[0])
+    is_replayed, _, container = start(99, "same")
+    shown = docker("inspect", "-f{{.Name}} {{.Config.Labels.job}}", container.strip())
+    assert is_replayed and shown == f"/{repository(line[5])}-99 99"
+    assert not start(100, "other")[0]
+
+
+AUDITED = """
+import os, sys
+log = os.open("read-paths", os.O_WRONLY | os.O_CREAT)
+def note(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir") and isinstance(arguments[0], str):
+        os.write(log, os.fsencode(arguments[0]) + b"\\n")
+sys.addaudithook(note)
+from warmcontainer.__main__ import main
+main()
+"""
+# These cannot change a plan without a change in something that the recipe watches.
+NOT_INPUTS = (
+    r".*\.pyc?|.*/warmcontainer(/\w+)?",  # Code: the recipe watches our sources.
+    r"/proc/.*",  # The mount table, and the CPU's model.
+    r".*/store/(memos/.*|scratch|tidied\.json)",  # Worked out from watched files, or checked apart.
+    r".*/(lock|runs|starts-.*|(cache|part|used-\w+|checked-[\w-]+)\.json.*)",  # Only written.
+    r".*/(origins\.json|secrets/\w+)|.*/caches/[^/]+/\w+-\w{16}(/data)?",  # Other parts.
+    r"[\w-]+",  # A name inside a watched folder of the cache.
+)
+
+
+def test_the_recipe_knows_every_file_that_a_planning_run_reads(wc, line, store_path, tmp_path):
+    def planning_run():
+        for recipe in store_path.glob("memos/replay-*"):
+            recipe.unlink()
+        subprocess.run([sys.executable, "-c", AUDITED, *RUN, *line], check=True)
+        return list(store_path.glob("memos/replay-*"))
+
+    (path,) = wait_for(planning_run)
+    paths, texts, _ = marshal.loads(path.read_bytes()[16:])["inputs"]
+    read = set(map(os.path.normpath, (tmp_path / "read-paths").read_text().splitlines()))
+    assert "vars" in read and "vars" in paths
+    ours = {p for p in read if not p.startswith((sys.prefix, sys.base_prefix, str(REPO)))}
+    unknown = ours - {*paths, *texts, "", ".", str(tmp_path)}
+    assert {p for p in unknown if not re.fullmatch("|".join(NOT_INPUTS), p)} == set()

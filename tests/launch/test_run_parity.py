@@ -85,6 +85,7 @@ def shared_image():
 
 
 @pytest.mark.parametrize("line", LINES.strip().splitlines())
+@pytest.mark.engine
 def test_stdout_and_status_are_dockers(wc, shared_image, tmp_path, monkeypatch, line):
     (tmp_path / "vars.env").write_text("# note\nA=file\nFROM_HOST\nCUDA_CACHE_MAXSIZE=5000000000\n")
     monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path.parent / "parity-store"))

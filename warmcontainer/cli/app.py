@@ -18,6 +18,7 @@ from warmcontainer.cli import (
     warm,
 )
 from warmcontainer.cli.docker_style import DockerStyleCommand, ImageLastCommand
+from warmcontainer.cli.examples import add_examples
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -40,6 +41,7 @@ transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(generate.app, name="generate")
 app.add_typer(config.app, name="config")
+add_examples(app)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""`cache ls`, `rm` and `prune`."""
+"""`cache ls`, `dir`, `rm` and `prune`."""
 
 import time
 from datetime import datetime, timezone
@@ -73,6 +73,14 @@ def _record(cache: CacheUsage) -> dict[str, Any]:
 
 def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
+
+
+@app.command("dir")
+def dir_(
+    name: Annotated[str, typer.Argument(metavar="IMAGE", help="An image or a cache's name.")],
+) -> None:
+    """Print the folder of the store that holds a cache."""
+    print(find_cache(Setup.load(name), name).path)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from warmcontainer.cli.messages import line, say
 from warmcontainer.config.settings import RUN_OPTIONS
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.stand_in import become_docker
+from warmcontainer.system import trace
 
 # Docker's options from before `run`. Those that choose the engine become its variables.
 _ENGINE_OPTIONS = {
@@ -53,6 +54,7 @@ def dispatch(is_docker: bool) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
+        trace.failure(error)
         explained = _explain(error)
         say(f"error: {explained}")
         sys.exit(_DOCKERS_OWN_ERROR if is_run else 2 if isinstance(explained, UsageError) else 1)

@@ -34,7 +34,10 @@ def precompile_bar() -> Watch:
         nonlocal logged_at
         is_done = progress.done_modules == progress.total_modules
         text = f"[{bar(progress.done_share)}] {progress}"
-        if not redraw(text + "\n" * is_done) and time.monotonic() - logged_at > _LOG_EVERY_S:
+        if (
+            not redraw(f"{text}\n" if is_done else text)
+            and time.monotonic() - logged_at > _LOG_EVERY_S
+        ):
             logged_at = time.monotonic()
             say(text)
 

@@ -1,4 +1,4 @@
-"""`run` as help and shell completion see it. `__main__` starts the real one without Typer."""
+"""`run` as help and shell completion see it. `dispatch` starts the real one without Typer."""
 
 from inspect import Parameter, Signature
 

@@ -76,9 +76,9 @@ def _metrics(records: Sequence[dict[str, Any]]) -> Iterator[str]:
         for record in records:
             values = record[field] if field == "misses" else {"": record[field]}
             for reason, value in values.items():
-                labels = f"cache={_quoted(record['name'])}" + f",reason={_quoted(reason)}" * bool(
-                    reason
-                )
+                labels = f"cache={_quoted(record['name'])}"
+                if reason:
+                    labels += f",reason={_quoted(reason)}"
                 if value is not None:
                     yield f"warmcontainer_{name}{{{labels}}} {value}\n"
 

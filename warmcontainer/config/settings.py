@@ -104,7 +104,7 @@ SETTINGS: dict[str, Setting[Any]] = {}
 
 # The options of `run`: the name of the value, if it takes one, and the help.
 RUN_HELP = {
-    "--warm-up": ("COMMAND", "A workload that fills the cache, or `auto` for a built-in one."),
+    "--warm-up": ("COMMAND", "Run this workload first, to fill the cache. `auto` is built in."),
     "--warm-name": ("NAME", "Use the cache of this name."),
     "--warm-enable": ("KIND", "Also keep this kind of cache, such as numba. Repeatable."),
     "--warm-from": ("REPOSITORY", "On a cold cache, pull one from here first."),
@@ -115,16 +115,20 @@ RUN_HELP = {
     ),
     "--warm-ready": (
         "PROBE",
-        "For a server: health, log:REGEX, tcp:PORT or http://localhost:PORT/PATH.",
+        "Wait for a server by health, log:REGEX, tcp:PORT or http://localhost:PORT/PATH.",
     ),
-    "--warm-request": ("REQUEST", "Once it is ready: a command, or a URL and @FILE. Repeatable."),
+    "--warm-request": (
+        "REQUEST",
+        "Send the ready server this command, or URL and @FILE. Repeatable.",
+    ),
     "--warm-timeout": ("DURATION", "Give up on the workload after this. A server gets 30m."),
     "--warm-jobs": ("N", "Precompile on at most N cores."),
     "--warm-precompile": ("", "On a cold cache, compile on every core beside the container."),
-    "--warm-no-precompile": ("", "Do not."),
+    "--warm-no-precompile": ("", "Do not compile in the background."),
     "--warm-strict": ("", "Fail at once instead of compiling."),
     "--warm-cold": ("", "Use an empty throwaway cache."),
     "--warm-dry-run": ("", "Print the docker command and change nothing."),
+    "--warm-verbose": ("", "Print where each kind of cache is kept, or why it is not."),
     "--warm-quiet": ("", "Print warnings only."),
 }
 RUN_OPTIONS = {flag: bool(value) for flag, (value, _) in RUN_HELP.items()}
@@ -150,6 +154,7 @@ class Settings:
     split = Setting(read_switch, True, harmless=True)
     strict = Setting(read_switch, False)
     quiet = Setting(read_switch, False, harmless=True)
+    verbose = Setting(read_switch, False, harmless=True)
     enable = Setting[list[str]](read_kind_names, [])
     disable = Setting[list[str]](read_kind_names, [], harmless=True)
     kinds = Setting[dict[str, Any]](None, {})

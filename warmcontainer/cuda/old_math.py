@@ -37,5 +37,5 @@ def warnings(
     if libraries and gpu:
         yield (
             f"{libraries} can give wrong numbers on the newer {gpu}, with or without a "
-            f"cache; use an image with CUDA 11 and cuDNN 8 or later{opt_in * helps}"
+            f"cache; use an image with CUDA 11 and cuDNN 8 or later{opt_in if helps else ''}"
         )

@@ -92,7 +92,8 @@ def lack_for_gpus_flag(engine_details: dict[str, Any], cdi_specs: list[str]) -> 
     if is_podman:
         return "a CDI specification"
     needed = ["nvidia-container-runtime-hook"]
-    needed += ["nvidia-container-cli"] * ("nvidia" not in engine_details.get("DefaultRuntime", ""))
+    if "nvidia" not in engine_details.get("DefaultRuntime", ""):
+        needed.append("nvidia-container-cli")
     return " and ".join(name for name in needed if not processes.find_program(name))
 
 

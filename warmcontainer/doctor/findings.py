@@ -17,6 +17,8 @@ class Finding:
     fix: str
     cache_helps: bool | None = None
     """None where the question does not arise."""
+    is_guess: bool = False
+    """Whether the summary names a likely cause, and not a certain one."""
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

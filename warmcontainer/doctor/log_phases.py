@@ -27,8 +27,8 @@ class Phase(NamedTuple):
     """It runs inside another phase, whose last message then does not speak for it."""
 
 
-def _cured(code: str, summary: str, fix: str = _WARM_IT) -> Finding:
-    return Finding(code, WARNING, summary, (), fix, cache_helps=True)
+def _cured(code: str, summary: str, fix: str = _WARM_IT, *, is_guess: bool = False) -> Finding:
+    return Finding(code, WARNING, summary, (), fix, cache_helps=True, is_guess=is_guess)
 
 
 def _not_compiling(code: str, summary: str, fix: str) -> Finding:
@@ -50,6 +50,7 @@ _LIKELY_JIT = Finding(
     (),
     "`warmcontainer doctor IMAGE` says for certain. If it says `jit`, use `warmcontainer run`.",
     cache_helps=True,
+    is_guess=True,
 )
 _OPENED = ("libcublas", "libcudnn", "cublas64", "cudnn64")
 _XLA_ALARM = ("slow_operation_alarm", "very slow compile")
@@ -61,6 +62,7 @@ PHASES = (
             "TensorFlow paused where it loads its GPU code. The likely cause is the driver "
             "compiling PTX, because a library has no native code for this GPU.",
             KEEP_THE_CACHE,
+            is_guess=True,
         ),
         begins=(
             *("adding visible gpu devices", "created tensorflow device", "created device /"),

@@ -125,8 +125,9 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _cache_note(finding: Finding) -> str:
-    is_guess = "The likely cause" in finding.summary
-    return " (a cache fixes the likely cause)" if is_guess else _CACHE_NOTES[finding.cache_helps]
+    if finding.is_guess:
+        return " (a cache fixes the likely cause)"
+    return _CACHE_NOTES[finding.cache_helps]
 
 
 def _more(hidden: int) -> list[str]:

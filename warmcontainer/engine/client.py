@@ -17,6 +17,7 @@ from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import EngineError
 from warmcontainer.planner.facts import Image
 from warmcontainer.store.root import Store
+from warmcontainer.system import trace
 
 TIMEOUT_S = 20
 _INFO_LIFETIME_S = 3600
@@ -99,11 +100,14 @@ class Engine:
         kind = "application/x-tar" if isinstance(body, bytes) else "application/json"
         if not isinstance(body, bytes):
             body = b"" if body is None else json.dumps(body).encode()
+        started = time.monotonic()
         with contextlib.ExitStack() as stack:
             try:
                 reply = self._send(stack, Request(method, target, kind, body, timeout_s))
             except (OSError, ValueError, IndexError) as error:
                 raise unreachable(self.endpoint, error) from error
+            seconds = round(time.monotonic() - started, 4)
+            trace.event("engine", method=method, path=path, status=reply.status, seconds=seconds)
             try:
                 yield reply
             except (ConnectionError, TimeoutError) as error:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.planner.secrets import has_private_input
+from warmcontainer.planner.warmth import CacheState
 from warmcontainer.precompile import companion_request
 from warmcontainer.prepare.plan_container import Planned
 from warmcontainer.prepare.ready_cache import (
@@ -21,7 +22,7 @@ from warmcontainer.stats.starts import counter_path
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.paths import count_one
 from warmcontainer.store.root import write_json
-from warmcontainer.system import processes
+from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import warm_up
@@ -58,9 +59,10 @@ def ready_to_start(
         planned = prepared.planned
         report(planned, say)
         pulled = _pull_if_cold(prepared, say)
-        planned = planned.again() if pulled else planned
+        planned = planned.replan() if pulled else planned
         warmth, workload = prepared.warmth(), _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
+        trace.event("warmth", state=warmth.state.value, detail=warmth.detail)
         record_image(planned)
         companion = (
             b"" if has_companion else _start_companion(planned, detached, later, descriptors)
@@ -70,14 +72,14 @@ def ready_to_start(
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
         planned.cache.log(RUNS)
-        counter = counter_path(planned.cache, warmth.code)
+        counter = counter_path(planned.cache, warmth.state.value)
         for _ in range(starts):
             count_one(counter)
         _tidy_if_due(planned)
         for fd in prepared.lock_fds:
             os.set_inheritable(fd, True)
         # The next run of a cold cache has something else to say, whatever this one does.
-        is_news = not (warmth.warm or warmth.label or warmth.certain_miss)
+        is_news = warmth.state in (CacheState.FIRST_RUN, CacheState.EMPTY)
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
         yield Ready(planned.strictly(), companion, is_settled, counter)
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = ("WARMCONTAINER_", "DOCKER_", "CONTAINER", "XDG_CACHE_", "XDG_CONFIG_", "XDG_DATA_")
 _VARIABLES = ("HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_RUNTIME_DIR", "SUDO_UID")
+_NAMING_FLAGS = ("--name", "--label", "-l")
 _ENGINE_TIMEOUT_S = 2
 
 
@@ -35,7 +36,18 @@ def fingerprint(*values: object) -> bytes:
 
 def key_for(words: list[str]) -> bytes:
     env = [(k, v) for k, v in os.environ.items() if k.startswith(_SETTINGS) or k in _VARIABLES]
-    return fingerprint(__version__, sys.version, __file__, os.getcwd(), words, sorted(env))
+    names = name_positions(words)
+    line = [None if n in names else word for n, word in enumerate(words)]
+    return fingerprint(__version__, sys.version, __file__, os.getcwd(), line, sorted(env))
+
+
+def name_positions(words: list[str]) -> list[int]:
+    """Return where the line seems to give a name or a label, which no plan depends on."""
+    return [
+        n
+        for n, word in enumerate(words)
+        if word.startswith(("--name=", "--label=")) or (n and words[n - 1] in _NAMING_FLAGS)
+    ]
 
 
 def recipe_path(root: str, key: bytes) -> str:
@@ -72,7 +84,8 @@ def replay(words: list[str]) -> None:
                 return
             recipe = marshal.loads(file.read())
         fds.extend(filter(None, (locks.acquire(path, shared=True) for path in recipe["locks"])))
-        if _still_holds(recipe, root):
+        is_same_line = fingerprint([words[n] for n in recipe["exact"]]) == recipe["exact_words"]
+        if is_same_line and _still_holds(recipe, root):
             _launch(recipe, words, fds)
     except (OSError, EOFError, ValueError, TypeError, LookupError):
         pass

@@ -21,6 +21,7 @@ from warmcontainer.prepare.ready_cache import image_record_path
 from warmcontainer.store import driver_cache, fingerprints, origins, paths
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_atomically
+from warmcontainer.system import trace
 
 _LIFETIME_S = 3600
 # File times lag the clock by a tick.
@@ -37,8 +38,9 @@ def record(
     cache, facts = planned.cache, planned.facts
     if not (ready.is_settled and planned.info.local and detect.is_remembered(facts.machine)):
         return
-    if depends_on_sources(planned.setup, facts):
+    if depends_on_sources(planned.setup, facts) or trace.is_on():
         return
+    exact = [n for n in replay.name_positions(words) if not _may_vary(n, words, args, command)]
     with contextlib.suppress(OSError):
         inputs = (_paths(ready, args, command[0]), detect.IDENTITY_FILES, _borrowed_variables(args))
         observed = replay.observe(*inputs)
@@ -51,6 +53,8 @@ def record(
             "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.max_size)),
             "inputs": inputs,
             "observed": observed,
+            "exact": exact,
+            "exact_words": replay.fingerprint([words[n] for n in exact]),
             "limits": paths.limits_of(store.root),
             "socket": engine.endpoint.socket_path,
             "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
@@ -66,6 +70,15 @@ def record(
         }
         key = replay.key_for(words)
         write_atomically(replay.recipe_path(store.root, key), key + marshal.dumps(recipe))
+
+
+def _may_vary(position: int, words: list[str], args: RunArgs, command: Sequence[str]) -> bool:
+    """Whether the word is the container's name or label, and stands nowhere else in the line."""
+    word = words[position]
+    values = [*args.values("--name"), *args.values("--label")]
+    is_option = position < len(words) - len(args.operands)
+    is_name = word in values or (word.startswith("--") and word.partition("=")[2] in values)
+    return is_option and is_name and words.count(word) == 1 and list(command).count(word) == 1
 
 
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:

@@ -19,7 +19,7 @@ from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
 from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.system import processes
+from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.warm_up import cli_runner
 
@@ -55,6 +55,7 @@ class Run:
             try:
                 added = self._additions(held)
             except Exception as error:
+                trace.failure(error)
                 # Whatever went wrong, even a fault of ours, the user's container must still run.
                 if self.settings.strict:
                     raise

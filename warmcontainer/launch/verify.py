@@ -12,7 +12,7 @@ from warmcontainer.planner.kinds import CUDA
 from warmcontainer.planner.plan import NO_JIT
 from warmcontainer.planner.records import Slot
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.planner.warmth import why_unused
+from warmcontainer.planner.warmth import nearest_miss
 from warmcontainer.prepare.plan_container import Planned, plan_for_args
 from warmcontainer.prepare.ready_cache import Prepared, report
 from warmcontainer.prepare.setup import Setup
@@ -108,7 +108,8 @@ def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
         and part != slot.part
         and cache.is_filled(part, slot.subfolder)
     ]
-    return why_unused([slot.part], others) or "it was empty; fill it with `warmcontainer warm`"
+    miss = nearest_miss([slot.part], others)
+    return miss.detail if miss else "it was empty; fill it with `warmcontainer warm`"
 
 
 def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:

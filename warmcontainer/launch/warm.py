@@ -69,7 +69,7 @@ def warm(
         record_image(planned)
         planned.cache.log(FILLS)
         bytecode.fill(planned, args, say)
-        planned = planned.again()
+        planned = planned.replan()
         try:
             result = _precompile(planned, args, options, say, watch)
         except DriverUnusable as error:
@@ -101,7 +101,7 @@ def _precompile(
     reason = companion_request.obstacle(planned)
     if slot and not planned.info.local and not driver_cache_defeat(facts.env):
         named = [word if word.startswith("/") else f"*{word}*" for word in options.libraries]
-        every = ["*.so*"] * options.all_libraries
+        every = ["*.so*"] if options.all_libraries else []
         return inside(reason, named or every or in_container.USUAL_LIBRARIES)
     if reason or not slot:
         return WarmResult(planned, not_precompiled=reason)

@@ -28,6 +28,7 @@ class Choice(NamedTuple):
     reason: str = ""
     """Why there is no slot, where no warning says so."""
     matters: bool = False
+    is_hint: bool = False
     throwaway: str = ""
     """A folder that must start empty, and end with the container."""
 
@@ -86,7 +87,7 @@ def for_bytecode(facts: Facts) -> Choice:
     """Python finds the cache through a module that is mounted in its standard library."""
     hook = facts.bytecode_hook
     if not hook or BYTECODE.path in facts.shipped:
-        return Choice(reason="the image lacks none, or `warmcontainer warm` is still to make it")
+        return Choice(reason="the image ships its own, or `warmcontainer warm` has not run yet")
     if mount := facts.mount_over(hook) or facts.mount_over(BYTECODE.path):
         return Choice(reason=f"your mount at {mount.target} is in its way")
     return Choice(Slot(BYTECODE, bytecode_part(facts), BYTECODE.path, hook=hook))
@@ -148,7 +149,9 @@ def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> C
     if not facts.real(kinds.ROOT) or facts.shipped.get(kind.path) == NOT_A_CACHE:
         return Choice(warning=f"the image has a file in the way of {kinds.ROOT}", in_use=False)
     # Driver entries do not depend on their path, so those at another place can move.
-    sources = [kind.path, *[place] * (kind == CUDA and facts.shipped.get(place) == DRIVER_ENTRIES)]
+    sources = [kind.path]
+    if kind == CUDA and facts.shipped.get(place) == DRIVER_ENTRIES:
+        sources.append(place)
     seed = next((path for path in sources if path in facts.shipped), "")
     if is_outdated(kind, facts):
         seed = ""

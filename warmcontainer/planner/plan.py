@@ -37,7 +37,8 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
             named = {name: f"{slot.path}/{folder}" for name, folder in kind.subfolders.items()}
             environment |= {name: path for name, path in named.items() if not facts.decides(name)}
         elif choice.reason or choice.warning:
-            left_out.append(LeftOut(kind.name, choice.reason or "see the warning", choice.matters))
+            reason = choice.reason or "see the warning"
+            left_out.append(LeftOut(kind.name, reason, choice.matters, choice.is_hint))
         if choice.value is not None:
             environment[kind.variable] = choice.value
         if choice.warning and choice.warning not in warnings:
@@ -87,8 +88,8 @@ def _decide(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
 def _switch_off(kind: Kind, facts: Facts, why: str) -> Choice:
     """The library then caches as under plain Docker."""
     is_used = safety.shows_use(kind, facts) and not _is_in_users_mount(kind, facts)
-    reason = f"{why}; --warm-enable {kind.name} keeps it" if is_used else ""
-    choice = Choice(in_use=False, reason=reason, matters=True)
+    reason = f"{why}; --warm-enable {kind.name} keeps it"
+    choice = Choice(in_use=False, reason=reason, is_hint=True, matters=is_used)
     if places.is_outdated(kind, facts):
         # The image's variable leads to entries that were baked in before its code changed.
         return choice._replace(value=places.value_for(kind, facts), throwaway=kind.path)

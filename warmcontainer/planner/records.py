@@ -46,6 +46,8 @@ class LeftOut(NamedTuple):
     """With the way to keep it."""
     matters: bool = True
     """False if nothing is lost by it, or a warning says so already."""
+    is_hint: bool = False
+    """Whether it only suggests a flag. Such a line is never shown unless it matters."""
 
 
 class Slot(NamedTuple):
@@ -87,8 +89,8 @@ class CachePlan(NamedTuple):
     def notes(self, *, every: bool) -> list[str]:
         """One line for each reason why caches are left out."""
         found: dict[str, list[str]] = {}
-        for kind, reason, matters in self.left_out:
-            if matters or every:
+        for kind, reason, matters, is_hint in self.left_out:
+            if matters or (every and not is_hint):
                 found.setdefault(reason, []).append(kind)
         return [f"left out {', '.join(names)}: {reason}" for reason, names in found.items()]
 

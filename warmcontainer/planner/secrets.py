@@ -18,6 +18,7 @@ _SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|auto", re.IGNORECASE)
 _PATH = re.compile(r"(\.{0,2}|~)/[\w.@/ -]*")
 _ORDINARY = re.compile(
     r".{0,5}|-?\d{1,6}([,;: x]\d{1,6})*|[a-z]{1,12}|[A-Z]{1,12}|(b?float|u?int|complex)\d+"
+    r"|v?\d{1,3}(\.\d{1,3}){2,3}|sm_\d+a?"
 )
 # Code that records a value may escape the characters between these pieces.
 _PLAIN_PIECE = re.compile(r"[A-Za-z0-9_.+/=-]{8,}")

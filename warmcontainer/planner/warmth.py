@@ -1,7 +1,7 @@
 """Say whether a start will be warm, and if not, why."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
+from enum import Enum
 from typing import NamedTuple
 
 from warmcontainer.planner import kinds
@@ -9,37 +9,83 @@ from warmcontainer.planner.driver_settings import driver_cache_defeat
 from warmcontainer.planner.keys import Part, differences
 from warmcontainer.planner.records import CachePlan
 
-_REASONS = {
-    "driver": "new driver ({new}; the cache is for {old})",
-    "arch": "other GPU architecture ({new}; the cache is for {old})",
-    "gpu": "other GPU model ({new}; the cache is for {old})",
-    "user": "other user (uid {new}; the cache is uid {old}'s)",
-    "cpu": "other CPU model ({new}; the cache is for {old})",
-    "tag": "other tag or Python ({new}; the cache is for {old}); --warm-name shares one",
-    "image": "the image was rebuilt, and this kind of cache is only valid for one build",
-    "sources": "the mounted source files have changed",
+
+class CacheState(Enum):
+    """The values are stored as the names of counters, and are Prometheus labels."""
+
+    WARM = "warm"
+    INCOMPLETE = "incomplete"
+    NOTHING_TO_CACHE = "nothing-to-cache"
+    FIRST_RUN = "first-run"
+    EMPTY = "empty"
+    DISABLED = "disabled"
+    OTHER_DRIVER = "other-driver"
+    OTHER_ARCH = "other-arch"
+    OTHER_GPU = "other-gpu"
+    OTHER_USER = "other-user"
+    OTHER_CPU = "other-cpu"
+    OTHER_TAG = "other-tag"
+    OTHER_IMAGE = "other-image"
+    OTHER_SOURCES = "other-sources"
+
+
+_MESSAGES = {
+    CacheState.WARM: "{cache} ({kinds})",
+    CacheState.INCOMPLETE: "{cache} has {missing} of {needed} modules still to compile",
+    CacheState.NOTHING_TO_CACHE: "earlier runs of {cache} compiled nothing",
+    CacheState.FIRST_RUN: "first run of {cache}",
+    CacheState.EMPTY: "{cache} has {missing} modules to compile",
+    CacheState.DISABLED: "cache disabled by {setting}",
+    CacheState.OTHER_DRIVER: "new driver ({new}; the cache is for {old})",
+    CacheState.OTHER_ARCH: "other GPU architecture ({new}; the cache is for {old})",
+    CacheState.OTHER_GPU: "other GPU model ({new}; the cache is for {old})",
+    CacheState.OTHER_USER: "other user (uid {new}; the cache is uid {old}'s)",
+    CacheState.OTHER_CPU: "other CPU model ({new}; the cache is for {old})",
+    CacheState.OTHER_TAG: (
+        "other tag or Python ({new}; the cache is for {old}); --warm-name shares one"
+    ),
+    CacheState.OTHER_IMAGE: (
+        "the image was rebuilt, and this kind of cache is only valid for one build"
+    ),
+    CacheState.OTHER_SOURCES: "the mounted source files have changed",
 }
-_CODES = {"first-run": "first run", "disabled": "cache disabled"} | {
-    f"other-{field}": re.split("[({,]", reason)[0] for field, reason in _REASONS.items()
+_HEADINGS = {
+    CacheState.WARM: "warm",
+    CacheState.INCOMPLETE: "incomplete",
+    CacheState.NOTHING_TO_CACHE: "nothing to cache",
+}
+# For each field of a part's key, the miss that a difference in it causes. The first one is told.
+_MISSES = {
+    "driver": CacheState.OTHER_DRIVER,
+    "arch": CacheState.OTHER_ARCH,
+    "gpu": CacheState.OTHER_GPU,
+    "user": CacheState.OTHER_USER,
+    "cpu": CacheState.OTHER_CPU,
+    "tag": CacheState.OTHER_TAG,
+    "image": CacheState.OTHER_IMAGE,
+    "sources": CacheState.OTHER_SOURCES,
 }
 
 
 class Warmth(NamedTuple):
-    warm: bool
+    state: CacheState
     detail: str
-    certain_miss: bool = False
-    """Whether something that was compiled before cannot be used."""
-    label: str = ""
-    """For a state that is neither warm nor cold."""
+
+    @classmethod
+    def of(cls, state: CacheState, **values: object) -> "Warmth":
+        return cls(state, _MESSAGES[state].format(**values))
 
     @property
-    def code(self) -> str:
-        """One of a few words, for counting."""
-        known = (code for code, start in _CODES.items() if self.detail.startswith(start))
-        return "warm" if self.warm else self.label.replace(" ", "-") or next(known, "empty")
+    def warm(self) -> bool:
+        return self.state is CacheState.WARM
+
+    @property
+    def certain_miss(self) -> bool:
+        """Whether something that was compiled before cannot be used."""
+        return self.state is CacheState.DISABLED or self.state in _MISSES.values()
 
     def __str__(self) -> str:
-        return f"{self.label or ('warm' if self.warm else 'cold')}: {self.detail}"
+        return f"{_HEADINGS.get(self.state, 'cold')}: {self.detail}"
 
 
 def judge(
@@ -51,34 +97,34 @@ def judge(
     gpu: bool,
     shortfall: tuple[int, int] | None = None,
 ) -> Warmth:
-    """`filled` names the kinds that hold entries; `filled_elsewhere` the cache's unused parts.
+    """Return the state that a container of this plan will find its cache in.
 
+    `filled` names the kinds that hold entries, and `filled_elsewhere` the cache's unused parts.
     `shortfall` is how many of the driver's modules are known to be missing, and of how many.
     """
     if defeat := driver_cache_defeat(env):
         if gpu or not set(filled) - {kinds.CUDA.name}:
-            return Warmth(False, f"cache disabled by {defeat}", certain_miss=True)
+            return Warmth.of(CacheState.DISABLED, setting=defeat)
         filled = [name for name in filled if name != kinds.CUDA.name]
     if shortfall and gpu and kinds.CUDA.name in filled:
-        detail = "{} has {} of {} modules still to compile".format(plan.name, *shortfall)
-        return Warmth(False, detail, label="incomplete")
+        missing, needed = shortfall
+        return Warmth.of(CacheState.INCOMPLETE, cache=plan.name, missing=missing, needed=needed)
+    warm = Warmth.of(CacheState.WARM, cache=plan.name, kinds=", ".join(filled))
     if filled and (kinds.CUDA.name in filled or not gpu):
-        return Warmth(True, f"{plan.name} ({', '.join(filled)})")
+        return warm
     others = [part for part in filled_elsewhere if not filled or part.scope == kinds.DRIVER]
-    if reason := why_unused(plan.mounts.values(), others):
-        return Warmth(False, reason, certain_miss=True)
+    if miss := nearest_miss(plan.mounts.values(), others):
+        return miss
     if filled:
-        return Warmth(True, f"{plan.name} ({', '.join(filled)})")
+        return warm
     if shortfall and gpu:
-        return Warmth(False, f"{plan.name} has {shortfall[0]} modules to compile")
-    if ran_before:
-        detail = f"earlier runs of {plan.name} compiled nothing"
-        return Warmth(False, detail, label="nothing to cache")
-    return Warmth(False, f"first run of {plan.name}")
+        return Warmth.of(CacheState.EMPTY, cache=plan.name, missing=shortfall[0])
+    state = CacheState.NOTHING_TO_CACHE if ran_before else CacheState.FIRST_RUN
+    return Warmth.of(state, cache=plan.name)
 
 
-def why_unused(wanted: Iterable[Part], held: Iterable[Part]) -> str:
-    """Explain the nearest miss between the parts that a run wants and those that hold entries."""
+def nearest_miss(wanted: Iterable[Part], held: Iterable[Part]) -> Warmth | None:
+    """Explain how the parts that hold entries differ from those that a run wants."""
     held = list(held)
     misses = [
         differences(other, dict(part.key))
@@ -86,9 +132,9 @@ def why_unused(wanted: Iterable[Part], held: Iterable[Part]) -> str:
         for other in held
         if other.scope == part.scope
     ]
-    for field, reason in _REASONS.items():
+    for field, state in _MISSES.items():
         for miss in sorted(misses, key=len):
             if field in miss:
                 old, new = miss[field]
-                return reason.format(old=old or "none", new=new or "none")
-    return ""
+                return Warmth.of(state, old=old or "none", new=new or "none")
+    return None

@@ -51,7 +51,8 @@ def precompile(
     if not (python := python_among(programs_in(setup, planned.facts))):
         return 0, 0, NO_PYTHON
     flags = [*args.flags, Flag("--env", "PRECOMPILE_AGAIN=1")]
-    flags += [Flag("--env", f"JOBS={setup.settings.jobs}")] * bool(setup.settings.jobs)
+    if setup.settings.jobs:
+        flags.append(Flag("--env", f"JOBS={setup.settings.jobs}"))
     command = ["-c", Templates().read("precompile.py"), slot.path, *libraries]
     say("compiling inside the container")
     line = args.with_flags(flags).with_command(command, python)

@@ -51,7 +51,9 @@ class Progress(NamedTuple):
 
     def __str__(self) -> str:
         left = f", about {format_duration(self.left_s)} left"
-        return f"{self.done_modules}/{self.total_modules} modules{left * (self.done_share < 1)}"
+        return (
+            f"{self.done_modules}/{self.total_modules} modules{left if self.done_share < 1 else ''}"
+        )
 
 
 class Failure(NamedTuple):
@@ -220,7 +222,7 @@ class Precompiler:
                     except FormatError as error:
                         self.failures.append(Failure(library.path, module.offset, str(error)))
                         continue
-                    options = b"-c" * is_relocatable + entry.options.encode("latin-1")
+                    options = (b"-c" if is_relocatable else b"") + entry.options.encode("latin-1")
                     name = driver_cache.Source(arch, ptx, options).id
                     place = (library.path, module.offset, module.size)
                     kernels = max(1, ptx.count(b".entry "))

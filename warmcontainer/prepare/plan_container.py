@@ -17,11 +17,12 @@ from warmcontainer.planner.keys import digest, split_reference, volume_name
 from warmcontainer.planner.plan import make_plan
 from warmcontainer.planner.records import FILE, CachePlan, Purpose, Wishes
 from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare import container_mounts, image_facts, mounted_files, store_facts
+from warmcontainer.prepare import container_mounts, explain, image_facts, mounted_files, store_facts
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import Ledger
+from warmcontainer.system import trace
 from warmcontainer.text.warm_up_command import AUTO
 
 
@@ -50,7 +51,7 @@ class Planned(NamedTuple):
         facts = self.facts
         return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
 
-    def again(self) -> "Planned":
+    def replan(self) -> "Planned":
         """Plan anew, after the cache has gained bytecode."""
         named = bool(self.setup.settings.name)
         facts = image_facts.with_scan(self.setup, self.facts, scans=False)
@@ -59,7 +60,12 @@ class Planned(NamedTuple):
         return self.with_facts(facts)
 
     def with_facts(self, facts: Facts) -> "Planned":
-        return self._replace(facts=facts, plan=make_plan(facts, _wishes(self.setup), self.purpose))
+        return self._replace(facts=facts, plan=_traced_plan(self.setup, facts, self.purpose))
+
+    def decisions(self) -> list[str]:
+        """Return one line for each kind, which says where it is kept or why it is not."""
+        found = explain.decisions(self.plan, _wishes(self.setup))
+        return [f"{name}: {decision}" for name, decision in found]
 
     def strictly(self) -> "Planned":
         """As the user's own container gets it."""
@@ -151,6 +157,7 @@ def plan_container(
     A scan of a large image takes a minute, and only TensorFlow's XLA caches depend on it.
     """
     store, engine, settings = setup
+    trace.hide([*container.env.values(), *container.secrets])
     is_file, wanted = purpose.use == FILE, settings.selected_kinds()
     info = EngineInfo(local=False) if is_file else engine.info(store)
     # On a first run, asking NVML takes as long as looking into the image.
@@ -187,7 +194,7 @@ def plan_container(
             facts = facts._replace(sources=mounted_files.sources_digest(setup, facts))
     else:
         facts = facts.with_first_keys() if is_file else _with_volume_keys(setup, facts)
-    return Planned(setup, info, facts, make_plan(facts, _wishes(setup), purpose), purpose)
+    return Planned(setup, info, facts, _traced_plan(setup, facts, purpose), purpose)
 
 
 def depends_on_sources(setup: Setup, facts: Facts) -> bool:
@@ -205,6 +212,12 @@ def _with_volume_keys(setup: Setup, facts: Facts) -> Facts:
         setup.store.remember(key, facts.python)
     by_tag = facts.with_first_keys()
     return by_tag if first_python in (None, facts.python) else by_tag._replace(python=facts.python)
+
+
+def _traced_plan(setup: Setup, facts: Facts, purpose: Purpose) -> CachePlan:
+    plan = make_plan(facts, _wishes(setup), purpose)
+    explain.trace_plan(facts, _wishes(setup), plan)
+    return plan
 
 
 def _wishes(setup: Setup) -> Wishes:

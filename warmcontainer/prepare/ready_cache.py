@@ -125,7 +125,8 @@ def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
         found += old_math.warnings(facts.old_math, facts.machine.names_by_arch, facts.frameworks)
     for warning in found:
         say.warn(warning)
-    for note in planned.plan.notes(every=every):
+    is_verbose = planned.setup.settings.verbose
+    for note in planned.decisions() if is_verbose else planned.plan.notes(every=every):
         say(note)
 
 

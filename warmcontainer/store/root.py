@@ -10,6 +10,7 @@ from typing import Any
 from warmcontainer.errors import StoreError, in_words
 from warmcontainer.planner.keys import folder_name
 from warmcontainer.store import mounts, paths
+from warmcontainer.system import trace
 
 FORMAT_VERSION = 1
 _FILL_BYTES_PER_S = 20 << 20
@@ -145,6 +146,7 @@ class Store:
         try:
             yield
         except Exception as error:
+            trace.failure(error)
             self.note_failure(f"{work}: {in_words(error)}")
 
     def note_failure(self, text: str) -> None:

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 
+from warmcontainer.system import trace
+
 TYPE_CHECKING = False  # `replay` imports this file.
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -22,6 +24,7 @@ def python_command(module: str, function: str) -> list[str]:
     """
     path = [entry for entry in sys.path if os.path.isabs(entry)]
     start = f"import sys; sys.path[:] = {[*path, _PACKAGE_PARENT]!a}"
+    trace.event("helper", function=f"{module}.{function}")
     return [sys.executable, "-S", "-c", f"{start}; from {module} import {function} as f; f()"]
 
 
@@ -79,4 +82,5 @@ def become(command: Sequence[str]) -> NoReturn:
     """Replace this process, so that signals, the terminal and the exit status are the new one's."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
+    trace.event("exec", program=command[0])
     os.execv(command[0], list(command))

@@ -89,7 +89,10 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
         slots = (slot for slot in of.plan.slots if slot.kind.variable or slot.hook)
         return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
-    slots, left_out = filled(planned), {row.kind: row.reason for row in planned.plan.left_out}
+    slots, left_out = (
+        filled(planned),
+        {r.kind: r.reason for r in planned.plan.left_out if not r.is_hint},
+    )
     left_out.pop(kinds.BYTECODE.name, "")
     left_out |= {slot.kind.name: "" for slot in planned.plan.slots if slot not in slots}
     for kind, part, path, *_ in filled(warmed):
@@ -133,11 +136,12 @@ def _layer(
 def _record(planned: Planned, slots: Sequence[Slot]) -> bake_label.Bake:
     facts, machine = planned.facts, planned.facts.machine
     is_bound = any(slot.kind.is_bound_to_hardware for slot in slots)
+    models = (machine.cpu_model, machine.gpu_models)
     return bake_label.Bake(
         base=facts.container.image,
         base_id=facts.image.id,
         driver=machine.driver,
         arch=machine.arch_names,
         kinds=tuple(slot.kind.name for slot in slots),
-        hardware=" and ".join(filter(None, (machine.cpu_model, machine.gpu_models))) * is_bound,
+        hardware=" and ".join(filter(None, models)) if is_bound else "",
     )

@@ -8,7 +8,7 @@ from warmcontainer.errors import in_words
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.prepare.plan_container import Planned
 from warmcontainer.store.root import read_json, write_json
-from warmcontainer.system import locks
+from warmcontainer.system import locks, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
 
@@ -33,6 +33,7 @@ def pull_if_cold(planned: Planned, say: Reporter) -> None:
     try:
         problem = _share_an_attempt(planned, source, say) if source else ""
     except Exception as error:
+        trace.failure(error)
         problem = in_words(error)
     if problem:
         say.warn(f"no cache was pulled: {problem}")
@@ -52,6 +53,7 @@ def _share_an_attempt(planned: Planned, source: str, say: Reporter) -> str:
         try:
             say(_pull(planned, source))
         except Exception as error:
+            trace.failure(error)
             problem = in_words(error)
         # A pull that is needed again so soon did not help, and counts as a failure.
         helped = not problem and now - last.ended > _PAUSES_S[-1]

@@ -71,7 +71,7 @@ def push_each(
             tags = [chosen_tag] if chosen_tag else wanted.tags(scope)
             tags = tags[:1] if scope in kinds.PER_BUILD else tags
             labels = {cache_image.LABEL: manifest.to_text()}
-            for tag in [_STAGING_TAG] * bool(may_move) + tags:
+            for tag in [_STAGING_TAG, *tags] if may_move else tags:
                 reference = cache_image.join_reference(repository, tag)
                 with temporary_images.passing(engine, store, reference, patience.total_s):
                     load_image.load_new(setup, reference, [layers[p] for p in held], labels)

@@ -32,7 +32,7 @@ class Job(NamedTuple):
     added: Sequence[str] = ()
     server: Server | None = None
     shows_output: bool = True
-    stop_when: Callable[[], bool] = bool
+    stop_when: Callable[[], bool] = lambda: False
     program: Sequence[str] = ()
     """The words in place of `docker run`."""
     env: Mapping[str, str] | None = None
@@ -99,7 +99,8 @@ class _Watch:
         log: IO[bytes],
     ) -> None:
         self._setup, self._job, self._cli, self._log = setup, job, cli, log
-        self._label = "=".join(*labels.items())
+        ((name, value),) = labels.items()
+        self._label = f"{name}={value}"
         self._started, self._ended = time.monotonic(), math.inf
         self._timeout_s = setup.settings.timeout or (DEFAULT_TIMEOUT_S if job.server else math.inf)
         self._read_to = 0
@@ -138,7 +139,10 @@ class _Watch:
     def _new_lines(self) -> list[bytes]:
         """An unfinished line is given again, since a server may say no more once it is ready."""
         data = os.pread(self._log.fileno(), 1 << 24, self._read_to)
-        self._read_to += data.rfind(b"\n") + 1 or len(data) * (len(data) > 1 << 16)
+        if b"\n" in data:
+            self._read_to += data.rfind(b"\n") + 1
+        elif len(data) > 1 << 16:
+            self._read_to += len(data)
         return data.splitlines()
 
     def _container(self) -> str:
@@ -177,7 +181,7 @@ class _Watch:
             return self._cut_short("ended")
         status = self._cli.returncode
         return Outcome(
-            status, f"exited with status {status}" * bool(status), self._ended - self._started
+            status, f"exited with status {status}" if status else "", self._ended - self._started
         )
 
     def _listening_port(self, container: str) -> int:
@@ -210,4 +214,5 @@ class _Watch:
                         return self._cut_short(f"answered request {number}")
                     return Outcome(_UNSERVED, f"was ready, but request {number} {problem}; it said")
                 times.append(time.monotonic() - self._started)
-        return Outcome(0, "", times[:2][-1], times[0])
+        first_answer_s = times[1] if server.requests else times[0]
+        return Outcome(0, "", first_answer_s, times[0])

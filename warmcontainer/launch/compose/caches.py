@@ -22,6 +22,7 @@ from warmcontainer.prepare import privacy
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.plan_container import Planned, plan_container
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.system import trace
 from warmcontainer.text.quoting import for_compose
 from warmcontainer.text.reporter import Reporter
 
@@ -54,6 +55,7 @@ def additions_for(
                 ready = _prepare(project.line, group, stack, accompanied, Reporter(say, warn))
             found |= {name: _additions(_with_plan(group[name], ready)) for name in group}
         except Exception as error:
+            trace.failure(error)
             warn(f"running without caches: {in_words(error)}")
     return found
 
@@ -75,6 +77,7 @@ def _plans(project: Project, names: Collection[str], say: Reporter) -> dict[str,
             purpose = Purpose(outlives_build=is_watched)
             plans[name] = plan_container(setup, container, image, purpose, scans=False)
         except Exception as error:
+            trace.failure(error)
             say.warn(f"running without caches: {in_words(error)}")
     return plans
 
