@@ -17,7 +17,9 @@ from tests.support.images import docker
 from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
 from tests.support.stored import TAG_PART, fill
-from warmcontainer.planner.secrets import is_harmless
+from warmcontainer.planner.container import Container
+from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.secrets import is_harmless, secret_values
 from warmcontainer.store import fingerprints
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
@@ -162,3 +164,14 @@ def test_a_secret_is_found_in_packed_files_and_across_chunks(wc, store_path, pac
 )
 def test_which_values_are_harmless(assignment, expected):
     assert is_harmless(*assignment.split("=")) is expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{}", '"{}"', "{}  ", "{}  # for the-staging-cluster", "first-key-1,{}", '{{"key": "{}"}}'],
+)
+def test_a_secret_is_known_however_it_is_wrapped(text):
+    value = text.format(SECRET)
+    given = [{"env": {"TOKEN": value}}, {"secrets": (value,)}, {"secrets": (f"A=1\nB = {value}",)}]
+    for fields in given:
+        assert SECRET in secret_values(Facts(Container("app", **fields)))

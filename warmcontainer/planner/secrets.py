@@ -5,6 +5,8 @@ import re
 from warmcontainer.planner.facts import Facts
 
 _MIN_LENGTH = 4
+_MAX_PIECES = 8
+_COMPOSE_SECRET = "a Compose secret"
 _SECRET_NAME = re.compile(
     r"(^|_)(KEY|APIKEY|TOKEN|PASS|PWD|PIN|AUTH|DSN|SALT)($|_)|SECRET|PASSW|PASSPHRASE|CREDENTIAL"
 )
@@ -20,7 +22,7 @@ _ORDINARY = re.compile(
     r".{0,5}|-?\d{1,6}([,;: x]\d{1,6})*|[a-z]{1,12}|[A-Z]{1,12}|(b?float|u?int|complex)\d+"
     r"|v?\d{1,3}(\.\d{1,3}){2,3}|sm_\d+a?"
 )
-# Code that records a value may escape the characters between these pieces.
+# A program may split a value into these pieces, or escape the characters between them.
 _PLAIN_PIECE = re.compile(r"[A-Za-z0-9_.+/=-]{8,}")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 
@@ -29,15 +31,18 @@ def secret_values(facts: Facts) -> dict[str, str]:
     """Return each text to keep out of outgoing caches, with the name that it was given by."""
     found: dict[str, str] = {}
     for name, value in facts.container.env.items():
-        if value and value != facts.image.env.get(name) and not is_harmless(name, value):
-            found |= dict.fromkeys(_spellings(value), name)
+        if value and value != facts.image.env.get(name):
+            found |= dict.fromkeys(_spellings(name, value), name)
     for text in facts.container.secrets:
-        for line in filter(None, map(str.strip, text.splitlines())):
+        lines = [line.strip() for line in text.strip().splitlines()]
+        for line in lines:
             name, equals, value = line.partition("=")
-            if not (equals and name.isidentifier() and value.strip("=")):
-                name, value = ("SECRET" if line == text.strip() else ""), line
-            if not is_harmless(name, value):
-                found |= dict.fromkeys(_spellings(value.strip("'\"")), "a Compose secret")
+            if len(lines) == 1:
+                found |= dict.fromkeys(_spellings("SECRET", line), _COMPOSE_SECRET)
+            if equals and name.strip().isidentifier():
+                found |= dict.fromkeys(_spellings(name.strip(), value), _COMPOSE_SECRET)
+            elif not line.startswith("#"):
+                found |= dict.fromkeys(_spellings("", line), _COMPOSE_SECRET)
     return found
 
 
@@ -64,8 +69,11 @@ def is_harmless(name: str, value: str) -> bool:
     return bool(_SETTING_NAME.fullmatch(name) or is_path or _ORDINARY.fullmatch(value))
 
 
-def _spellings(value: str) -> list[str]:
-    found = [value, *_URL_PASSWORD.findall(value)]
-    if not value.isascii() or re.search(r"[\s'\"\\]", value):
-        found += sorted(_PLAIN_PIECE.findall(value), key=len)[-1:]
+def _spellings(name: str, value: str) -> list[str]:
+    """Return the texts by which a value can be known in a file, or none if it is harmless."""
+    value = value.strip().strip("'\"")
+    if is_harmless(name, value):
+        return []
+    pieces = [piece for piece in _PLAIN_PIECE.findall(value) if not is_harmless("", piece)]
+    found = [value, *_URL_PASSWORD.findall(value), *sorted(pieces, key=len)[-_MAX_PIECES:]]
     return [text for text in found if len(text) >= _MIN_LENGTH]
