@@ -5,7 +5,7 @@ from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import FILES, Facts, Gpu, Image, Machine
 from warmcontainer.planner.keys import folder_name, split_reference
 from warmcontainer.planner.plan import make_plan
-from warmcontainer.planner.records import Purpose, Wishes
+from warmcontainer.planner.records import PlanOptions, Purpose
 
 H100 = Machine("580.1", (Gpu("H100", 90),), "Xeon")
 
@@ -15,7 +15,7 @@ def plan(env=None, mounts=(), image_env=None, wanted=None, machine=H100, enabled
     image = Image("sha256:abc", env=image_env or {}, workdir="/app/src")
     return make_plan(
         Facts(container, image, machine, **facts),
-        Wishes(wanted or kinds.select(), "", enabled),
+        PlanOptions(wanted or kinds.select(), "", enabled),
         Purpose(),
     )
 

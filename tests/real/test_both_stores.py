@@ -10,7 +10,7 @@ from tests.support import images
 from tests.support.caches import RUN, read, write
 from tests.support.registry import Registry
 
-EXTENSIONS = "TORCH_EXTENSIONS_DIR"
+PER_BUILD = "FLASHINFER_WORKSPACE_BASE"
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def test_by_registry_by_archive_and_in_place(wc, monkeypatch, tmp_path, stores):
     ):
         monkeypatch.setenv("DOCKER_HOST", first)
         image = images.busybox_image("app:1", "WORKDIR /tmp", "LABEL a=b")
-        wc(*RUN, image, *write(EXTENSIONS))
+        wc(*RUN, image, *write(PER_BUILD))
         wc("cache", "push", image, registry.repository)
         wc("cache", "export", image, "-o", "archive")
         images.docker("save", "-o", "image.tar", image)
@@ -41,5 +41,5 @@ def test_by_registry_by_archive_and_in_place(wc, monkeypatch, tmp_path, stores):
         assert images.docker("images", "-q", image) != first_id
         for way in (["ls"], ["pull", image, registry.repository], ["import", "archive"]):
             wc("cache", *way)
-            assert wc(*RUN, image, *read(EXTENSIONS)).stdout == "compiled\n", way
+            assert wc(*RUN, image, *read(PER_BUILD)).stdout == "compiled\n", way
             wc("cache", "rm", image)

@@ -19,7 +19,7 @@ from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
 from warmcontainer.text.server_words import Probe, parse_probe
 from warmcontainer.transfer.manifest import can_travel
-from warmcontainer.workload.server import Attendant
+from warmcontainer.workload.server import ServerClient
 
 _APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
 
@@ -81,7 +81,7 @@ class _Publisher:
         probe = parse_probe(settings.ready) if settings.ready else None
         if not probe and engine.container(self._container).get("State", {}).get("Health"):
             probe = Probe("health")
-        with Attendant(
+        with ServerClient(
             self._setup, self._container, lambda: engine.logs(self._container)
         ) as server:
             while probe and self._life.is_alive() and not server.is_ready(probe):

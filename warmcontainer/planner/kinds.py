@@ -58,7 +58,7 @@ class Kind(NamedTuple):
     """Whether a packaged kind also compiles model code of the user's, if it is given any."""
     library_only: bool = False
     """Whether a checked kind holds nothing of the user's program."""
-    stays_here: str = ""
+    no_export_pattern: str = ""
     """A pattern for the start of paths that must not leave this host."""
     entry_folder: str = ""
     """A pattern for the start of paths whose files are usable only together."""
@@ -97,7 +97,7 @@ CUDA = Kind(
 # It builds CPU code with -march=native.
 INDUCTOR = Kind(
     "inductor", "TORCHINDUCTOR_CACHE_DIR", CPU, "/tmp/torchinductor_{user}", frameworks=_TORCH,
-    leftovers=_CUT, stays_here="aotautograd/", entry_folder=r"triton/[^/]+/[^/]+/",
+    leftovers=_CUT, no_export_pattern="aotautograd/", entry_folder=r"triton/[^/]+/[^/]+/",
 )  # fmt: skip
 # It misses a changed backward of a custom operator. It is a folder inside Inductor's, and is
 # turned off by an empty mount, because vLLM refuses to start with TORCHINDUCTOR_AUTOGRAD_CACHE=0.
@@ -109,7 +109,7 @@ AOTAUTOGRAD = Kind(
 VLLM = Kind(
     "vllm", "VLLM_CACHE_ROOT", NATIVE, "{home}/.cache/vllm", frameworks=_TORCH, leftovers=_CUT,
     safety=_PACKAGED, compiles_models=True, fixed_path=f"{ROOT}/{CPU}/vllm",
-    stays_here=r"assets/|.*/cache_key_factors\.json",
+    no_export_pattern=r"assets/|.*/cache_key_factors\.json",
     entry_folder=r"torch_compile_cache/(torch_aot_compile/)?[^/]+/|deep_gemm/cache/[^/]+/",
 )  # fmt: skip
 TRITON = Kind(
@@ -143,7 +143,7 @@ KINDS = (
         leftovers=_CUT, safety=_PACKAGED, compiles_models=True,
         subfolders={"SGLANG_DG_CACHE_DIR": "deep_gemm", "SGLANG_JIT_CACHE_DIR": "jit"},
         # Beside its kernels, it keeps weights and tables of the model.
-        stays_here="(?!(deep_gemm|jit|cute_aot|flashinfer)/)", entry_folder=r".*/",
+        no_export_pattern="(?!(deep_gemm|jit|cute_aot|flashinfer)/)", entry_folder=r".*/",
     ),
     Kind(
         "flashinfer", "FLASHINFER_WORKSPACE_BASE", IMAGE, "{home}/.cache/flashinfer",

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from warmcontainer.planner import former_parts, kinds, safety
+from warmcontainer.planner import kinds, legacy_keys, safety
 from warmcontainer.planner.container import clean_path, is_within
 from warmcontainer.planner.facts import DRIVER_ENTRIES, NOT_A_CACHE, Facts
 from warmcontainer.planner.keys import Part, part_for
 from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, Kind, Safety
-from warmcontainer.planner.records import FILE, Purpose, Slot, Wishes
+from warmcontainer.planner.records import FILE, PlanOptions, Purpose, Slot
 
 # A variable may name one of these, but a lasting mount there would change the whole container.
 _SHARED_FOLDERS = re.compile(
@@ -47,12 +47,12 @@ def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
     return paths
 
 
-def choose(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice:
+def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
     own = own_path(kind, facts)
     if not kind.variable:
         return Choice()
     if own is None or own == kind.path or is_outdated(kind, facts):
-        return _at_our_path(kind, facts, wishes, own)
+        return _at_our_path(kind, facts, options, own)
     if not own:
         return Choice(in_use=False, reason=f"your {kind.variable} names no folder; remove it")
     if mount := facts.mount_over(own):
@@ -63,19 +63,19 @@ def choose(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice
         return Choice(warning=warning, reason="" if problem else _BY_HAND)
     # A mount there could not be removed, made or given another mode, and its parents would be
     # root's. So it takes the user's word, or a file that they can read first.
-    if purpose.use == FILE or (kind.name in wishes.enabled and not kind.opt_in):
-        return _at_own_path(kind, facts, wishes, own)
+    if purpose.use == FILE or (kind.name in options.enabled and not kind.opt_in):
+        return _at_own_path(kind, facts, options, own)
     way = f"remove {kind.variable}, or name the kind in `enable` to have a mount at {own}"
     if kind == CUDA and kind.variable in facts.container.env:
         return Choice(warning=f"the driver's cache at {own} ends with the container; {way}")
     if kind != CUDA and (kind.variable in facts.container.env or own in facts.shipped):
         return Choice(reason=f"you or the image have chosen its folder; {way}", matters=True)
-    return _at_our_path(kind, facts, wishes, own)
+    return _at_our_path(kind, facts, options, own)
 
 
-def for_autograd(path: str, facts: Facts, wishes: Wishes) -> Choice:
-    part = _part(AOTAUTOGRAD, AOTAUTOGRAD.scope, path, facts, wishes)
-    former = former_parts.at_our_path(AOTAUTOGRAD, facts, bool(wishes.name), is_enabled=True)
+def for_autograd(path: str, facts: Facts, options: PlanOptions) -> Choice:
+    part = _part(AOTAUTOGRAD, AOTAUTOGRAD.scope, path, facts, options)
+    former = legacy_keys.at_our_path(AOTAUTOGRAD, facts, bool(options.name), is_enabled=True)
     return Choice(Slot(AOTAUTOGRAD, part, path, former=() if facts.sources else tuple(former)))
 
 
@@ -99,9 +99,9 @@ def is_outdated(kind: Kind, facts: Facts) -> bool:
     return kind.safety is not Safety.CHECKED and is_as_baked and kind.name in facts.outdated_bakes
 
 
-def _part(kind: Kind, scope: str, path: str, facts: Facts, wishes: Wishes) -> Part:
+def _part(kind: Kind, scope: str, path: str, facts: Facts, options: PlanOptions) -> Part:
     """Most kinds share their scope's part. One with another path or key has a part of its own."""
-    named = bool(wishes.name)
+    named = bool(options.name)
     if kind == CUDA:
         return part_for(scope, facts, named, kind.name)
     sources = ""
@@ -113,7 +113,7 @@ def _part(kind: Kind, scope: str, path: str, facts: Facts, wishes: Wishes) -> Pa
     return part_for(scope, facts, named)
 
 
-def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
+def _at_own_path(kind: Kind, facts: Facts, options: PlanOptions, own: str) -> Choice:
     shipped = facts.shipped.get(own)
     foreign = shipped == NOT_A_CACHE or (kind == CUDA and shipped not in (None, DRIVER_ENTRIES))
     if foreign or _is_shared(own, facts) or not facts.real(own):
@@ -124,13 +124,13 @@ def _at_own_path(kind: Kind, facts: Facts, wishes: Wishes, own: str) -> Choice:
     # A copy of the image's files must not outlive that image.
     is_bound = shipped and kind != CUDA and kind.scope not in kinds.PER_BUILD
     scope = kinds.IMAGE if is_bound else kind.scope
-    part = _part(kind, scope, own, facts, wishes)
-    former = {_part(kind, scope, own, facts.with_first_keys(), wishes)} - {part}
+    part = _part(kind, scope, own, facts, options)
+    former = {_part(kind, scope, own, facts.with_first_keys(), options)} - {part}
     return Choice(Slot(kind, part, own, own if shipped else "", tuple(former)))
 
 
-def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> Choice:
-    place, named = own or default_place(kind, facts), bool(wishes.name)
+def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None) -> Choice:
+    place, named = own or default_place(kind, facts), bool(options.name)
     if own is None and place:
         mount = facts.mount_over(place)
         is_theirs = mount and (mount.target == facts.real(place) or place in facts.filled_by_user)
@@ -155,12 +155,12 @@ def _at_our_path(kind: Kind, facts: Facts, wishes: Wishes, own: str | None) -> C
     seed = next((path for path in sources if path in facts.shipped), "")
     if is_outdated(kind, facts):
         seed = ""
-    part, former = _part(kind, kind.scope, kind.path, facts, wishes), []
+    part, former = _part(kind, kind.scope, kind.path, facts, options), []
     if not part.field("sources"):
-        is_enabled = kind.name in wishes.enabled and not facts.sources
-        former = former_parts.at_our_path(kind, facts, named, is_enabled=is_enabled)
+        is_enabled = kind.name in options.enabled and not facts.sources
+        former = legacy_keys.at_our_path(kind, facts, named, is_enabled=is_enabled)
         if own and value and kind != CUDA and not is_outdated(kind, facts):
-            former += former_parts.at_own_path(kind, facts, named, own)
+            former += legacy_keys.at_own_path(kind, facts, named, own)
     return Choice(Slot(kind, part, kind.path, seed, tuple(set(former) - {part})), value)
 
 

@@ -15,21 +15,21 @@ from warmcontainer.planner.records import (
     START,
     CachePlan,
     LeftOut,
+    PlanOptions,
     Purpose,
     Slot,
-    Wishes,
 )
 
 _BY_DIGEST = "it is kept only for an image named by digest"
 NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
-def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
-    choices = [(kind, _decide(kind, facts, wishes, purpose)) for kind in wishes.kinds]
-    choices = _with_autograd(choices, facts, wishes, purpose)
+def make_plan(facts: Facts, options: PlanOptions, purpose: Purpose) -> CachePlan:
+    choices = [(kind, _decide(kind, facts, options, purpose)) for kind in options.kinds]
+    choices = _with_autograd(choices, facts, options, purpose)
     slots: dict[str, Slot] = {}
     environment: dict[str, str] = {}
-    warnings = list(driver_warnings(facts.env)) if CUDA in wishes.kinds else []
+    warnings = list(driver_warnings(facts.env)) if CUDA in options.kinds else []
     left_out, throwaway = [], []
     for kind, choice in choices:
         if slot := choice.slot:
@@ -53,26 +53,26 @@ def make_plan(facts: Facts, wishes: Wishes, purpose: Purpose) -> CachePlan:
     if _needs_user_name(facts):
         environment["USER"] = f"uid{facts.account.uid}"
     plan = CachePlan(
-        wishes.name or split_reference(facts.container.image, facts.image)[0],
+        options.name or split_reference(facts.container.image, facts.image)[0],
         tuple(slots.values()),
         environment,
         tuple(warnings),
         tuple(left_out),
-        NO_JIT if wishes.strict else {},
+        NO_JIT if options.strict else {},
         tuple(throwaway),
     )
-    return plan if purpose.use == BAKE else _clear_of_other_folders(plan, facts, wishes)
+    return plan if purpose.use == BAKE else _clear_of_other_folders(plan, facts, options)
 
 
-def _decide(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice:
-    why_off = "" if kind.name in wishes.enabled else safety.why_off(kind, facts)
+def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
+    why_off = "" if kind.name in options.enabled else safety.why_off(kind, facts)
     if why_off:
         return _switch_off(kind, facts, why_off)
-    if refusal := _refuse(kind, facts, wishes, purpose):
+    if refusal := _refuse(kind, facts, options, purpose):
         return refusal
     if kind == BYTECODE:
         return places.for_bytecode(facts)
-    choice = places.choose(kind, facts, wishes, purpose)
+    choice = places.choose(kind, facts, options, purpose)
     is_per_build = choice.slot and choice.slot.part.scope in kinds.PER_BUILD
     if is_per_build and purpose.use == FILE and not purpose.pinned:
         return Choice(reason=_BY_DIGEST, matters=True)
@@ -102,27 +102,27 @@ def _is_in_users_mount(kind: Kind, facts: Facts) -> bool:
 
 
 def _with_autograd(
-    choices: Sequence[tuple[Kind, Choice]], facts: Facts, wishes: Wishes, purpose: Purpose
+    choices: Sequence[tuple[Kind, Choice]], facts: Facts, options: PlanOptions, purpose: Purpose
 ) -> list[tuple[Kind, Choice]]:
     """Give AOTAutograd's folder a mount of its own, wherever we make Inductor's folder last."""
     by_kind = {kind.name: choice for kind, choice in choices}
     others = [(kind, choice) for kind, choice in choices if kind != AOTAUTOGRAD]
     inductor = by_kind.get(INDUCTOR.name, Choice())
     folder = inductor.slot.path if inductor.slot else inductor.value
-    if not folder or INDUCTOR not in wishes.kinds or purpose.use == BAKE:
+    if not folder or INDUCTOR not in options.kinds or purpose.use == BAKE:
         return others
     path = f"{folder}/{AOTAUTOGRAD.name}"
     choice = by_kind.get(AOTAUTOGRAD.name, Choice(in_use=False))
     if any(mount.target == path for mount in facts.container.mounts):
         return others
     if choice.in_use:
-        choice = places.for_autograd(path, facts, wishes)
+        choice = places.for_autograd(path, facts, options)
     else:
         choice = choice._replace(value=None, throwaway=path)
     return [*others, (AOTAUTOGRAD, choice)]
 
 
-def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choice | None:
+def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice | None:
     """Why a kind cannot serve this purpose, wherever its folder is."""
 
     def refusal(reason: str, matters: bool = True) -> Choice:
@@ -135,7 +135,7 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     has_folder = kind.variable or kind in (AOTAUTOGRAD, BYTECODE)
     if purpose.outlives_build and has_folder and kind.scope in kinds.PER_BUILD:
         reason = "it is kept per build, and `develop` lets Compose change that"
-        return refusal(reason, kind.name in wishes.enabled or safety.shows_use(kind, facts))
+        return refusal(reason, kind.name in options.enabled or safety.shows_use(kind, facts))
     if kind.needs and not kinds.is_safe(kind, facts.frameworks):
         return refusal("the image is not known to have a TensorFlow that accepts it", False)
     if kind.needs and safety.mount_over_packages(facts):
@@ -147,17 +147,17 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     if purpose.use != FILE:
         return None
     frameworks = {purpose.framework} if purpose.framework else set(facts.frameworks)
-    is_asked_for = kind.is_users_own or kind.name in wishes.enabled or facts.decides(kind.variable)
+    is_asked_for = kind.is_users_own or kind.name in options.enabled or facts.decides(kind.variable)
     is_used = kind.frameworks is None or frameworks <= {"cuda"} or frameworks & {*kind.frameworks}
     if not is_used and not is_asked_for:
         return refusal("the framework does not use it; name it in `enable` if yours does", False)
-    if kind == INDUCTOR and not purpose.can_mount and AOTAUTOGRAD.name not in wishes.enabled:
+    if kind == INDUCTOR and not purpose.can_mount and AOTAUTOGRAD.name not in options.enabled:
         return refusal(
             "a volume would also keep its AOTAutograd folder, which does not notice changed "
             f"code; --warm-enable {AOTAUTOGRAD.name} keeps both"
         )
     if has_folder and kind != BYTECODE and kind.scope in kinds.PER_BUILD and not purpose.pinned:
-        return refusal(_BY_DIGEST, kind.name in wishes.enabled or safety.shows_use(kind, facts))
+        return refusal(_BY_DIGEST, kind.name in options.enabled or safety.shows_use(kind, facts))
     if facts.container.env.get(kind.variable, "") is None:
         return refusal(f"{kind.variable} gets its value from elsewhere; mount that folder yourself")
     if kind.flag and kind.variable in facts.container.env:
@@ -165,7 +165,7 @@ def _refuse(kind: Kind, facts: Facts, wishes: Wishes, purpose: Purpose) -> Choic
     return None
 
 
-def _clear_of_other_folders(plan: CachePlan, facts: Facts, wishes: Wishes) -> CachePlan:
+def _clear_of_other_folders(plan: CachePlan, facts: Facts, options: PlanOptions) -> CachePlan:
     """Mount kinds one by one where a scope's mount would cover the folder of a kind that is off.
 
     A baked image names such folders. The mount would hide their files, and keep what is written.
@@ -178,7 +178,7 @@ def _clear_of_other_folders(plan: CachePlan, facts: Facts, wishes: Wishes) -> Ca
     def apart(slot: Slot) -> Slot:
         if slot.part.kind or not any(is_within(path, slot.mount_target) for path in others):
             return slot
-        part = part_for(slot.part.scope, facts, bool(wishes.name), slot.kind.name, path=slot.path)
+        part = part_for(slot.part.scope, facts, bool(options.name), slot.kind.name, path=slot.path)
         return slot._replace(part=part, former=())
 
     return plan._replace(slots=tuple(map(apart, plan.slots)))

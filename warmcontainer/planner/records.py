@@ -26,12 +26,14 @@ class Purpose(NamedTuple):
     outlives_build: bool = False
     """Whether Compose's watch may replace the image or its files, and keep the mounts."""
     nonce: str = ""
-    """For a caller that cannot mount memory. It then gets folders that no other plan has."""
+    """Set by the Python API, whose Plan has no tmpfs. Throwaway folders are then unique parts."""
     is_handed_out: bool = False
     """Whether the caller starts containers from the plan, at times that we cannot see."""
 
 
-class Wishes(NamedTuple):
+class PlanOptions(NamedTuple):
+    """The settings that a plan depends on."""
+
     kinds: Sequence[Kind]
     name: str = ""
     """The cache that the user chose. By default the image's repository names it."""

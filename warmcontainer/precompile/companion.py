@@ -27,6 +27,6 @@ def main() -> None:
     if user_terminal.is_released(wait_s) and not request["detached"]:
         return
     user_terminal.let_go_when_released()
-    from warmcontainer.precompile.accompanying import accompany
+    from warmcontainer.precompile.companion_loop import accompany
 
     accompany(request, started)

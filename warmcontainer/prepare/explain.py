@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
-from warmcontainer.planner.records import CachePlan, Wishes
+from warmcontainer.planner.records import CachePlan, PlanOptions
 from warmcontainer.system import trace
 
 
-def decisions(plan: CachePlan, wishes: Wishes) -> Iterator[tuple[str, str]]:
+def decisions(plan: CachePlan, options: PlanOptions) -> Iterator[tuple[str, str]]:
     """Yield each kind's name, with where it is kept or why it is not."""
     slots = {slot.kind.name: slot for slot in plan.slots}
     reasons = {row.kind: row.reason for row in plan.left_out}
-    considered = {kind.name: kind for kind in wishes.kinds}
+    considered = {kind.name: kind for kind in options.kinds}
     for name, kind in (kinds.BY_NAME | considered).items():
         if name not in considered:
             yield name, "off: it is not enabled" if kind.opt_in else "off: it is disabled"
@@ -27,7 +27,7 @@ def decisions(plan: CachePlan, wishes: Wishes) -> Iterator[tuple[str, str]]:
             yield name, "off: the folder that it lies in is not kept"
 
 
-def trace_plan(facts: Facts, wishes: Wishes, plan: CachePlan) -> None:
+def trace_plan(facts: Facts, options: PlanOptions, plan: CachePlan) -> None:
     """Of the container's variables and command, the trace gets only names."""
     if not trace.is_on():
         return
@@ -48,5 +48,5 @@ def trace_plan(facts: Facts, wishes: Wishes, plan: CachePlan) -> None:
         sources=facts.sources,
         shipped=dict(facts.shipped),
     )
-    for name, decision in decisions(plan, wishes):
+    for name, decision in decisions(plan, options):
         trace.event("decision", cache=plan.name, kind=name, decision=decision)

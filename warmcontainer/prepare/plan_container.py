@@ -15,7 +15,7 @@ from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import Facts, Image, Machine
 from warmcontainer.planner.keys import digest, split_reference, volume_name
 from warmcontainer.planner.plan import make_plan
-from warmcontainer.planner.records import FILE, CachePlan, Purpose, Wishes
+from warmcontainer.planner.records import FILE, CachePlan, PlanOptions, Purpose
 from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare import container_mounts, explain, image_facts, mounted_files, store_facts
 from warmcontainer.prepare.container_mounts import Mount
@@ -64,7 +64,7 @@ class Planned(NamedTuple):
 
     def decisions(self) -> list[str]:
         """Return one line for each kind, which says where it is kept or why it is not."""
-        found = explain.decisions(self.plan, _wishes(self.setup))
+        found = explain.decisions(self.plan, _options(self.setup))
         return [f"{name}: {decision}" for name, decision in found]
 
     def strictly(self) -> "Planned":
@@ -215,14 +215,16 @@ def _with_volume_keys(setup: Setup, facts: Facts) -> Facts:
 
 
 def _traced_plan(setup: Setup, facts: Facts, purpose: Purpose) -> CachePlan:
-    plan = make_plan(facts, _wishes(setup), purpose)
-    explain.trace_plan(facts, _wishes(setup), plan)
+    plan = make_plan(facts, _options(setup), purpose)
+    explain.trace_plan(facts, _options(setup), plan)
     return plan
 
 
-def _wishes(setup: Setup) -> Wishes:
+def _options(setup: Setup) -> PlanOptions:
     settings = setup.settings
-    return Wishes(settings.selected_kinds(), settings.name, settings.enabled_kinds, settings.strict)
+    return PlanOptions(
+        settings.selected_kinds(), settings.name, settings.enabled_kinds, settings.strict
+    )
 
 
 def _quietly(ask: Callable[[], Machine]) -> list[Machine]:

@@ -25,10 +25,14 @@ def is_worth_reading(start: bytes) -> bool:
     return elf.is_host_code(start) or start.startswith(fatbin.MAGIC)
 
 
+def ignore(_value: object) -> None:
+    """The callback of a caller that does not watch a scan."""
+
+
 class Survey:
     """Told about each file in turn, by absolute path with no links in it."""
 
-    def __init__(self, on_library: OnLibrary = id) -> None:
+    def __init__(self, on_library: OnLibrary = ignore) -> None:
         self._on_library = on_library
         self._files: list[Library] = []
         self._links: dict[str, str] = {}

@@ -18,7 +18,13 @@ from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.container import clean_path
-from warmcontainer.scan.build_inventory import START_BYTES, OnLibrary, Survey, is_worth_reading
+from warmcontainer.scan.build_inventory import (
+    START_BYTES,
+    OnLibrary,
+    Survey,
+    ignore,
+    is_worth_reading,
+)
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks
 
@@ -30,7 +36,11 @@ OnRead = Callable[[int], object]
 
 
 def scan_image(
-    engine: Engine, store: Store, image_id: str, on_read: OnRead = int, on_library: OnLibrary = id
+    engine: Engine,
+    store: Store,
+    image_id: str,
+    on_read: OnRead = ignore,
+    on_library: OnLibrary = ignore,
 ) -> Inventory:
     """Each build is scanned once, also by containers that start together."""
     build = image.build if (image := engine.image(image_id)) else image_id
@@ -59,7 +69,7 @@ def scan_image(
 
 
 def scan_tar(
-    reader: tar.Reader, spool: IO[bytes], on_read: OnRead, on_library: OnLibrary = id
+    reader: tar.Reader, spool: IO[bytes], on_read: OnRead, on_library: OnLibrary = ignore
 ) -> Inventory:
     """ELF keeps its table of sections last, so a binary is held until its end has arrived."""
     survey, total_bytes, plugin = Survey(on_library), 0, ""
@@ -101,7 +111,7 @@ def copy_out(
     image_id: str,
     paths: Sequence[str],
     folder: str,
-    on_read: OnRead = int,
+    on_read: OnRead = ignore,
 ) -> dict[str, str]:
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.

@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
     machine: Machine
     key: dict[str, str]
     shared: Mapping[str, str] = {}
-    """What stands in `key` today for its tag and image ID, once the image has been seen."""
+    """The Python ID and build digest that replace the tag and image ID, if the image is here."""
 
     def keys(self) -> list[dict[str, str]]:
         """The one that `run` uses comes first."""

@@ -129,7 +129,7 @@ def _never_leaves(part: Part, path: str) -> bool:
     if name == kinds.BYTECODE.name and not part.kind:
         return True  # Older releases let any container write its own code to this folder.
     kind = kinds.BY_NAME.get(name)
-    return bool(kind and kind.stays_here and re.match(kind.stays_here, below))
+    return bool(kind and kind.no_export_pattern and re.match(kind.no_export_pattern, below))
 
 
 def _holds_program(part: Part, path: str) -> bool:

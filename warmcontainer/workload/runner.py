@@ -17,7 +17,7 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.system.resources import read_text
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
-from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, Attendant, Server
+from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, Server, ServerClient
 
 _TICK_S, _IDLE_S, _IDLE_SHARE = 0.05, 3, 0.03
 _TIMED_OUT, _UNSERVED = 124, 1
@@ -203,12 +203,12 @@ class _Watch:
 
     def _serve(self, server: Server) -> Outcome:
         container = next(filter(None, (self._container() for _ in self._ticks())), "")
-        with Attendant(self._setup, container, self._new_lines) as attendant:
-            if not any(attendant.is_ready(server.probe, self._left_s) for _ in self._ticks()):
+        with ServerClient(self._setup, container, self._new_lines) as client:
+            if not any(client.is_ready(server.probe, self._left_s) for _ in self._ticks()):
                 return self._cut_short("become ready")
             times = [time.monotonic() - self._started]
             for number, (request, body) in enumerate(server.requests, 1):
-                if problem := attendant.send(request, body, max(0.1, self._left_s)):
+                if problem := client.send(request, body, max(0.1, self._left_s)):
                     self.copier.join(1 if self._left_s > 0 else 0)
                     if self._left_s <= 0 or not self.copier.is_alive():
                         return self._cut_short(f"answered request {number}")

@@ -51,7 +51,7 @@ def _body(path: str) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
-class Attendant(contextlib.ExitStack):
+class ServerClient(contextlib.ExitStack):
     """Of one running container. `new_lines` gives its output, or what is new of it."""
 
     def __init__(self, setup: Setup, container: str, new_lines: Callable[[], Iterable[bytes]]):

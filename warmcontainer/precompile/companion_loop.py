@@ -22,7 +22,7 @@ from warmcontainer.precompile.new_entries import NewEntries
 from warmcontainer.precompile.opening import Opening
 from warmcontainer.precompile.precompiler import CompileTarget, Precompiler, precompiler
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.scan.build_inventory import OnLibrary
+from warmcontainer.scan.build_inventory import OnLibrary, ignore
 from warmcontainer.scan.image_scan import OnRead, scan_image
 from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import CacheFolder
@@ -78,7 +78,7 @@ class _Companion:
         self._asked_at = time.monotonic()
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 
-    def scan(self, on_read: OnRead = int, on_library: OnLibrary = id) -> Inventory:
+    def scan(self, on_read: OnRead = ignore, on_library: OnLibrary = ignore) -> Inventory:
         store, engine, _ = self._setup
         found = scan_image(engine, store, self._request["image_id"], on_read, on_library)
         if self._request["warns"]:
