@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import deploying, leaks
+from tests.support import deploying, images, leaks
 from tests.support.caches import RUN, read, repository, write
 from tests.support.images import docker
 from tests.support.proxy import engine_proxy
@@ -308,3 +308,11 @@ def test_services_with_one_plan_are_prepared_once(compose, image, store_path):
 def test_create_after_two_dashes_starts_nothing(wc, image):
     container = wc("--", "create", "--network=none", image, "echo", "ran").stdout.strip()
     assert docker("inspect", "-f{{.State.Status}}", container) == "created"
+
+
+def test_a_wrapper_named_docker_is_not_bypassed(compose, tmp_path):
+    images.write_files(tmp_path, {"bin/docker": "#!/bin/sh\necho wrapped $@"})
+    (tmp_path / "bin/docker").chmod(0o755)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    assert compose("ps", env=env).stdout == "wrapped compose ps\n"
+    assert compose("up", "--help").stdout.strip() == docker("compose", "up", "--help")

@@ -6,7 +6,6 @@ import sys
 from typing import NoReturn
 
 from warmcontainer.cli.messages import line, say
-from warmcontainer.config.settings import RUN_OPTIONS
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.stand_in import become_docker
 from warmcontainer.system import trace
@@ -62,6 +61,7 @@ def dispatch(is_docker: bool) -> NoReturn:
 
 def _run(words: list[str], cli_options: list[str]) -> bool:
     """False if the user asked for help instead."""
+    from warmcontainer.config.settings import RUN_OPTIONS
     from warmcontainer.engine import docker_cli
     from warmcontainer.launch.run import Run
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import yaml
-
 from warmcontainer.errors import UsageError
 
 _PLAIN = re.compile(r"[A-Za-z/][\w./@=+-]*(?::[\w./@=+-]+)*", re.ASCII)
@@ -33,6 +31,8 @@ def yaml_text(text: str) -> str:
 
 
 def yaml_line(text: str) -> str:
+    import yaml  # `compose` uses this file too, and has no time to load it.
+
     quoted = yaml.dump(_checked(text), default_style='"', allow_unicode=True, width=1 << 30)
     return quoted.rstrip("\n")
 

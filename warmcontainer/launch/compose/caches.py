@@ -73,6 +73,8 @@ def _plans(project: Project, names: Collection[str], say: Reporter) -> dict[str,
             setup, image = setup_for(container.image), project.image_of(name)
             if image is None:
                 raise EngineError(f"the engine has no image {container.image}", fix="pull it")
+            if not setup.engine.info(setup.store).local:
+                raise EngineError("the engine is on another host", fix="use `generate compose`")
             is_watched = bool(project.services[name].get("develop"))
             purpose = Purpose(outlives_build=is_watched)
             plans[name] = plan_container(setup, container, image, purpose, scans=False)

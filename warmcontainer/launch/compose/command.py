@@ -6,21 +6,20 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from warmcontainer.engine import endpoint
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, in_words
-from warmcontainer.launch.compose.line import ComposeLine, Invocation, answer_of, parse
+from warmcontainer.launch.compose.line import ComposeLine, Invocation, parse
+from warmcontainer.launch.compose.plugin import compose_program
 from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
 
 if TYPE_CHECKING:
+    from warmcontainer.engine.client import Engine
     from warmcontainer.launch.compose.existing import Additions, Kept
     from warmcontainer.launch.compose.project import Project
 
 
 def compose(words: Sequence[str], cli_options: Sequence[str], say: Reporter) -> NoReturn:
-    if not (cli := endpoint.find_cli()):
-        raise EngineError("`compose` needs the docker CLI", fix="install it, with Compose")
-    line = parse([*cli, *cli_options, "compose"], words)
+    line = parse(compose_program(cli_options), words)
     with contextlib.ExitStack() as held:
         invocation = line.invocation(line.rest)
         if line.creates_containers:
@@ -37,17 +36,24 @@ def compose(words: Sequence[str], cli_options: Sequence[str], say: Reporter) -> 
 def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -> Invocation:
     if any(map(_is_pipe, line.option_values("-f", "--file", "--env-file"))):
         raise UsageError("the project is in a pipe, which cannot be read twice", fix="save it")
-    reading = line.start("config", "--format=json", *line.named_services)
+    reading = line.ask("config", "--format=json", *line.named_services)
     # These load while Compose reads the project.
+    from warmcontainer.engine import endpoint
     from warmcontainer.engine.client import Engine
     from warmcontainer.launch.compose import existing, images, override
     from warmcontainer.launch.compose.project import Project
 
-    project = Project(line, answer_of(reading), Engine(endpoint.locate()))
+    engine = Engine(endpoint.locate())
+    obstacle = _obstacle(engine)
+    project = Project(line, reading.answer(), engine)
     if not images.has_valid_policy(line):
         return line.invocation(line.rest)
     rows = existing.containers_by_service(project)
-    wanted = _wanted_services(project, say)
+    _check_chosen(project, say)
+    wanted = list(filter(project.wants_caches, project.services))
+    if wanted and obstacle:
+        say.warn(f"running without caches: {obstacle}")
+        wanted = []
     ours = {name for name, found in rows.items() if any(map(existing.is_ours, found))}
     concerned = {*wanted, *ours}
     is_dry = line.is_on("--dry-run")
@@ -74,29 +80,23 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
     return line.invocation(line.rest, override.saved({"services": services}) if services else "")
 
 
-def _wanted_services(project: "Project", say: Reporter) -> list[str]:
-    """Return the services that should have caches. On a remote engine, none can."""
+def _obstacle(engine: "Engine") -> str:
+    """Return why no service can be given new caches, if there is a reason."""
     from warmcontainer.store.root import Store
 
-    _check_chosen(project, say)
-    wanted = list(filter(project.wants_caches, project.services))
     try:
-        if wanted and not project.engine.info(Store.locate()).local:
-            raise UsageError(
-                "the engine is on another host", fix="use `warmcontainer generate compose`"
-            )
-    except (StoreError, UsageError) as error:
-        say.warn(f"running without caches: {in_words(error)}")
-        return []
-    return wanted
+        is_local = engine.info(Store.locate()).local
+    except StoreError as error:
+        return in_words(error)
+    return "" if is_local else "the engine is on another host; use `warmcontainer generate compose`"
 
 
 def _check_chosen(project: "Project", say: Reporter) -> None:
-    from warmcontainer.config.settings import nearest
-
     if others := set(project.line.chosen_services) - set(project.services):
+        from warmcontainer.config.settings import nearest
+
         with contextlib.suppress(InputError):
-            known = answer_of(project.line.start("--profile=*", "config", "--services")).split()
+            known = project.line.ask("--profile=*", "config", "--services").answer().split()
             for name in sorted(others - set(known)):
                 say.warn(f"there is no service {name!r}; did you mean {nearest(name, known)!r}?")
 

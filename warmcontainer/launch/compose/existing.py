@@ -12,7 +12,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.errors import InputError
-from warmcontainer.launch.compose.line import answer_of
 from warmcontainer.launch.compose.override import in_memory
 from warmcontainer.launch.compose.project import Project
 from warmcontainer.planner.keys import digest
@@ -147,7 +146,7 @@ def _unchanged(project: Project, rows: Mapping[str, Row]) -> set[str]:
     )
     hashes = resolved.stdout.split()
     with contextlib.suppress(InputError):
-        hashes += answer_of(project.line.start(*asked, added_file=override)).split()
+        hashes += project.line.ask(*asked, added_file=override).answer().split()
     if not hashes:
         return set(rows)
     return found | {

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from warmcontainer.planner.docker_flags import flags_in_help
 from warmcontainer.planner.run_args import Flag, is_true
 
 OWN_FLAGS = {"--warm-service": True, "--warm-enable": True}
+# Go's garbage collector takes a good part of the time of a command that only reads the project.
+_SELDOM_COLLECTING = {"GOMEMLIMIT": "512MiB", "GOGC": "off"}
 _FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
 _OVERRIDE_NAMES = [
     f"{stem}.override.{end}" for stem in ("compose", "docker-compose") for end in ("yml", "yaml")
@@ -22,6 +23,30 @@ class Invocation(NamedTuple):
     words: list[str]
     environment: Mapping[str, str] = {}
     """What to add to ours."""
+
+
+class Question:
+    """A running subcommand. It starts without `subprocess`, whose import would delay it by 5 ms."""
+
+    def __init__(self, invocation: Invocation, input_fd: int) -> None:
+        self._outputs = [os.memfd_create("stdout"), os.memfd_create("stderr")]
+        streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate([input_fd, *self._outputs])]
+        words, environment = invocation
+        environment = {**_SELDOM_COLLECTING, **os.environ, **environment}
+        self._pid = os.posix_spawn(words[0], words, environment, file_actions=streams)
+
+    def answer(self) -> str:
+        """Wait for it, and return what it printed. Raises InputError if it failed."""
+        _, status = os.waitpid(self._pid, 0)
+        printed = []
+        for fd in self._outputs:
+            with open(fd, encoding="utf-8", errors="replace") as file:
+                file.seek(0)
+                printed.append(file.read())
+        if status:
+            said = " ".join(printed[1].strip().splitlines()[-1:])
+            raise InputError(f"Compose cannot read the project: {said}", fix="correct that")
+        return printed[0]
 
 
 class ComposeLine(NamedTuple):
@@ -80,22 +105,13 @@ class ComposeLine(NamedTuple):
         environment = {"COMPOSE_FILE": separator.join(files), "COMPOSE_PATH_SEPARATOR": separator}
         return Invocation([*line, *words], environment)
 
-    def start(self, *words: str, added_file: str = "") -> "subprocess.Popen[str]":
-        """Start a subcommand whose answer `answer_of` reads."""
-        command, environment = self.invocation(words, added_file)
-        return subprocess.Popen(
-            command,
-            env={**os.environ, **environment},
-            stdin=self.project_input(),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-        )
+    def ask(self, *words: str, added_file: str = "") -> Question:
+        return Question(self.invocation(words, added_file), self.project_input())
 
     def project_input(self) -> int:
         """Return stdin for a subcommand of ours. A project on ours can be read again and again."""
         if "-" not in self.option_values("-f", "--file"):
-            return subprocess.DEVNULL
+            return os.open(os.devnull, os.O_RDONLY)
         if not os.path.isfile("/dev/stdin"):
             with (
                 open(os.memfd_create("project"), "wb") as copy,
@@ -108,7 +124,7 @@ class ComposeLine(NamedTuple):
 
     def variables(self) -> dict[str, str]:
         """Return the variables that Compose fills in, which include those of `.env`."""
-        rows = answer_of(self.start("config", "--environment")).splitlines()
+        rows = self.ask("config", "--environment").answer().splitlines()
         return {name: value for name, _, value in (row.partition("=") for row in rows)}
 
     def _implied_files(self) -> list[str]:
@@ -124,14 +140,6 @@ class ComposeLine(NamedTuple):
         while not _first_in(folder, _FILE_NAMES) and folder != "/":
             folder = os.path.dirname(folder)
         return _first_in(folder, _FILE_NAMES) + _first_in(folder, _OVERRIDE_NAMES)
-
-
-def answer_of(process: "subprocess.Popen[str]") -> str:
-    answer, complaint = process.communicate()
-    if process.returncode:
-        said = " ".join(complaint.strip().splitlines()[-1:])
-        raise InputError(f"Compose cannot read the project: {said}", fix="correct that")
-    return answer
 
 
 def parse(program: Sequence[str], words: Sequence[str]) -> ComposeLine:
@@ -208,6 +216,8 @@ class _Reader:
         return found
 
     def _in_help(self, subcommand: Sequence[str]) -> dict[str, bool]:
+        import subprocess
+
         command = [*self._program, *subcommand, "--help"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         return flags_in_help(done.stdout)

@@ -8,17 +8,16 @@ from typing import Any
 
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.keys import digest
-from warmcontainer.store.root import Store
+from warmcontainer.store.root import Store, write_json
 
 
 def saved(document: Mapping[str, Any]) -> str:
     """Return its path: in the store if possible, since tools read a container's files later."""
     with contextlib.suppress(StoreError, OSError):
         store, key = Store.locate(), f"compose-{digest(document)}"
-        store.remember(key, document)
+        write_json(store.open().memo_path(key), document)
         os.utime(store.memo_path(key))
-        if store.recall(key) == document:
-            return store.memo_path(key)
+        return store.memo_path(key)
     return in_memory(document)
 
 
