@@ -13,7 +13,7 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.transfer import load_image
 from warmcontainer.transfer.layer_writer import Layer
 
-EXTENSIONS, TRITON = "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"
+PER_BUILD, TRITON = "FLASHINFER_WORKSPACE_BASE", "TRITON_CACHE_DIR"
 pytestmark = pytest.mark.docker_cli
 
 
@@ -27,18 +27,18 @@ def layers():
 def test_a_rebuild_that_changes_nothing_stays_warm(wc, layers, new_tag):
     image = oci.load(new_tag(), layers)
     before = docker("images", "-q", image)
-    wc(*RUN, image, *write(EXTENSIONS))
+    wc(*RUN, image, *write(PER_BUILD))
     assert docker("images", "-q", oci.load(image, layers, note="built again")) != before
-    assert wc(*RUN, image, *read(EXTENSIONS)).stdout == "compiled\n"
+    assert wc(*RUN, image, *read(PER_BUILD)).stdout == "compiled\n"
 
 
 def test_each_platform_has_its_own_build_and_bake(wc, layers, new_tag):
     image, other = oci.load(new_tag(), layers), "--platform=linux/386"
-    wc(*RUN, image, *write(EXTENSIONS))
-    assert wc(*RUN, "--platform=linux/amd64", image, *read(EXTENSIONS)).stdout == "compiled\n"
-    assert wc(*RUN, other, image, *read(EXTENSIONS)).stdout == "missing\n"
+    wc(*RUN, image, *write(PER_BUILD))
+    assert wc(*RUN, "--platform=linux/amd64", image, *read(PER_BUILD)).stdout == "compiled\n"
+    assert wc(*RUN, other, image, *read(PER_BUILD)).stdout == "missing\n"
     by_default = {"DOCKER_DEFAULT_PLATFORM": "linux/386"}
-    assert wc(*RUN, image, *read(EXTENSIONS), env=by_default).stdout == "missing\n"
+    assert wc(*RUN, image, *read(PER_BUILD), env=by_default).stdout == "missing\n"
     wc(*RUN, other, image, *write(TRITON))
     wc("bake", "--from-store", other, image, "--tag", baked := new_tag())
     assert docker(*RUN, other, baked, "cat", "/arch") == "386"

@@ -179,7 +179,10 @@ HOSTILE = """
 """
 
 
-def test_what_a_container_plants_never_leads_the_host_outside(wc, image, store_path, tmp_path):
+def test_what_a_container_plants_never_leads_the_host_outside(
+    wc, image, store_path, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WARMCONTAINER_ENABLE", "torch-extensions,cupy")
     outside = tmp_path / "outside"
     outside.mkdir(0o700)
     for name in ("secret", "lock"):

@@ -20,9 +20,9 @@ def tagged(make_image, new_tag):
 
 def test_who_shares(wc, tagged, make_image):
     wc(*RUN, tagged("a1"), *write(TRITON))
-    wc(*RUN, tagged("a1"), *write("TORCH_EXTENSIONS_DIR"))
+    wc(*RUN, tagged("a1"), *write("FLASHINFER_WORKSPACE_BASE"))
     assert wc(*RUN, tagged("d4"), *read(TRITON)).stdout == "compiled\n"
-    assert wc(*RUN, tagged("d4"), *read("TORCH_EXTENSIONS_DIR")).stdout == "missing\n"
+    assert wc(*RUN, tagged("d4"), *read("FLASHINFER_WORKSPACE_BASE")).stdout == "missing\n"
     assert wc(*RUN, tagged("e5", "3.12.1"), *read(TRITON)).stdout == "missing\n"
     other_repository = make_image(files={"bin/python3": "3.11"})
     assert wc(*RUN, other_repository, *read(TRITON)).stdout == "missing\n"

@@ -25,7 +25,7 @@ VARIABLES = [
     "OPTIX_CACHE_PATH",
     "MIOPEN_CUSTOM_CACHE_DIR",
 ]
-CUDA, TRITON, EXTENSIONS = "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"
+CUDA, TRITON, PER_BUILD = "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"
 DROP_PRIVILEGES = {"drop": '#!/bin/sh\nexec su app -p -c "$3"\n'}
 
 
@@ -57,7 +57,7 @@ def test_every_cache_is_there_in_the_next_container(wc, make_image, flags, chang
 
 def test_who_shares_what(wc, make_image, new_tag):
     def finds(*words):
-        return wc(*RUN, *words, *for_each(read, [CUDA, TRITON, EXTENSIONS])).stdout.split()
+        return wc(*RUN, *words, *for_each(read, [CUDA, TRITON, PER_BUILD])).stdout.split()
 
     image = make_image()
     wc(*RUN, image, *for_each(write))
@@ -182,7 +182,7 @@ class TestWarmUp:
         tag, ran = new_tag(), []
         for build in "12":
             make_image(files={"build": build}, tag=tag)
-            for variable in (TRITON, "FLASHINFER_WORKSPACE_BASE"):
+            for variable in (TRITON, PER_BUILD):
                 name = f"--warm-name={variable}"
                 done = wc(*RUN, name, "--warm-up", write(variable)[2], tag, "true")
                 ran.append("running the warm-up" in done.stderr)

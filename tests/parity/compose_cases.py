@@ -74,7 +74,7 @@ class Case:
         if name == "a" and self._happens(0.5):
             del service["image"]
             # The two sides must not share a build cache, in which either could find the other's.
-            build = {"context": "${ROOT}/src", "args": {"PROJECT": "${COMPOSE_PROJECT_NAME}"}}
+            build = {"context": "${ROOT}/src", "dockerfile": "${COMPOSE_PROJECT_NAME}"}
             service |= {"build": build, **some(0.6, image="${COMPOSE_PROJECT_NAME}-shared")}
             self._shared = service.get("image")
         elif name == "a":
@@ -116,8 +116,10 @@ class Case:
             files["app.env"] = f"FROM_FILE={number}\n"
         elif edit == "source":
             files["src/version"] = str(number)
-            files["src/Dockerfile"] = f"FROM {self._base}\nARG PROJECT\nLABEL for=$PROJECT\n"
-            files["src/Dockerfile"] += f"ENV VERSION={number}\n"
+            for name in self._names.values():
+                files[f"src/{name}"] = (
+                    f"FROM {self._base}\nLABEL for={name}\nENV VERSION={number}\n"
+                )
         elif edit == "service":
             key = self._draw.choice(("hostname", "no_such_key"))
             for service in self._services.values():
