@@ -93,6 +93,7 @@ def test_a_container_that_is_not_roots_restarts_without_the_store(wc, image, sto
     script = f"set -e; for d in {folders}; do mkdir -p $d; cat $d/e || true; echo $d > $d/e; done"
     flags = ("--network=none", "--user=1000")
     container = wc("create", *flags, image, "sh", "-c", script).stdout.strip()
+    docker("cp", __file__, f"{container}:/copied")
     assert docker("start", "-a", container) == ""
     kept = docker("start", "-a", container).split()
     assert [path.rpartition("/")[2] for path in kept] == ["inductor", "vllm", "triton"]

@@ -19,7 +19,7 @@ class Case:
         self._draw, self._folder, self._base = random.Random(seed), folder, base
         self._programs = {"plain": ["docker"], "ours": program}
         self._names = {side: f"wc{os.urandom(4).hex()}{side}" for side in self._programs}
-        self._ids = {side: {} for side in self._programs}
+        self._ids = {side: [] for side in self._programs}
         self._edits, self._store, self.history = 0, 0, []
         self._layout = self._draw.choice(("default", "override", "flags", "env", "include"))
         self._services = {name: self._service(name) for name in SERVICES}
@@ -174,16 +174,16 @@ class Case:
         """Each container without what we add, and whether it is the one of the last step."""
         project = self._names[side]
         ids = docker("ps", "-aq", f"--filter=label=com.docker.compose.project={project}").split()
-        before, self._ids[side], state = self._ids[side], {}, {}
+        before, self._ids[side], state = self._ids[side], ids, []
         for details in json.loads(docker("inspect", *ids)) if ids else ():
-            name = details["Name"].replace(project, "")
             env = dict(line.partition("=")[::2] for line in details["Config"]["Env"])
             if side == "ours" and details["HostConfig"]["Devices"]:
                 may_lack = self._is_broken or self._was_plain
                 assert "TRITON_CACHE_DIR" in env or may_lack, context
-            self._ids[side][name] = details["Id"]
-            state[name] = {
-                "survived": before.get(name) == details["Id"],
+            # When it scales down, Compose may drop any replica, so their numbers are left out.
+            row = {
+                "service": details["Config"]["Labels"]["com.docker.compose.service"],
+                "survived": details["Id"][:12] in before,
                 "running": details["State"]["Running"],
                 "env": {key: value for key, value in env.items() if key not in {*OURS, "USER"}},
                 "mounts": sorted(
@@ -195,4 +195,5 @@ class Case:
                     p for p in details["HostConfig"].get("Tmpfs") or () if kinds.ROOT not in p
                 ],
             }
-        return state
+            state.append(json.dumps(row, sort_keys=True))
+        return sorted(state)

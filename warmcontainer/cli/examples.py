@@ -22,19 +22,17 @@ EXAMPLES = {
     "generate compose": "generate compose --from compose.yaml -o compose.warm.yaml",
     "generate dockerfile": "generate dockerfile myapp:1.4",
     "generate k8s": "generate k8s --from deployment.yaml",
-    "config": "config --image myapp",
     "config trust": "config trust",
 }
 
 
 def add_examples(app: typer.Typer, prefix: str = "") -> None:
-    """Give each command and group below `app` its example."""
+    """Give each command below `app` its example."""
     for command in app.registered_commands:
         assert command.callback
         command.epilog = _epilog(prefix + (command.name or command.callback.__name__))
     for group in app.registered_groups:
         assert group.typer_instance
-        group.epilog = _epilog(f"{prefix}{group.name}")
         add_examples(group.typer_instance, f"{prefix}{group.name} ")
 
 

@@ -64,6 +64,9 @@ def through_links(mounts: list[Mount], cache: CacheFolder, uid: str) -> list[Mou
     return [
         *(mount for mount in mounts if mount not in linked),
         *(Mount(mount.target, owner=uid) for mount in outermost),
+        # `docker cp` mounts no memory, and fails on a link that leads nowhere. These make the
+        # folders for it, and are hidden once the caches are mounted.
+        *(Mount(f"{mount.target}/.{_LINKS}", links_path(cache), True) for mount in outermost),
         Mount(_LINKS_TARGET, links_path(cache)),
         *(mount._replace(target=f"{_LINKS_TARGET}/{_link_name(mount)}") for mount in linked),
     ]
@@ -77,7 +80,9 @@ def make_links(mounts: list[Mount], cache: CacheFolder) -> None:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 os.rmdir(path)  # The engine made it, while the link was missing.
             with contextlib.suppress(FileExistsError):
-                os.symlink(mount.target, path)
+                # `docker cp` refuses a mount whose path has an absolute link.
+                folder = os.path.dirname(f"{_LINKS_TARGET}/{_link_name(mount)}")
+                os.symlink(os.path.relpath(mount.target, folder), path)
 
 
 def links_path(cache: CacheFolder) -> str:
@@ -95,6 +100,6 @@ def _is_below(mount: Mount, other: Mount) -> bool:
 
 
 def _link_name(mount: Mount) -> str:
-    """The engine mounts shorter paths first, so a link lies as deep as its target."""
+    """The engine mounts shorter paths first, so a link lies deeper than its target."""
     depth = mount.target.removeprefix(ROOT).count("/")
-    return "in/" * (depth - 1) + f"{os.path.basename(mount.target)}-{digest(mount.target)[:6]}"
+    return "in/" * depth + f"{os.path.basename(mount.target)}-{digest(mount.target)[:6]}"
