@@ -1,5 +1,7 @@
 """Generated files never give one Python's Triton helper to another."""
 
+import pytest
+
 from tests.support import images
 from tests.support.images import docker
 
@@ -34,3 +36,16 @@ def test_the_prepare_step_drops_another_pythons_triton_helper(make_image, tmp_pa
     images.write_files(entries, {"a/cuda_utils.so": "", "b/kernel.cubin": ""})
     assert left_after("3.11") == ["cuda_utils.so", "kernel.cubin"]
     assert left_after("3.12") == ["kernel.cubin"]
+
+
+@pytest.mark.parametrize(("torch", "is_shared"), [("2.4.1", False), ("2.8.0", True)])
+def test_an_old_triton_is_not_shared_by_a_rolling_update_or_a_volume(
+    wc, make_image, torch, is_shared
+):
+    image = make_image(files={f"site-packages/torch-{torch}.dist-info/METADATA": ""})
+    folder = "/var/cache/warmcontainer/tag/triton"
+    for flags, expected in (((), is_shared), (("--warm-enable=triton",), True)):
+        manifest = wc("generate", "k8s", image, "--framework=pytorch", *flags).stdout
+        assert (f"mountPath: {folder}" not in manifest) == expected
+        dockerfile = wc("generate", "dockerfile", image, "--cache-image=a/b:c", *flags).stdout
+        assert (f"ENV TRITON_CACHE_DIR={folder}\n" in dockerfile) == expected

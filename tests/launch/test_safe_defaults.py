@@ -58,7 +58,7 @@ def test_vllm_ends_with_its_build(wc, make_image):
     assert wc(*RUN, image, *read(VLLM)).stdout == "missing\n"
 
 
-@pytest.mark.parametrize("way", ["--trust-remote-code", "plug-in", "/src/serve.py", "checkout"])
+@pytest.mark.parametrize("way", ["--trust-remote-code", "plug-in", "checkout"])
 def test_vllm_is_unchecked_where_other_code_comes_in(wc, image, tmp_path, way):
     images.write_files(tmp_path, {"src/serve.py": "", "checkout/vllm/__init__.py": ""})
     flags = {"plug-in": ["-eVLLM_PLUGINS=mine"], "checkout": [f"-v{tmp_path}/checkout:/work"]}
@@ -142,4 +142,4 @@ def test_an_installed_plug_in_makes_vllm_unchecked(wc, make_image, package, is_k
     path = f"site-packages/{package}.dist-info/entry_points.txt"
     image = make_image(files={path: "[vllm.general_plugins]\nname = module:register\n"})
     wc("doctor", image, "--arch=H100")
-    assert (VLLM in variables(wc, image)) == is_kept
+    assert (VLLM in variables(wc, image, "vllm", "serve")) == is_kept

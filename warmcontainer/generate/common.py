@@ -85,13 +85,19 @@ class DeployedContainer(NamedTuple):
 
 
 def target_for_image(
-    container: Container, options: Options, *, rebuilt: bool = False
+    container: Container, options: Options, *, rebuilt: bool = False, shares_node: bool = False
 ) -> DeployedContainer:
     """For the IMAGE argument. `rebuilt` is whether the file is for an image made from it."""
     cache_image.parse_reference(container.image)
     pinned = deployment.is_pinned(container.image) and not rebuilt
     return target_for(
-        container, options, container.image, pinned, must_know=True, can_mount=not rebuilt
+        container,
+        options,
+        container.image,
+        pinned,
+        must_know=True,
+        can_mount=not rebuilt,
+        shares_node=shares_node,
     )
 
 
@@ -103,6 +109,7 @@ def target_for(
     *,
     must_know: bool = False,
     can_mount: bool = True,
+    shares_node: bool = False,
 ) -> DeployedContainer:
     """Looks into the image `reference` if the engine has it, and never pulls it."""
     setup = Setup.load(container.image, options.flags)
@@ -123,8 +130,10 @@ def target_for(
         setup.open() if image else setup,
         container,
         image or Image(),
-        Purpose(FILE, pinned, framework, can_mount=can_mount),
-        scans=not framework or pinned or not can_mount,
+        Purpose(
+            FILE, pinned, framework, can_mount=can_mount, overlaps_builds=shares_node and not pinned
+        ),
+        scans=not framework or pinned or not can_mount or (shares_node and framework == "pytorch"),
     )
     seen = facts._replace(image=image or Image())
     alone = programs_in(setup, seen._replace(container=Container(container.image)))

@@ -44,7 +44,7 @@ def whole_file(
     if not re.fullmatch(r"([\w.-]+(:[\w.-]+)?)?", user):
         raise UsageError(f"--user: {user!r} is not a user", fix="write NAME, UID or UID:GID")
     words = parsed("--command", command, parse_warm_up).command if command else ()
-    target = target_for_image(Container(image, user), options)
+    target = target_for_image(Container(image, user, command=words), options)
     gpus = {"deploy": {"resources": {"reservations": {"devices": [_ALL_GPUS]}}}}
     service = _service(name, target, {"image": image}, gpus, {}, warm_up, options)
     service |= {

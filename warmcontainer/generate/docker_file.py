@@ -5,16 +5,14 @@ import posixpath
 from warmcontainer.generate import deployment
 from warmcontainer.generate.common import Options, target_for_image
 from warmcontainer.generate.deployment import TOOLS_IMAGE, WORKPLACE, Deployment, Folder
-from warmcontainer.planner import kinds
+from warmcontainer.planner import kinds, safety
 from warmcontainer.planner.container import Container, is_within
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
 from warmcontainer.text import quoting
-from warmcontainer.text.units import version_tuple
 from warmcontainer.workload.profiles import SHELL
 
 _SEED = "/warmcontainer-seed"
-_TORCH_WITH_HELPERS_PER_PYTHON = "2.8"
 _FILTERS = {
     "word": quoting.dockerfile_word,
     "path": quoting.dockerfile_path,
@@ -26,9 +24,15 @@ def dockerfile(image: str, snippet: bool, options: Options) -> str:
     # Whatever is built from this file may add to the image, so it never counts as pinned.
     target = target_for_image(Container(image), options, rebuilt=True)
     planned = target.deployment
-    if not options.cache_image:  # The entries of a cache image work only at their own path.
+    # The entries of a cache image work only at their own path, which the user may insist on.
+    if not (options.cache_image and kinds.TRITON.name in target.setup.settings.enabled_kinds):
         planned = _with_triton_per_python(planned, target.seen)
-    tools_image = options.tools_image or ("" if target.has_shell else TOOLS_IMAGE)
+    if options.cache_image and planned != target.deployment:
+        options.say(
+            "note: Triton gets a folder for each Python, and so starts without the cache image's "
+            "entries; if no other Python shares this image's volume, add --warm-enable triton"
+        )
+    tools_image = tools_image = options.tools_image or ("" if target.has_shell else TOOLS_IMAGE)
 
     # COPY keeps the mode of every folder but the one it is given, so that one is the parent.
     parents: dict[str, str] = {}
@@ -64,8 +68,7 @@ def dockerfile(image: str, snippet: bool, options: Options) -> str:
 def _with_triton_per_python(planned: Deployment, seen: Facts) -> Deployment:
     """Older Tritons hand one Python's helpers to another, and images may share one volume."""
     variable, environment = kinds.TRITON.variable, planned.plan.environment
-    torch = version_tuple(seen.frameworks.get("pytorch", ""))
-    if variable not in environment or torch >= version_tuple(_TORCH_WITH_HELPERS_PER_PYTHON):
+    if variable not in environment or not safety.may_mix_triton_helpers(seen):
         return planned
     python = seen.python or f"python-{digest(seen.container.image)[:8]}"
     environment = {**environment, variable: f"{environment[variable]}/{python}"}

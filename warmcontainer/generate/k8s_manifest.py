@@ -40,7 +40,8 @@ def manifest(
         raise UsageError("--restricted does not allow uid 0", fix="give --user another uid")
     user = user or (_ANY_UID if restricted else "")
     words = parsed("--command", command, parse_warm_up).command if command else ()
-    target = target_for_image(Container(image, user), options)
+    asked = Container(image, user, command=words)
+    target = target_for_image(asked, options, shares_node=not restricted)
     name = label_for(split_reference(image)[0].rpartition("/")[2])
     variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
     text = options.templates.render(
@@ -116,14 +117,19 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
         if _prefix(container) in k8s_pods.volume_types(pod):
             options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
             continue
-        target = _target_for(found, pod, container, objects, options)
+        target = _target_for(found, pod, container, objects, restricted, options)
         added = _additions(pod, container, target, target.steps(options), restricted, options)
         additions.setdefault(index, []).extend(added)
     return _changed(text, documents, additions, path, options)
 
 
 def _target_for(
-    owner: Part, pod: Part, container: Part, objects: Sequence[Part], options: Options
+    owner: Part,
+    pod: Part,
+    container: Part,
+    objects: Sequence[Part],
+    restricted: bool,
+    options: Options,
 ) -> DeployedContainer:
     asked, unseen = k8s_pods.container_of(owner, pod, container, objects)
     if not asked.image:
@@ -136,7 +142,8 @@ def _target_for(
             f"{owner.where}: {source} is not in this file; if it sets a cache variable, "
             "remove that variable from the result, where `env` would beat it"
         )
-    target = target_for(asked, options, asked.image, deployment.is_pinned(asked.image))
+    pinned = deployment.is_pinned(asked.image)
+    target = target_for(asked, options, asked.image, pinned, shares_node=not restricted)
     plan, types = target.deployment.plan, k8s_pods.volume_types(pod)
     env = target.deployment.facts.env | dict(plan.environment)
     ours = [slot.kind for slot in plan.slots]

@@ -29,6 +29,11 @@ class Part(NamedTuple):
     def text(self, key: str) -> str:
         return str(expect(self.values.get(key), str, f"{self.where}: {key}"))
 
+    def words(self, key: str) -> tuple[str, ...]:
+        """Return a list of texts, such as a container's `args`."""
+        items = expect(self.values.get(key), list, f"{self.where}: {key}")
+        return tuple(expect(item, str, f"{self.where}: an item of {key}") for item in items)
+
     def child(self, *keys: str | int) -> "Part":
         if not keys:
             return self
@@ -175,7 +180,17 @@ def container_of(
         for mount in container.children("volumeMounts")
     ]
     image, workdir = container.text("image"), container.text("workingDir")
-    return Container(image, user_of(pod, container), env, tuple(mounts), workdir), unseen
+    entrypoint = container.words("command") or None
+    asked = Container(
+        image,
+        user_of(pod, container),
+        env,
+        tuple(mounts),
+        workdir,
+        entrypoint,
+        container.words("args"),
+    )
+    return asked, unseen
 
 
 def label_for(text: str) -> str:

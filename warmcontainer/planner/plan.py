@@ -7,7 +7,7 @@ from warmcontainer.planner.container import clean_path, covering, is_within
 from warmcontainer.planner.driver_settings import driver_warnings
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import part_for, split_reference
-from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, Kind
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, TRITON, Kind
 from warmcontainer.planner.places import Choice
 from warmcontainer.planner.records import (
     BAKE,
@@ -21,6 +21,10 @@ from warmcontainer.planner.records import (
 )
 
 _BY_DIGEST = "it is kept only for an image named by digest"
+_MIXES = (
+    "the image is not known to have PyTorch 2.8 or later, and an older Triton can crash in a "
+    "rolling update to another Python; name the image by digest, or add --warm-enable triton"
+)
 NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
@@ -76,6 +80,10 @@ def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
     is_per_build = choice.slot and choice.slot.part.scope in kinds.PER_BUILD
     if is_per_build and purpose.use == FILE and not purpose.pinned:
         return Choice(reason=_BY_DIGEST, matters=True)
+    is_at_risk = kind == TRITON and purpose.overlaps_builds and kind.name not in options.enabled
+    if choice.slot and is_at_risk and safety.may_mix_triton_helpers(facts):
+        # Without the variable, Inductor would keep Triton's files in its own folder.
+        return Choice(value=choice.value, reason=_MIXES, matters=True, throwaway=choice.slot.path)
     if choice.slot and kind.name in facts.damaged:
         warning = (
             f"the {kind.name} cache has a cut-off file that another container may be writing, "

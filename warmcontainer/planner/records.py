@@ -25,6 +25,8 @@ class Purpose(NamedTuple):
     """False for a Dockerfile, whose image may get one volume over all of its caches."""
     outlives_build: bool = False
     """Whether Compose's watch may replace the image or its files, and keep the mounts."""
+    overlaps_builds: bool = False
+    """Whether two builds may use the folders at the same time, as in a rolling update."""
     nonce: str = ""
     """Set by the Python API, whose Plan has no tmpfs. Throwaway folders are then unique parts."""
     is_handed_out: bool = False

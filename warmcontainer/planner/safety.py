@@ -2,9 +2,11 @@
 
 import re
 
-from warmcontainer.planner.container import UserMount, clean_path, covering, is_within
+from warmcontainer.planner.container import UserMount, covering, is_within
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.kinds import AOTAUTOGRAD, Kind, Safety
+from warmcontainer.planner.server_command import users_program
+from warmcontainer.text.units import version_tuple
 
 PACKAGES = ("vllm", "sglang", "flashinfer", "humming", "torch", "transformers")
 """The Python packages whose sources the packaged kinds compile."""
@@ -16,6 +18,7 @@ _LOADS_CODE = re.compile(
     r"|--config[= ]|VLLM_PLUGINS=\w|SGLANG_(PLUGINS|EXTERNAL_\w+)=\w",
     re.IGNORECASE,
 )
+_TORCH_WITH_HELPERS_PER_PYTHON = (2, 8)
 _SWITCHED_OFF = ("", "0", "false", "no")
 
 
@@ -64,7 +67,7 @@ def _mount_over_library(facts: Facts) -> UserMount | None:
 
 
 def _outside_code(facts: Facts) -> str:
-    """Name the plug-in, option or mounted script that brings the user's code into a server."""
+    """Name the plug-in, option or program that can bring the user's code into a server."""
     if facts.server_plugin and facts.env.get("VLLM_PLUGINS") != "":
         return f"the plug-in {facts.server_plugin}"
     variables = [
@@ -74,7 +77,10 @@ def _outside_code(facts: Facts) -> str:
     if match := _LOADS_CODE.search(" ".join([line, *variables])):
         is_remote = match[0].lower().startswith("trust")
         return "--trust-remote-code" if is_remote else re.split("[= ]", match[0])[0]
-    for script in re.findall(r"[^\s'\";&|=]+\.(?:py|sh)\b", line):
-        if mount := covering(clean_path(script, facts.workdir), facts.container.input_mounts):
-            return f"your mount at {mount.target}"
-    return ""
+    program = users_program(facts.argv)
+    return f"your own program, {program[:60]}" if program else ""
+
+
+def may_mix_triton_helpers(facts: Facts) -> bool:
+    """Return whether the image's Triton may load a helper that another Python has built."""
+    return version_tuple(facts.frameworks.get("pytorch", "")) < _TORCH_WITH_HELPERS_PER_PYTHON

@@ -1,0 +1,56 @@
+"""Tell whether a command line runs vLLM's or SGLang's own server, and no program of the user's.
+
+A program of the user's can load remote model code, and nothing on the line would show that.
+"""
+
+import itertools
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+_SERVERS = ("vllm", "sglang")
+_SERVER_MODULE = re.compile(r"(-[uBOsE] )*-m ?(vllm|sglang)\b")
+_SHELLS = ("sh", "bash", "dash", "ash")
+# These run the rest of their line.
+_WRAPPERS = ("exec", "env", "tini", "dumb-init", "nvidia_entrypoint.sh")
+# These start no other program. `sleep` is not among them, because it waits for a `docker exec`.
+_UTILITIES = (
+    *("cd", "export", "set", "ulimit", "umask", "true", "echo", "printf", "printenv", "test"),
+    *("cat", "ls", "mkdir", "cp", "rm", "touch", "chmod", "nvidia-smi"),
+)
+_SEPARATORS = ";&|()\n"
+
+
+def users_program(argv: Sequence[str]) -> str:
+    """Return the first program on the line that is neither a server nor a utility, if any."""
+    words = list(itertools.dropwhile(_is_preamble, argv))
+    if not words:
+        return ""
+    name = posixpath.basename(words[0])
+    if name in _SHELLS:
+        for flag, script in itertools.pairwise(words):
+            if re.fullmatch("-[a-z]*c", flag):
+                return next(filter(None, map(users_program, _commands_in(script))), "")
+    if name.startswith("python") and _SERVER_MODULE.match(" ".join(words[1:])):
+        return ""
+    return "" if name in (*_SERVERS, *_UTILITIES) else name
+
+
+def _is_preamble(word: str) -> bool:
+    """Return whether the word is a wrapper, one of its options, or a variable's assignment."""
+    return posixpath.basename(word) in _WRAPPERS or bool(re.match(r"-|\w+=", word))
+
+
+def _commands_in(script: str) -> Iterator[list[str]]:
+    """Yield the words of each simple command of a shell script."""
+    text = re.sub(r"\\\n|>&\d|&>", " ", script)  # Neither of these ends a command.
+    lexer = shlex.shlex(text, posix=True, punctuation_chars=_SEPARATORS)
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    try:
+        words = list(lexer)
+    except ValueError:
+        words = ["a shell script"]
+    for is_separator, group in itertools.groupby(words, lambda word: not word.strip(_SEPARATORS)):
+        if not is_separator:
+            yield list(group)
