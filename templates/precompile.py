@@ -1,12 +1,20 @@
 # Compiles PTX on every core. Arguments: the driver's cache, then libraries by path or by name.
-# Python 2.7 must be able to run it.
-import ctypes, fcntl, fnmatch, glob, hashlib, mmap, os, re, shutil, struct, sys
+# It prints the counts as one JSON line. Python 2.7 must be able to run it.
+import collections, ctypes, fcntl, fnmatch, glob, hashlib, json, mmap, os, re, shutil, struct, sys
 
-cache, wanted = sys.argv[1], sys.argv[2:]
-AGAIN, LAZY_PTX, WORKER_BYTES, TRIES = os.environ.get("PRECOMPILE_AGAIN"), (7, 7), 1 << 30, 2
+IS_REPEAT = bool(os.environ.get("PRECOMPILE_AGAIN"))  # `warm` sets this.
+FIRST_LAZY_PTX, WORKER_BYTES, MAX_ATTEMPTS = (7, 7), 1 << 30, 2
+FATBIN_MAGIC, FATBIN_SECTION, PTX_KIND = b"\x50\xed\x55\xba", b".nv_fatbin\0", 1
+ELF_HEADER = struct.Struct("<40xQ12xHH")  # Section table, section count, section of names
+SECTION = struct.Struct("<I20xQQ24x")  # Name, offset, size
+FATBIN = struct.Struct("<8xQ")  # Size of its entries
+ENTRY = struct.Struct("<H2xIQ8xHH")  # Kind, header size, code size, minor and major version
+NUMBER_BYTES = 8
+Module = collections.namedtuple("Module", "ptx_bytes data start stop")
 
 
-def libraries():
+def find_libraries(wanted):
+    """Return the files that the arguments name, by path or by a pattern for the file name."""
     names = [word for word in wanted if word[0] != "/"]
     found = set(word for word in wanted if word[0] == "/")
     roots = sys.path + os.environ.get("LD_LIBRARY_PATH", "").split(":")
@@ -17,76 +25,116 @@ def libraries():
     return sorted(set(map(os.path.realpath, filter(os.path.isfile, found))))
 
 
-def modules(path):
+def read_modules(path, takes_lazy):
+    """Yield the library's modules that have PTX. Lazily loaded ones count only if asked for."""
     with open(path, "rb") as file:
         data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    table, count, names = struct.unpack_from("<40xQ12xHH", data)
-    sections = [struct.unpack_from("<I20xQQ", data, table + 64 * n) for n in range(count)]
-    for name, at, size in sections:
-        end, name = at + size, name + sections[names][1]
-        while data[name : name + 11] == b".nv_fatbin\0":
-            at = data.find(b"\x50\xed\x55\xba", at, end)
-            if at < 0:
-                break
-            start, stop, ptx = at, at + 16 + struct.unpack_from("<Q", data, at + 8)[0], 0
-            at += 16
-            while at < stop:
-                kind, head, body, minor, major = struct.unpack_from("<H2xIQ8xHH", data, at)
-                if kind == 1 and ((AGAIN and path in wanted) or (major, minor) < LAZY_PTX):
-                    ptx = max(ptx, body)
-                at += max(head, 1) + body
-            if ptx:
-                yield ptx, data, start, stop
+    table, count, names_index = ELF_HEADER.unpack_from(data)
+    sections = [SECTION.unpack_from(data, table + SECTION.size * n) for n in range(count)]
+    for name_offset, offset, size in sections:
+        name_at = sections[names_index][1] + name_offset
+        if data[name_at : name_at + len(FATBIN_SECTION)] != FATBIN_SECTION:
+            continue
+        start = data.find(FATBIN_MAGIC, offset, offset + size)
+        while start >= 0:
+            stop = start + FATBIN.size + FATBIN.unpack_from(data, start)[0]
+            ptx_bytes = largest_ptx(data, start + FATBIN.size, stop, takes_lazy)
+            if ptx_bytes:
+                yield Module(ptx_bytes, data, start, stop)
+            start = data.find(FATBIN_MAGIC, stop, offset + size)
 
 
-def start_driver(folder, may_compile):
+def largest_ptx(data, position, stop, takes_lazy):
+    """Return the size of the largest PTX among a module's entries, or 0."""
+    largest = 0
+    while position < stop:
+        kind, header_bytes, code_bytes, minor, major = ENTRY.unpack_from(data, position)
+        if kind == PTX_KIND and (takes_lazy or (major, minor) < FIRST_LAZY_PTX):
+            largest = max(largest, code_bytes)
+        position += max(header_bytes, 1) + code_bytes
+    return largest
+
+
+def start_driver(cuda, folder, may_compile, needs_context):
+    """Start the driver in this process, with `folder` as its cache."""
     os.environ.update(CUDA_CACHE_PATH=folder, CUDA_CACHE_MAXSIZE=str((1 << 32) - 1))
-    os.environ.update(CUDA_DISABLE_PTX_JIT=str(1 - may_compile), CUDA_MODULE_LOADING="LAZY")
+    os.environ.update(CUDA_DISABLE_PTX_JIT="0" if may_compile else "1", CUDA_MODULE_LOADING="LAZY")
     if cuda.cuInit(0):
         raise OSError("the CUDA driver did not start")
-    if API == "cuModule":
+    if needs_context:
         context = ctypes.c_void_p()
         cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
         cuda.cuCtxSetCurrent(context)
 
 
-def loads(job):
-    handle, (_, data, start, stop) = ctypes.c_void_p(), job
-    options = (None, None, 0) * 2 * (API == "cuLibrary")
-    failed = getattr(cuda, API + "LoadData")(ctypes.byref(handle), data[start:stop], *options)
+def load(cuda, module, as_library):
+    """Have the driver load the module, and return whether it could."""
+    handle, code = ctypes.c_void_p(), module.data[module.start : module.stop]
+    if as_library:
+        failed = cuda.cuLibraryLoadData(ctypes.byref(handle), code, None, None, 0, None, None, 0)
+    else:
+        failed = cuda.cuModuleLoadData(ctypes.byref(handle), code)
     if not failed:
-        getattr(cuda, API + "Unload")(handle)
+        (cuda.cuLibraryUnload if as_library else cuda.cuModuleUnload)(handle)
     return not failed
 
 
-def numbers(pattern):
+def cgroup_numbers(pattern):
+    """Return the numbers in a cgroup's file. No limit reads as a very large one."""
     words = " ".join(open(path).read() for path in sorted(glob.glob("/sys/fs/cgroup/" + pattern)))
     return [int(word) if word.isdigit() else 1 << 62 for word in words.split()]
 
 
-def worker_count():
+def worker_count(has_libraries):
+    """Return how many workers the container's cores and memory allow."""
     mask = re.search(r"Cpus_allowed:\s*(\S+)", open("/proc/self/status").read()).group(1)
     limits = [bin(int(mask.replace(",", ""), 16)).count("1"), int(os.environ.get("JOBS", 999))]
-    cpu = numbers("cpu.max") or numbers("cpu/cpu.cfs_quota_us") + numbers("cpu/cpu.cfs_period_us")
-    limits += [-(-cpu[0] // cpu[1])] if cpu else []
-    memory = numbers("memory.max") + numbers("memory/memory.limit_in_bytes")
+    cpu = cgroup_numbers("cpu.max")
+    cpu = cpu or cgroup_numbers("cpu/cpu.cfs_quota_us") + cgroup_numbers("cpu/cpu.cfs_period_us")
+    if cpu:
+        quota, period = cpu
+        limits.append((quota + period - 1) // period)
+    memory = cgroup_numbers("memory.max") + cgroup_numbers("memory/memory.limit_in_bytes")
     memory.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    # An old driver takes half a gigabyte of the GPU for each process.
-    return max(1, min(limits + [min(memory) // WORKER_BYTES] + [4] * (API == "cuModule")))
+    limits.append(min(memory) // WORKER_BYTES)
+    if not has_libraries:
+        limits.append(4)  # An old driver takes half a gigabyte of the GPU for each process.
+    return max(1, min(limits))
 
 
-def work(folder):  # Its own cache: processes that share one miss while another holds the index.
-    for turn, number in enumerate(iter(lambda: os.read(todo, 8), b"")):
-        if not turn:
+def work(cuda, modules, cache, todo_fd, done_fd):
+    """Compile each module whose number arrives, and write a byte for each new entry."""
+    # Its own cache: processes that share one miss while another holds the index.
+    folder = "%s/.precompiling/%d" % (cache, os.getpid())
+    has_libraries = hasattr(cuda, "cuLibraryLoadData")
+    for turn, number in enumerate(iter(lambda: os.read(todo_fd, NUMBER_BYTES), b"")):
+        if turn == 0:
             os.makedirs(folder)
-            start_driver(folder, 1)
-        for entry in glob.glob(folder + "/?/?/*") if loads(jobs[int(number)]) else ():
-            os.chmod(entry, 0o666)
-            os.rename(entry, cache + entry[len(folder) :])
-            os.write(done, b".")
+            start_driver(cuda, folder, True, not has_libraries)
+        if load(cuda, modules[int(number)], has_libraries):
+            for entry in glob.glob(folder + "/?/?/*"):
+                os.chmod(entry, 0o666)
+                os.rename(entry, cache + entry[len(folder) :])
+                os.write(done_fd, b".")
 
 
-def identity():
+def start_workers(cuda, modules, cache, count):
+    """Fork the workers. Return the pipe that takes module numbers, and the one of results."""
+    (todo_fd, offer_fd), (results_fd, done_fd) = os.pipe(), os.pipe()
+    for _ in range(count):
+        if os.fork() == 0:
+            try:
+                os.close(offer_fd)
+                work(cuda, modules, cache, todo_fd, done_fd)
+            finally:
+                os._exit(0)
+    os.close(todo_fd)
+    os.close(done_fd)
+    return offer_fd, results_fd
+
+
+def identity(cuda, paths):
+    """Return a digest of the GPU's name, the driver and the libraries."""
     name = ctypes.create_string_buffer(256)
     cuda.cuDeviceGetName(name, 256, 0)
     driver = sorted(set(re.findall(r"\S*libcuda\.so\S*", open("/proc/self/maps").read())))
@@ -94,50 +142,51 @@ def identity():
     return hashlib.sha256(repr([name.value, files]).encode()).hexdigest()[:16]
 
 
-os.umask(0)
-paths, jobs, workers = libraries(), [], []
-for path in paths:
+def precompile(cache, paths, modules):
+    """Hand the workers each module that the cache lacks. Return how many were new and cached."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    fcntl.flock(os.open(cache, os.O_RDONLY), fcntl.LOCK_EX)
+    cores = worker_count(hasattr(cuda, "cuLibraryLoadData"))
+    # A process cannot fork once its driver has started.
+    offer_fd, results_fd = start_workers(cuda, modules, cache, cores)
+    shutil.rmtree(cache + "/.precompiling", True)
+    start_driver(cuda, cache, False, True)
+    # Attempts are counted first, so that one which is killed cannot hold a pod up for ever.
+    with open(cache + "/.precompiled-" + identity(cuda, paths), "ab", 0) as attempts:
+        if os.fstat(attempts.fileno()).st_size >= MAX_ATTEMPTS and not IS_REPEAT:
+            return 0, 0
+        attempts.write(b".")
+        cached = 0
+        for number, module in enumerate(modules):
+            # As a library, it would load without an error even where the JIT was needed.
+            if load(cuda, module, False):
+                cached += 1
+            else:
+                os.write(offer_fd, str(number).rjust(NUMBER_BYTES).encode())
+        os.close(offer_fd)
+        cuda.cuDevicePrimaryCtxRelease(0)
+        compiled = len(os.fdopen(results_fd, "rb").read())
+        attempts.write(b"." * MAX_ATTEMPTS)
+    shutil.rmtree(cache + "/.precompiling", True)
+    said = "compiled %d modules on %d cores, %d were cached already\n"
+    sys.stderr.write(said % (compiled, cores, cached))
+    return compiled, cached
+
+
+def main(cache, wanted):
+    os.umask(0)
+    paths, modules = find_libraries(wanted), []
+    for path in paths:
+        try:
+            modules += read_modules(path, IS_REPEAT and path in wanted)
+        except (EnvironmentError, ValueError, IndexError, OverflowError, struct.error):
+            sys.stderr.write("could not read " + path + "\n")
+    modules.sort(key=lambda module: -module.ptx_bytes)
     try:
-        jobs += modules(path)
-    except (EnvironmentError, ValueError, IndexError, OverflowError, struct.error):
-        sys.stderr.write("could not read " + path + "\n")
-jobs.sort(key=lambda job: -job[0])
-cached, work_folder = 0, cache + "/.precompiling"
-(todo, offer), (results, done) = os.pipe(), os.pipe()
-try:
-    if jobs:
-        cuda = ctypes.CDLL("libcuda.so.1")
-        API = "cuLibrary" if hasattr(cuda, "cuLibraryLoadData") else "cuModule"
-        fcntl.flock(os.open(cache, os.O_RDONLY), fcntl.LOCK_EX)
-        for _ in range(worker_count()):  # A process cannot fork once its driver has started.
-            workers.append(os.fork())
-            if not workers[-1]:
-                try:
-                    os.close(offer)
-                    work(work_folder + "/" + str(os.getpid()))
-                finally:
-                    os._exit(0)
-        os.close(todo)
-        shutil.rmtree(work_folder, True)
-        API = "cuModule"  # A library loads without an error even where the JIT was needed.
-        start_driver(cache, 0)
-        # Attempts are counted first, so that one which is killed cannot hold a pod up for ever.
-        with open(cache + "/.precompiled-" + identity(), "ab", 0) as attempts:
-            if os.fstat(attempts.fileno()).st_size >= TRIES and not AGAIN:
-                sys.exit()
-            attempts.write(b".")
-            for number, job in enumerate(jobs):
-                if loads(job):
-                    cached += 1
-                else:
-                    os.write(offer, ("%8d" % number).encode())
-            os.close(offer)
-            os.close(done)
-            cuda.cuDevicePrimaryCtxRelease(0)
-            compiled = len(os.fdopen(results, "rb").read())
-            attempts.write(b"." * TRIES)
-        shutil.rmtree(work_folder, True)
-        said = "compiled %d modules on %d cores, %d were cached already\n"
-        sys.stderr.write(said % (compiled, len(workers), cached))
-except EnvironmentError as error:
-    sys.exit("did not precompile: %s" % error)
+        compiled, cached = precompile(cache, paths, modules) if modules else (0, 0)
+    except EnvironmentError as error:
+        sys.exit("did not precompile: %s" % error)
+    print(json.dumps({"compiled": compiled, "cached": cached}))
+
+
+main(sys.argv[1], sys.argv[2:])

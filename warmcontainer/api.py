@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import docker
 import docker.errors
+import docker.types
 from docker.models.images import Image as SdkImage
-from docker.types import Mount
 
+from warmcontainer.arguments.run_args import Flag
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.engine import endpoint, sdk, sdk_arguments
 from warmcontainer.engine.scratch import scratch
-from warmcontainer.errors import EngineError, InputError, StoreError, UsageError
+from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, WorkloadFailed
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.planner.records import Purpose
-from warmcontainer.planner.run_args import Flag
-from warmcontainer.prepare.plan_container import Planned, plan_container
+from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.prepare.plan_container import plan_container
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.text.warm_up_command import WarmUp
 
 _log = logging.getLogger("warmcontainer")
 _say = Reporter(_log.info, _log.warning)
@@ -42,16 +44,11 @@ class Plan(NamedTuple):
 
     def apply(self, **kwargs: Any) -> dict[str, Any]:
         """Return the keyword arguments for `containers.run` or `create`, with the caches added."""
-        binds = sdk_arguments.binds_from(kwargs)
-        mounts = list(kwargs.get("mounts") or ())
-        for source, volume in self.volumes.items():
-            if ":" in source + volume["bind"]:
-                kind: Any = "bind" if source.startswith("/") else "volume"
-                mounts.append(Mount(volume["bind"], source, kind, "ro" in volume["mode"]))
-            else:
-                binds.append(f"{source}:{volume['bind']}:{volume['mode']}")
-        environment = {**sdk_arguments.environment_from(kwargs), **self.environment}
-        return {**kwargs, "environment": environment, "volumes": binds, "mounts": mounts}
+        mounts = [
+            (Mount(volume["bind"], source, "ro" in volume["mode"]), volume["mode"])
+            for source, volume in self.volumes.items()
+        ]
+        return _with_additions(kwargs, mounts, self.environment)
 
 
 def run(
@@ -77,7 +74,7 @@ def run(
         try:
             setup = _setup(client, image, warm_name, warm_up, warm_enable)
             is_strict = setup.settings.strict
-            kwargs = _ready(held, client, setup, image, command, kwargs).apply(**kwargs)
+            kwargs = _applied(_ready(held, client, setup, image, command, kwargs), kwargs)
         except Exception as error:
             trace.failure(error)
             if is_strict:
@@ -104,7 +101,12 @@ def plan(
     client = client or _connect(image)
     with contextlib.ExitStack() as held, sdk.explained():
         setup = _setup(client, image, warm_name, warm_up, warm_enable)
-        return _ready(held, client, setup, image, command, kwargs, is_handed_out=True)
+        planned = _ready(held, client, setup, image, command, kwargs, is_handed_out=True)
+    volumes = {
+        mount.source: {"bind": mount.target, "mode": _mode(mount, planned)}
+        for mount in planned.mounts()
+    }
+    return Plan(dict(planned.plan.environment), volumes, planned.plan.warnings)
 
 
 def _connect(image: str | SdkImage) -> docker.DockerClient:
@@ -142,22 +144,24 @@ def _ready(
     kwargs: Mapping[str, Any],
     *,
     is_handed_out: bool = False,
-) -> Plan:
-    def run_warm_up(planned: Planned, warm_up: WarmUp) -> str:
+) -> Planned:
+    """Pull the image if need be, plan the container, and hold its cache until `held` closes."""
+
+    def run_warm_up(planned: Planned, warm_up: WarmUp) -> None:
         if setup.settings.ready and warm_up.entrypoint is None:
-            return "is a server, which only the command line can warm"
+            raise WorkloadFailed("is a server, which only the command line can warm")
         like = {key: value for key, value in kwargs.items() if key not in _IDENTITY}
         if warm_up.entrypoint is not None:
             like["entrypoint"] = [warm_up.entrypoint]
         with scratch(setup.store, setup.engine) as space:
-            like = _public(planned).apply(**like, labels=dict(space.labels))
+            like = _applied(planned, {**like, "labels": dict(space.labels)})
             container = client.containers.create(image, list(warm_up.command), **like)
             try:
                 container.start()
             except docker.errors.APIError as error:
-                return f"did not start: {error.explanation}"
-            status = container.wait()["StatusCode"]
-            return f"exited with status {status}" if status else ""
+                raise WorkloadFailed(f"did not start: {error.explanation}") from error
+            if status := container.wait()["StatusCode"]:
+                raise WorkloadFailed(f"exited with status {status}", status)
 
     exact = image if isinstance(image, str) else str(image.id)
     platform = kwargs.get("platform") or ""
@@ -168,17 +172,43 @@ def _ready(
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
     container = sdk_arguments.container_from(_reference(image), command, kwargs)
-    purpose = Purpose(nonce=os.urandom(8).hex(), is_handed_out=is_handed_out)
+    purpose = Purpose(
+        nonce=os.urandom(8).hex() if is_handed_out else "", is_handed_out=is_handed_out
+    )
     planned = plan_container(setup, container, found, purpose, scans=False)
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
-    return _public(ready.planned)
+    ready.do_tasks()
+    return ready.planned
 
 
-def _public(planned: Planned) -> Plan:
-    label = ",z" if planned.info.selinux else ""
-    volumes = {
-        mount.source: {"bind": mount.target, "mode": ("ro" if mount.read_only else "rw") + label}
-        for mount in planned.mounts()
-    }
-    return Plan(dict(planned.plan.environment), volumes, planned.plan.warnings)
+def _applied(planned: Planned, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the SDK's keyword arguments with the plan's mounts and variables added."""
+    mounts = [(mount, _mode(mount, planned)) for mount in planned.mounts()]
+    return _with_additions(kwargs, mounts, planned.plan.environment)
+
+
+def _mode(mount: Mount, planned: Planned) -> str:
+    """Return the options that `-v` takes for the mount."""
+    return ("ro" if mount.read_only else "rw") + (",z" if planned.info.selinux else "")
+
+
+def _with_additions(
+    kwargs: Mapping[str, Any], added: Iterable[tuple[Mount, str]], environment: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return the SDK's keyword arguments with more variables, and more mounts with their modes."""
+    binds, mounts = sdk_arguments.binds_from(kwargs), list(kwargs.get("mounts") or ())
+    tmpfs = {}
+    for mount, mode in added:
+        if not mount.source:
+            tmpfs[mount.target] = mount.tmpfs.removeprefix(f"{mount.target}:")
+        elif ":" in mount.source + mount.target:
+            kind: Any = "bind" if mount.source.startswith("/") else "volume"
+            mounts.append(docker.types.Mount(mount.target, mount.source, kind, mount.read_only))
+        else:
+            binds.append(f"{mount.source}:{mount.target}:{mode}")
+    variables = {**sdk_arguments.environment_from(kwargs), **environment}
+    result = {**kwargs, "environment": variables, "volumes": binds, "mounts": mounts}
+    if tmpfs:
+        result["tmpfs"] = sdk_arguments.tmpfs_from(kwargs) | tmpfs
+    return result

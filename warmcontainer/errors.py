@@ -1,4 +1,4 @@
-"""Errors that name a cause and its fix. `__main__` prints them without a traceback."""
+"""Errors that name a cause and its fix. `cli/dispatch.py` prints them without a traceback."""
 
 
 class WarmcontainerError(Exception):
@@ -27,6 +27,14 @@ class StoreError(WarmcontainerError):
 
 class EngineError(WarmcontainerError):
     """The container engine is out of reach, or refused a request."""
+
+
+class WorkloadFailed(Exception):
+    """A workload of ours did not end well. The text completes "the workload ..."."""
+
+    def __init__(self, problem: str, status: int = 1) -> None:
+        super().__init__(problem)
+        self.status = status
 
 
 class Refused(ValueError):

@@ -3,11 +3,11 @@ import json
 import pytest
 import typer
 
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.cli.app import app
 from warmcontainer.config import config_files
 from warmcontainer.config.settings import RUN_OPTIONS
 from warmcontainer.errors import InputError, UsageError
-from warmcontainer.planner.run_args import Flag
 from warmcontainer.store.root import Store
 
 CLEAN = """\

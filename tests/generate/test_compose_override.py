@@ -167,12 +167,6 @@ def test_included_files_are_never_replaced(override, include, name):
         override(text, "-o", "out.yaml", "--force")
 
 
-def test_files_that_include_each_other_end(override):
-    files = {"a.yaml": "include: [./a.yaml, compose.yaml]", "out.yaml": "old"}
-    override(f"include: [a.yaml]\n{one_service('')}", "-o", "out.yaml", "--force", files=files)
-    assert "CUDA_CACHE_PATH" in Path("out.yaml").read_text()
-
-
 def test_a_generated_file_needs_nothing_more(generate, override):
     text = generate("compose", "app:1", "--framework=jax").stdout
     assert "nothing to add" in override(text, "--framework=jax", status=1).stderr

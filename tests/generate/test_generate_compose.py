@@ -11,7 +11,7 @@ import yaml
 
 from tests.support import deploying, images
 from tests.support.deploying import CHECK_DRIVER_CACHE, ODD_TEXT
-from warmcontainer.generate.compose_project import Project
+from warmcontainer.generate.compose_project import ProjectFiles
 from warmcontainer.generate.compose_values import interpolate
 from warmcontainer.planner.kinds import ROOT
 from warmcontainer.workload.profiles import NAMES
@@ -224,7 +224,7 @@ def test_variables_and_env_files_are_read_as_compose_reads_them(compose):
     images.write_files(".", files | {"compose.yaml": yaml.dump({"services": {"s": service}})})
 
     theirs = json.loads(compose("config", "--format=json").replace("$$", "$"))["services"]["s"]
-    project = Project("compose.yaml")
+    project = ProjectFiles("compose.yaml")
     ours = project.service("s")
     labels = {key: interpolate(form, ours.variables) for key, form in service["labels"].items()}
     assert labels == theirs["labels"]

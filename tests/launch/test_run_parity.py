@@ -12,7 +12,7 @@ import pytest
 from tests.support import images
 from tests.support.caches import RUN
 from tests.support.stand_in import wait_for
-from warmcontainer.planner.docker_flags import ALIASES, TAKES_VALUE, flags_in_help
+from warmcontainer.arguments.docker_flags import ALIASES, TAKES_VALUE, flags_in_help
 
 # `!` marks a line that Docker fails on, and `?` one that only some engines or CLIs take.
 LINES = r"""

@@ -2,7 +2,7 @@ import pytest
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, UserMount
-from warmcontainer.planner.facts import FILES, Facts, Gpu, Image, Machine
+from warmcontainer.planner.facts import Facts, Gpu, Image, Machine, Shipped
 from warmcontainer.planner.keys import folder_name, split_reference
 from warmcontainer.planner.plan import make_plan
 from warmcontainer.planner.records import PlanOptions, Purpose
@@ -90,7 +90,9 @@ def test_a_setting_that_defeats_the_cache_gets_one_warning(env, mounts, said):
 
 
 def test_a_copy_of_the_images_files_is_kept_for_that_image_alone():
-    made = plan({"TRITON_CACHE_DIR": "/opt/t"}, shipped={"/opt/t": FILES}, enabled=["triton"])
+    made = plan(
+        {"TRITON_CACHE_DIR": "/opt/t"}, shipped={"/opt/t": Shipped.FILES}, enabled=["triton"]
+    )
     assert (slot(made, "triton").part.field("image"), slot(made, "triton").seed) == (
         "abc",
         "/opt/t",

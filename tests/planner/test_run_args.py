@@ -1,11 +1,11 @@
 import pytest
 
+from warmcontainer.arguments.run_args import Flag, parse
 from warmcontainer.config.settings import RUN_OPTIONS
+from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import container
 from warmcontainer.planner.container import UserMount
-from warmcontainer.planner.run_args import Flag, parse
-from warmcontainer.text.warm_up_command import parse_warm_up
 
 
 def args(line):

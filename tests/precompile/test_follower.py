@@ -7,7 +7,7 @@ import pytest
 from tests.support import cuda_files, stand_in
 from warmcontainer.precompile.budget import Budget
 from warmcontainer.precompile.follow_workload import Follower
-from warmcontainer.precompile.precompiler import NEEDED, Progress
+from warmcontainer.precompile.precompiler import Progress, Rank
 from warmcontainer.precompile.schedule import Job
 from warmcontainer.store.driver_cache import Source
 
@@ -72,7 +72,7 @@ def follow(cpu_per_s, *sightings):
 def test_a_workload_that_loads_a_whole_library_waits_to_the_end_and_hears_of_progress():
     world, reports = follow(2, "empty")
     assert world.held == [True] * 40 + [False]
-    assert set(world.ranks.values()) == {NEEDED}
+    assert set(world.ranks.values()) == {Rank.NEEDED}
     assert [report.done_modules for report in reports] == [3, 18, 33]
     assert world.states == ["done"]
 

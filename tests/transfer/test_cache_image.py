@@ -4,7 +4,7 @@ import pytest
 
 from warmcontainer.doctor import findings_bake
 from warmcontainer.errors import UsageError
-from warmcontainer.transfer import bake_label
+from warmcontainer.planner import bake_label
 from warmcontainer.transfer.cache_image import parse_reference, tag_for
 
 KEY = {"tag": "1", "driver": "580.1.1", "arch": "sm_90", "image": "ab", "gpu": "H100", "cpu": "x"}

@@ -119,14 +119,14 @@ def _read_entries(
             raise FormatError("a fat binary entry is cut short")
         if kind not in _KINDS:
             continue
-        compression = "lz4" if flags & _LZ4 else "zstd" if flags & _ZSTD else ""
+        compression = _first_set(flags, {_LZ4: "lz4", _ZSTD: "zstd"})
         if not compression:
             packed = size = padded
         if packed > padded:
             raise FormatError("a fat binary entry overlaps the next")
         if kind == 1 and size > MAX_PTX_BYTES:
             raise FormatError(f"a module claims {size} bytes of PTX")
-        target = "a" if flags & _EXACT_TARGET else "f" if flags & _FAMILY_TARGET else ""
+        target = _first_set(flags, {_EXACT_TARGET: "a", _FAMILY_TARGET: "f"})
         version = 100 * major + minor
         options = ""
         if kind == 1 and _ENTRY.size <= options_at <= header_size - 8 < _MAX_HEADER_BYTES:
@@ -139,6 +139,11 @@ def _read_entries(
     if records_left < 0:
         raise FormatError(f"it has more than {MAX_RECORDS} fat binary entries")
     return tuple(entries), records_left
+
+
+def _first_set(flags: int, names: dict[int, str]) -> str:
+    """Return the name of the first of these bits that is set, or nothing."""
+    return next((name for bit, name in names.items() if flags & bit), "")
 
 
 def read_ptx(container: bytes, entry: Entry) -> bytes:

@@ -38,7 +38,9 @@ def ls(as_json: AsJson = False) -> None:
 
 
 def _row(cache: CacheUsage) -> list[str]:
-    last_run = "-" if not cache.compiled else "compiled" if cache.compiled[-1] else "no compiling"
+    last_run = "-"
+    if cache.compiled:
+        last_run = "compiled" if cache.compiled[-1] else "no compiling"
     return [
         cache.name,
         format_size(cache.size_bytes) + ("" if cache.complete else " or more"),

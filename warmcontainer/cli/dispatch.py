@@ -5,21 +5,12 @@ import signal
 import sys
 from typing import NoReturn
 
+from warmcontainer.arguments import global_options
 from warmcontainer.cli.messages import line, say
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.stand_in import become_docker
 from warmcontainer.system import trace
 
-# Docker's options from before `run`. Those that choose the engine become its variables.
-_ENGINE_OPTIONS = {
-    "-H": "DOCKER_HOST",
-    "--host": "DOCKER_HOST",
-    "-c": "DOCKER_CONTEXT",
-    "--context": "DOCKER_CONTEXT",
-    "--config": "DOCKER_CONFIG",
-}
-_CLI_VALUED = ("-l", "--log-level", "--tlscacert", "--tlscert", "--tlskey")
-_CLI_SWITCHES = ("-D", "--debug", "--tls", "--tlsverify")
 _DOCKERS_OWN_ERROR = 125
 
 
@@ -56,39 +47,40 @@ def dispatch(is_docker: bool) -> NoReturn:
         trace.failure(error)
         explained = _explain(error)
         say(f"error: {explained}")
-        sys.exit(_DOCKERS_OWN_ERROR if is_run else 2 if isinstance(explained, UsageError) else 1)
+        if is_run:
+            sys.exit(_DOCKERS_OWN_ERROR)
+        sys.exit(2 if isinstance(explained, UsageError) else 1)
 
 
 def _run(words: list[str], cli_options: list[str]) -> bool:
     """False if the user asked for help instead."""
     from warmcontainer.config.settings import RUN_OPTIONS
     from warmcontainer.engine import docker_cli
-    from warmcontainer.launch.run import Run
+    from warmcontainer.launch.run import run
 
     args = docker_cli.parse(words[1:], RUN_OPTIONS)
     if args.is_on("--help"):
         return False
-    Run(args, cli_options, line, words[0]).start()
+    run(args, line, cli_options, words[0], sys.argv[1:])
     return True
 
 
 def _take_docker_options(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return the words from the command on, and the options to pass on to Docker's CLI.
+
+    Options that choose the engine become variables instead, which our own client reads too.
+    """
+    options, rest = global_options.split(words)
     cli_options = []
-    while words:
-        name, equals, value = words[0].partition("=")
-        if name[:2] in ("-H", "-c", "-l") and len(name) > 2:
-            name, equals, value = name[:2], "=", words[0][2:]
-        count = 1 if equals or name in _CLI_SWITCHES else 2
-        if name not in (*_ENGINE_OPTIONS, *_CLI_VALUED, *_CLI_SWITCHES) or len(words) < count:
-            break
-        if name in _ENGINE_OPTIONS:
-            if _ENGINE_OPTIONS[name] == "DOCKER_CONTEXT":
-                os.environ.pop("DOCKER_HOST", None)
-            os.environ[_ENGINE_OPTIONS[name]] = value if equals else words[1]
+    for name, value in options:
+        variable = global_options.ENGINE_VARIABLES.get(name)
+        if variable == "DOCKER_CONTEXT":
+            os.environ.pop("DOCKER_HOST", None)
+        if variable:
+            os.environ[variable] = value or ""
         else:
-            cli_options += words[:count]
-        words = words[count:]
-    return words, cli_options
+            cli_options.append(name if value is None else f"{name}={value}")
+    return rest, cli_options
 
 
 def _explain(error: Exception) -> WarmcontainerError:

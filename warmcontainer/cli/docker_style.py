@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from warmcontainer.arguments.run_args import OWN_PREFIX, Flag, RunArgs
 from warmcontainer.config.settings import RUN_HELP, RUN_OPTIONS
 from warmcontainer.engine import docker_cli, env_files
 from warmcontainer.errors import UsageError
-from warmcontainer.planner.run_args import OWN_PREFIX, Flag, RunArgs
 
 WarmName = Annotated[str | None, typer.Option(metavar="NAME", help=RUN_HELP["--warm-name"][1])]
 WarmUp = Annotated[str | None, typer.Option(metavar="COMMAND", help=RUN_HELP["--warm-up"][1])]

@@ -43,6 +43,8 @@ def doctor(
 
     With no image, path or log, check this host.
     """
-    from warmcontainer.cli.doctor_request import Request, answer
+    from warmcontainer.cli.doctor_request import DoctorRequest, answer
 
-    raise typer.Exit(answer(Request(image, path, log, arch or [], driver, fail_on or [], as_json)))
+    raise typer.Exit(
+        answer(DoctorRequest(image, path, log, arch or [], driver, fail_on or [], as_json))
+    )

@@ -25,7 +25,7 @@ from warmcontainer.doctor.examine_code import (
 )
 from warmcontainer.doctor.examine_host import check_host
 from warmcontainer.doctor.examine_log import examine_log
-from warmcontainer.doctor.findings import ERROR, WARNING, Finding
+from warmcontainer.doctor.findings import Finding, Severity
 from warmcontainer.doctor.findings_host import host_findings
 from warmcontainer.doctor.findings_image import image_findings
 from warmcontainer.errors import UsageError
@@ -36,7 +36,7 @@ FAILED_CHECK_STATUS = 3
 _PROGRESS_AFTER_S = 1.0
 
 
-class Request(NamedTuple):
+class DoctorRequest(NamedTuple):
     image: str | None
     path: str | None
     log: str | None
@@ -53,7 +53,7 @@ class _Answer(NamedTuple):
     verdicts: Sequence[str] = ()
 
 
-def answer(request: Request) -> int:
+def answer(request: DoctorRequest) -> int:
     """Returns the exit status."""
     fail_on = {word.lower() for word in _split(request.fail_on)}
     _check(request, fail_on)
@@ -69,8 +69,8 @@ def answer(request: Request) -> int:
         print_json(result.document)
     else:
         typer.echo("\n".join(result.lines))
-    if WARNING in fail_on:
-        fail_on.add(ERROR)
+    if Severity.WARNING in fail_on:
+        fail_on.add(Severity.ERROR)
     outcomes = {*result.verdicts, *(finding.severity for finding in result.findings)}
     return FAILED_CHECK_STATUS if outcomes & fail_on else 0
 
@@ -79,16 +79,16 @@ def _split(values: Sequence[str]) -> list[str]:
     return [word.strip() for value in values for word in value.split(",")]
 
 
-def _check(request: Request, fail_on: set[str]) -> None:
+def _check(request: DoctorRequest, fail_on: set[str]) -> None:
     given = [value for value in (request.image, request.path, request.log) if value is not None]
     if len(given) > 1:
         raise UsageError("doctor examines one thing at a time", fix="give IMAGE, --path or --log")
     if "" in given:
         raise UsageError("the image, path or log is empty", fix="check the variable that names it")
-    if unknown := fail_on - {*VERDICTS, ERROR, WARNING}:
+    if unknown := fail_on - {*VERDICTS, Severity.ERROR, Severity.WARNING}:
         raise UsageError(
             f"--fail-on does not know {min(unknown)!r}",
-            fix=f"choose from {', '.join((*VERDICTS, ERROR, WARNING))}",
+            fix=f"choose from {', '.join((*VERDICTS, Severity.ERROR, Severity.WARNING))}",
         )
     judges_code = request.archs or request.driver is not None or fail_on & set(VERDICTS)
     if judges_code and not (request.image or request.path):
@@ -103,7 +103,7 @@ def _check(request: Request, fail_on: set[str]) -> None:
         )
 
 
-def _code(request: Request) -> _Answer:
+def _code(request: DoctorRequest) -> _Answer:
     try:
         archs = [parse_architecture(text) for text in _split(request.archs)]
     except ValueError as error:

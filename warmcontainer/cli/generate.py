@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.cli.docker_style import WarmEnable
 from warmcontainer.cli.messages import say
 from warmcontainer.errors import UsageError
-from warmcontainer.planner.run_args import Flag
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.profiles import NAMES
 
@@ -63,9 +63,9 @@ def compose(
     force: Force = False,
 ) -> None:
     """A compose file for IMAGE, or an override for the GPU services of an existing one."""
-    from warmcontainer.generate import compose_file, compose_inputs
+    from warmcontainer.generate import compose_file
     from warmcontainer.generate.common import write_output
-    from warmcontainer.generate.compose_project import Project
+    from warmcontainer.generate.compose_project import ProjectFiles
 
     source, *overrides = sources or [""]
     _check_source(image, source, {"--command": command, "--user": user})
@@ -73,9 +73,9 @@ def compose(
     if "-" in (source, *overrides):
         raise UsageError("an override refers to its compose file", fix="give --from a path")
     if source:
-        project = Project(source, *overrides)
+        project = ProjectFiles(source, *overrides)
         text = compose_file.override(project, service or (), warm_up, options)
-        write_output(text, output, force, compose_inputs.files_of(project.given_paths))
+        write_output(text, output, force, project.given_paths, only_generated=True)
         return
     name, *others = service or ["app"]
     if others:

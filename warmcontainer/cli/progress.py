@@ -1,5 +1,6 @@
 """The progress of precompiling: a bar on a terminal, an occasional line in a log."""
 
+import math
 import sys
 import time
 
@@ -14,9 +15,9 @@ _LOG_EVERY_S = 10
 def bar(share: float, width: int = _WIDTH) -> str:
     """At least a sliver for any share above zero, in characters that the stream can encode."""
     is_unicode = "utf" in (sys.stdout.encoding or "").lower()
-    eighths = max(share > 0, round(share * width * 8))
+    eighths = max(1, round(share * width * 8)) if share > 0 else 0
     if not is_unicode:
-        return ("#" * -(-eighths // 8)).ljust(width)
+        return ("#" * math.ceil(eighths / 8)).ljust(width)
     return ("█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()).ljust(width)
 
 

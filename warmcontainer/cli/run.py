@@ -7,12 +7,12 @@ import typer
 from warmcontainer.cli.docker_style import run_args
 from warmcontainer.cli.messages import line
 from warmcontainer.config.settings import RUN_HELP
-from warmcontainer.launch.run import Run
+from warmcontainer.launch.run import run as run_container
 
 
 def run(ctx: typer.Context, **_options: object) -> None:
     """Run a container exactly as `docker run` does, with its compile caches kept warm."""
-    Run(run_args(ctx), (), line).start()
+    run_container(run_args(ctx), line)
 
 
 # Typer reads a command's options from its signature.

@@ -9,8 +9,9 @@ import typer
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.errors import UsageError
 from warmcontainer.housekeeping.measure import Meter
+from warmcontainer.housekeeping.starts import starts_of
+from warmcontainer.planner.warmth import CacheState
 from warmcontainer.prepare.setup import Setup, find_cache
-from warmcontainer.stats.starts import WARM, starts_of
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.text.units import format_duration, format_size
 
@@ -53,7 +54,7 @@ def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
     return {
         "name": cache.name,
         "starts": sum(starts.counts.values()),
-        "warm_starts": starts.counts.get(WARM, 0),
+        "warm_starts": starts.counts.get(CacheState.WARM.value, 0),
         "misses": starts.misses,
         "size_bytes": meter.measure(cache).size_bytes,
         "saved_seconds": starts.saved_s,

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.cli.docker_style import IncludePrivate, WarmName
 from warmcontainer.cli.messages import say
-from warmcontainer.planner.run_args import Flag
 from warmcontainer.prepare.setup import Setup
 
 ImageName = Annotated[str, typer.Argument(metavar="IMAGE", help="The image whose cache it is.")]

@@ -17,7 +17,7 @@ from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import bar
 from warmcontainer.cli.tables import AsJson, print_json
 from warmcontainer.launch.bench import bench as time_starts
-from warmcontainer.launch.verify import MISS, WARM, WORKLOAD_FAILED
+from warmcontainer.launch.verify import VerifyVerdict
 from warmcontainer.launch.verify import verify as prove
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.printable import printable
@@ -42,15 +42,19 @@ def verify(
     if as_json:
         misses = [miss._asdict() for miss in result.misses]
         print_json({"verdict": result.verdict, "status": result.status, "misses": misses})
-    elif result.verdict == WARM:
+    elif result.verdict == VerifyVerdict.WARM:
         held = f"entries in {', '.join(result.filled)}" if result.filled else "no entries to use"
         print(f"warm: the workload compiled nothing ({held})")
-    elif result.verdict == WORKLOAD_FAILED:
+    elif result.verdict == VerifyVerdict.WORKLOAD_FAILED:
         print(f"the workload fails anyway (status {result.status}), whatever the cache holds")
     else:
         for kind, reason in result.misses:
             print(printable(f"miss: the {kind} cache: {reason}"))
-    raise typer.Exit({WARM: 0, MISS: 1, WORKLOAD_FAILED: 3}[result.verdict])
+    raise typer.Exit(
+        {VerifyVerdict.WARM: 0, VerifyVerdict.MISS: 1, VerifyVerdict.WORKLOAD_FAILED: 3}[
+            result.verdict
+        ]
+    )
 
 
 def bench(
@@ -85,9 +89,10 @@ def bench(
             }
         )
         return
+    times_s = (timings.plain_s, timings.first_s, timings.warm_s)
     for row, label in enumerate(("docker run", "first start", "warm start")):
-        seconds = timings[:3][row]
-        drawn = bar(seconds / max(timings[:3]), 40)
+        seconds = times_s[row]
+        drawn = bar(seconds / max(times_s), 40)
         was_ready = f"  (ready after {timings.ready_s[row]:.2f} s)" if timings.ready_s else ""
         print(f"{label:<12} {drawn} {seconds:8.2f} s  {timings.plain_s / seconds:6.1f}x{was_ready}")
     if not timings.helps:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.cli.docker_style import (
     IncludePrivate,
     Ready,
@@ -20,7 +21,6 @@ from warmcontainer.cli.tables import AsJson, print_json
 from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.launch.warm import WarmOptions, recent
 from warmcontainer.launch.warm import warm as warm_image
-from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare.setup import Setup
 
 
@@ -90,7 +90,8 @@ def _warm_one(args: RunArgs, options: WarmOptions, repository: str | None) -> di
     did = []
     if result.compiled or result.cached or result.failures:
         did.append(f"compiled {result.compiled} modules, {result.cached} were cached already")
-        did += [f"{len(result.failures)} failed"] if result.failures else []
+        if result.failures:
+            did.append(f"{len(result.failures)} failed")
     elif not result.not_precompiled:
         did.append("no module of the chosen libraries needs compiling on this GPU")
     if result.ran_warm_up:

@@ -4,20 +4,27 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmcontainer import __version__
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.config import settings
-from warmcontainer.config.settings import SETTINGS, Layer, Settings
+from warmcontainer.config.settings import SETTINGS, Settings, SettingsLayer
 from warmcontainer.errors import InputError
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.run_args import Flag
 from warmcontainer.store.paths import user_folder
 from warmcontainer.store.root import Store, read_json, write_json
 from warmcontainer.text import text_files
 
 MAX_BYTES = 1 << 20
 _NAMES = ("warmcontainer.yaml", "warmcontainer.yml")
+
+
+class _Parsed(NamedTuple):
+    """The memo of a config file that has passed its checks."""
+
+    document: dict[str, Any]
+    checksum: str
 
 
 def load(store: Store, image: str = "", flags: Iterable[Flag] = ()) -> Settings:
@@ -30,7 +37,7 @@ def load(store: Store, image: str = "", flags: Iterable[Flag] = ()) -> Settings:
         held_back = sorted({k for layer in found for k in layer.values if not SETTINGS[k].harmless})
         if held_back and not is_users_own and not _is_trusted(path, data):
             found = [
-                Layer(source, {k: v for k, v in values.items() if k not in held_back})
+                SettingsLayer(source, {k: v for k, v in values.items() if k not in held_back})
                 for source, values in found
             ]
             warnings.append(
@@ -113,11 +120,11 @@ def _is_trusted(path: str, data: bytes) -> bool:
 def _document(store: Store, data: bytes, path: str) -> dict[str, Any]:
     """Remembered by content, because importing the YAML parser would slow every start."""
     key = f"config-{__version__}-{hashlib.sha256(data).hexdigest()}"
-    memo = store.recall(key)
-    if isinstance(memo, dict) and memo.get("check") == digest(memo.get("document")):
-        return dict(memo["document"])
+    memo = store.recall_record(key, _Parsed)
+    if memo and memo.checksum == digest(memo.document):
+        return memo.document
     from warmcontainer.config.schema import read_document
 
     document = read_document(data, path)
-    store.remember(key, {"document": document, "check": digest(document)})
+    store.remember(key, _Parsed(document, digest(document)))
     return document

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from warmcontainer.arguments.run_args import Flag
+from warmcontainer.config.server_options import parse_probe, parse_request
+from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import split_reference
-from warmcontainer.planner.kinds import Kind
-from warmcontainer.planner.run_args import Flag
-from warmcontainer.text.server_words import parse_probe, parse_request
+from warmcontainer.planner.kinds import Kind, Scope
 from warmcontainer.text.units import parse_duration, parse_size
-from warmcontainer.text.warm_up_command import parse_warm_up
 
 _T = TypeVar("_T")
 _ALSO_ENABLE = "also_enable"
@@ -134,7 +134,7 @@ RUN_HELP = {
 RUN_OPTIONS = {flag: bool(value) for flag, (value, _) in RUN_HELP.items()}
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     source: str
     values: Mapping[str, Any]
 
@@ -161,7 +161,7 @@ class Settings:
     max_size = Setting(parse_size, 50 << 30, per_image=False)
     engine = Setting(_read_engine, "auto", per_image=False)
 
-    def __init__(self, layers: Sequence[Layer] = (), warnings: Sequence[str] = ()) -> None:
+    def __init__(self, layers: Sequence[SettingsLayer] = (), warnings: Sequence[str] = ()) -> None:
         """The strongest layer comes first."""
         self.layers, self.warnings = layers, warnings
 
@@ -178,7 +178,7 @@ class Settings:
         custom: dict[str, Kind] = {}
         for layer in reversed(self.layers):
             for name, row in layer.values.get("kinds", {}).items():
-                scope = kinds.TAG if row.get("self_keyed") else kinds.IMAGE
+                scope = Scope.TAG if row.get("self_keyed") else Scope.IMAGE
                 custom[name] = Kind(name, row["variable"], scope, is_users_own=True)
         known = [*(kind.name for kind in kinds.KINDS), *custom]
         for key in ("enable", "disable", _ALSO_ENABLE):
@@ -199,42 +199,43 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word[:100], list(known), n=1, cutoff=0)[0]
 
 
-def flag_layers(flags: Iterable[Flag]) -> list[Layer]:
+def flag_layers(flags: Iterable[Flag]) -> list[SettingsLayer]:
     layers = []
     requests: list[str] = []
     enabled: list[str] = []
     for name, value in flags:
-        text, key = "true" if value is None else value, name[2:].removeprefix("warm-")
-        if key == "no-precompile":
-            layers.append(Layer(name, {"precompile": not _read("precompile", text, name)}))
+        text = "true" if value is None else value
+        key = "warm_up" if name == "--warm-up" else name[2:].removeprefix("warm-").replace("-", "_")
+        if key == "no_precompile":
+            layers.append(SettingsLayer(name, {"precompile": not _read("precompile", text, name)}))
         elif key == "request":
             requests = [*requests, *_read("requests", text, name)]
-            layers.append(Layer(name, {"requests": requests}))
+            layers.append(SettingsLayer(name, {"requests": requests}))
         elif key == "enable":
             enabled = [*enabled, *read_kind_names(text)]
-            layers.append(Layer(name, {_ALSO_ENABLE: enabled}))
-        elif (key := "warm_up" if key == "up" else key.replace("-", "_")) in SETTINGS:
-            layers.append(Layer(name, {key: _read(key, text, name)}))
+            layers.append(SettingsLayer(name, {_ALSO_ENABLE: enabled}))
+        elif key in SETTINGS:
+            layers.append(SettingsLayer(name, {key: _read(key, text, name)}))
     return layers[::-1]
 
 
-def environment_layers(environ: Mapping[str, str]) -> list[Layer]:
+def environment_layers(environ: Mapping[str, str]) -> list[SettingsLayer]:
     variables = {f"WARMCONTAINER_{key.upper()}": key for key, s in SETTINGS.items() if s.read}
     return [
-        Layer(variable, {key: _read(key, environ[variable], variable)})
+        SettingsLayer(variable, {key: _read(key, environ[variable], variable)})
         for variable, key in variables.items()
         if environ.get(variable)
     ]
 
 
-def file_layers(path: str, document: Mapping[str, Any], image: str) -> list[Layer]:
+def file_layers(path: str, document: Mapping[str, Any], image: str) -> list[SettingsLayer]:
     """The sections of a checked config file that apply to `image`; the closest match first."""
     sections = document.get("images", {})
     matching = [pattern for pattern in sections if image and _matches(pattern, image)]
     matching.sort(key=lambda pattern: -len(pattern.replace("*", "")))
     return [
-        *(Layer(f"{path} (images: {pattern})", sections[pattern]) for pattern in matching),
-        Layer(path, {key: value for key, value in document.items() if key in SETTINGS}),
+        *(SettingsLayer(f"{path} (images: {pattern})", sections[pattern]) for pattern in matching),
+        SettingsLayer(path, {key: value for key, value in document.items() if key in SETTINGS}),
     ]
 
 

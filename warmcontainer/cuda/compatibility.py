@@ -6,11 +6,20 @@ from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import CUBIN, PTX, Entry, Module
 from warmcontainer.cuda.inventory import Library
+from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.units import version_tuple
 
-NATIVE, JIT, CANNOT_RUN, NO_CUDA = "native", "jit", "cannot-run", "no-cuda"
-VERDICTS = (NO_CUDA, NATIVE, JIT, CANNOT_RUN)
-"""From best to worst."""
+
+class Verdict(TextEnum):
+    """What the driver does with a library or an image, from best to worst."""
+
+    NO_CUDA = "no-cuda"
+    NATIVE = "native"
+    JIT = "jit"
+    CANNOT_RUN = "cannot-run"
+
+
+VERDICTS = tuple(Verdict)
 
 # Measured with cuBLAS 10.1 on an H100 host with driver 580. Other code and CPUs differ.
 PTX_BYTES_PER_CORE_SECOND = 390_000
@@ -52,7 +61,7 @@ class Counts(NamedTuple):
 @dataclass(frozen=True)
 class Judgement:
     library: Library
-    verdict: str
+    verdict: Verdict
     modules: Counts
     relocatable: Counts
     missing: int
@@ -104,7 +113,7 @@ def judge(library: Library, arch: int) -> Judgement:
     with_kernels = [module for module in library.modules if not module.is_stub]
     unusable = [module for module in with_kernels if not _is_usable(module, arch)]
     usable = len(with_kernels) - len(unusable)
-    missing = sum(_is_left_behind(module, arch) for module in unusable)
+    missing = sum(_predates_gpu(module, arch) for module in unusable)
     relocatable = Counts()
     # `-rdc` code is linked into one ordinary module, and is only used where that does not fit.
     if unusable or not with_kernels:
@@ -115,18 +124,18 @@ def judge(library: Library, arch: int) -> Judgement:
         elif not with_kernels and not relocatable.unusable:
             usable += relocatable.native
     if usable == 0 or missing > usable:
-        verdict = CANNOT_RUN
+        verdict = Verdict.CANNOT_RUN
     else:
-        verdict = JIT if modules.jit or relocatable.jit else NATIVE
+        verdict = Verdict.JIT if modules.jit or relocatable.jit else Verdict.NATIVE
     needs_cuda = cuda_for_ptx(version) if version else ()
     return Judgement(library, verdict, modules, relocatable, missing, needs_cuda)
 
 
-def worst(verdicts: Iterable[str]) -> str:
-    return max(verdicts, key=VERDICTS.index, default=NO_CUDA)
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=VERDICTS.index, default=Verdict.NO_CUDA)
 
 
-def _is_left_behind(module: Module, arch: int) -> bool:
+def _predates_gpu(module: Module, arch: int) -> bool:
     """Whether it was built for every GPU of its day. One that knows newer GPUs skips on purpose."""
     generations = {entry.arch // 10 for entry in module.entries}
     return len(generations) >= _GENERAL_PURPOSE_GENERATIONS and max(generations) < arch // 10

@@ -37,7 +37,7 @@ class CompatDriver(NamedTuple):
     host_branches: list[int] | None = None
 
 
-class Unreadable(NamedTuple):
+class UnreadableFile(NamedTuple):
     path: str
     reason: str
 
@@ -55,8 +55,8 @@ class Inventory:
     cuda_version: str = ""
     cudnn_version: str = ""
     compat_drivers: tuple[CompatDriver, ...] = ()
-    unreadable: tuple[Unreadable, ...] = ()
-    old_math: str = ""
+    unreadable: tuple[UnreadableFile, ...] = ()
+    miscomputing_libraries: str = ""
     """In words, the libraries that give wrong numbers on sm_80 and later."""
     uncompiled: dict[str, int] = field(default_factory=dict)
     """The folders of Python packages that lack much bytecode, and for how many modules."""
@@ -112,8 +112,8 @@ def from_json(stored: Any) -> Inventory | None:
             cuda_version=stored["cuda_version"],
             cudnn_version=stored["cudnn_version"],
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),
-            unreadable=tuple(map(Unreadable._make, stored["unreadable"])),
-            old_math=stored["old_math"],
+            unreadable=tuple(map(UnreadableFile._make, stored["unreadable"])),
+            miscomputing_libraries=stored["miscomputing_libraries"],
             uncompiled=dict(stored["uncompiled"]),
         )
     except (KeyError, TypeError, ValueError):

@@ -37,7 +37,7 @@ def is_seldom_called(library: Library) -> bool:
     return bool(_SELDOM_CALLED.match(library.name))
 
 
-def is_a_staple(library: Library) -> bool:
+def is_nearly_always_loaded(library: Library) -> bool:
     """Whether next to every job of a framework loads it, or another copy of it."""
     return is_a_frameworks_own(library) or bool(_USUALLY_CALLED.match(library.name))
 

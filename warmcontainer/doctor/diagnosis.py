@@ -2,16 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from warmcontainer.cuda import compatibility, toolkit
-from warmcontainer.cuda.compatibility import (
-    CANNOT_RUN,
-    JIT,
-    PTX_BYTES_PER_CORE_SECOND,
-    VERDICTS,
-    Judgement,
-)
+from warmcontainer.cuda.compatibility import PTX_BYTES_PER_CORE_SECOND, VERDICTS, Judgement, Verdict
 from warmcontainer.cuda.inventory import CompatDriver, Inventory
 from warmcontainer.cuda.library_choice import likely_libraries
 
@@ -23,8 +17,7 @@ CACHE_BYTES_PER_PTX_BYTE = 1.6
 class Subject:
     """What is examined: an image with its configuration, or a path."""
 
-    kind: str
-    """`image` or `path`."""
+    kind: Literal["image", "path"]
     name: str
     inventory: Inventory
     image_id: str = ""
@@ -67,23 +60,23 @@ class Diagnosis:
     """Those that neither the command nor a framework is known to load."""
 
     @property
-    def verdict(self) -> str:
+    def verdict(self) -> Verdict:
         return compatibility.worst(map(self.verdict_of, self.counted))
 
     @property
     def estimate(self) -> Estimate:
-        ptx_bytes = sum(map(all_ptx_bytes, self.with_verdict(JIT)))
+        ptx_bytes = sum(map(all_ptx_bytes, self.with_verdict(Verdict.JIT)))
         return Estimate(
             ptx_bytes,
             ptx_bytes / PTX_BYTES_PER_CORE_SECOND,
             round(ptx_bytes * CACHE_BYTES_PER_PTX_BYTE),
         )
 
-    def with_verdict(self, verdict: str) -> list[Judgement]:
+    def with_verdict(self, verdict: Verdict) -> list[Judgement]:
         return [judgement for judgement in self.counted if self.verdict_of(judgement) == verdict]
 
     def is_too_new(self, judgement: Judgement) -> bool:
-        return () < self.target.driver_cuda < judgement.needs_cuda
+        return _is_too_old(self.target.driver_cuda, judgement)
 
     @property
     def compat_driver(self) -> CompatDriver | None:
@@ -91,12 +84,17 @@ class Diagnosis:
         subject = self.subject
         return toolkit.compat_in_use(subject.inventory, subject.env, self.target.driver, True)
 
-    def verdict_of(self, judgement: Judgement) -> str:
+    def verdict_of(self, judgement: Judgement) -> Verdict:
         if self.is_too_new(judgement):
             own = self.compat_driver
-            if not own or () < compatibility.cuda_for_driver(own.version) < judgement.needs_cuda:
-                return CANNOT_RUN
+            if not own or _is_too_old(compatibility.cuda_for_driver(own.version), judgement):
+                return Verdict.CANNOT_RUN
         return judgement.verdict
+
+
+def _is_too_old(driver_cuda: tuple[int, ...], judgement: Judgement) -> bool:
+    """Return whether a driver is known not to support the CUDA version of a library's PTX."""
+    return bool(driver_cuda) and driver_cuda < judgement.needs_cuda
 
 
 def all_ptx_bytes(judgement: Judgement) -> int:

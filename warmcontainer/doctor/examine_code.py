@@ -42,7 +42,8 @@ def examine_path(path: str, on_progress: OnProgress) -> Subject:
 def examine_image(
     name: str, archs: Sequence[int], driver: str, on_progress: OnProgress
 ) -> tuple[Subject, list[GpuTarget]]:
-    store, engine, _ = Setup.load()
+    setup = Setup.load()
+    store, engine = setup.store, setup.engine
     if (image := engine.image(name)) is None:
         raise EngineError(
             f"the engine has no image named {name}",

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from warmcontainer.doctor.findings_host import OK, EngineHealth, Host, StoreHealth
+from warmcontainer.doctor.findings_host import EngineHealth, EngineState, Host, StoreHealth
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, StoreError
@@ -45,27 +45,29 @@ def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
     except StoreError:  # The store's own check reports this.
         place = endpoint.locate()
     except EngineError as error:
-        return EngineHealth("", "failing", error=error), {}
+        return EngineHealth("", EngineState.FAILING, error=error), {}
     is_local = bool(place.socket_path)
     try:
         details = Engine(place).details(_ENGINE_TIMEOUT_S)
     except EngineError as error:
         state = engine_state(error, has_cli=bool(place.cli))
         return EngineHealth(place.url, state, is_local=is_local, error=error), {}
-    return EngineHealth(place.url, OK, details.get("ServerVersion") or "", is_local), details
+    return EngineHealth(
+        place.url, EngineState.OK, details.get("ServerVersion") or "", is_local
+    ), details
 
 
-def engine_state(error: EngineError, *, has_cli: bool) -> str:
+def engine_state(error: EngineError, *, has_cli: bool) -> EngineState:
     match error.__cause__:
         case PermissionError():
-            return "no-permission"
+            return EngineState.NO_PERMISSION
         case TimeoutError():
-            return "not-answering"
+            return EngineState.NOT_ANSWERING
         case FileNotFoundError() if not has_cli:
-            return "not-installed"
+            return EngineState.NOT_INSTALLED
         case None:
-            return "failing"
-    return "not-running"
+            return EngineState.FAILING
+    return EngineState.NOT_RUNNING
 
 
 def _toolkit(engine_details: dict[str, Any]) -> str:

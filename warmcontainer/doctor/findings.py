@@ -3,15 +3,22 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-ERROR, WARNING, INFO = "error", "warning", "info"
-_SEVERITIES = (ERROR, WARNING, INFO)
+from warmcontainer.text.enums import TextEnum
+
+
+class Severity(TextEnum):
+    """How much a finding matters, the worst first."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
 
 
 @dataclass(frozen=True)
 class Finding:
     code: str
     """Stable: scripts match on it, and docs/doctor.md explains each."""
-    severity: str
+    severity: Severity
     summary: str
     evidence: tuple[str, ...]
     fix: str
@@ -22,13 +29,13 @@ class Finding:
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)))
+    return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))
 
 
 def convolution_search(*evidence: str) -> Finding:
     return Finding(
         "convolution-search",
-        WARNING,
+        Severity.WARNING,
         "MXNet times its convolution algorithms at every start, and for every new input shape. "
         "It keeps the result in memory only, so the search cannot be saved.",
         evidence,
@@ -42,7 +49,7 @@ def convolution_search(*evidence: str) -> Finding:
 def steady_state(*evidence: str) -> Finding:
     return Finding(
         "steady-state-speed",
-        INFO,
+        Severity.INFO,
         "Speed once the work is running, such as images a second, is the same with any cache.",
         evidence,
         "If that is what is slow, profile the workload. Float16, larger batches and a faster "
@@ -54,7 +61,7 @@ def steady_state(*evidence: str) -> Finding:
 def expose_fewer_gpus(why: str, *evidence: str) -> Finding:
     return Finding(
         "expose-fewer-gpus",
-        INFO,
+        Severity.INFO,
         why,
         evidence,
         "Expose only the GPUs that the container needs: --gpus device=0 instead of --gpus all.",

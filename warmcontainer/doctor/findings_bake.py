@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
-from warmcontainer.doctor.findings import INFO, WARNING, Finding
+from warmcontainer.doctor.findings import Finding, Severity
 from warmcontainer.planner import kinds
-from warmcontainer.transfer.bake_label import LABEL, Bake, read_label
+from warmcontainer.planner.bake_label import LABEL, Bake, read_label
 
 
 def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Finding]:
@@ -14,7 +14,7 @@ def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Find
     except ValueError as error:
         yield Finding(
             "bake-unreadable",
-            INFO,
+            Severity.INFO,
             "The image has a baked cache, but which hosts it is for cannot be told.",
             (f"the label {LABEL} cannot be read: {error}",),
             "Upgrade warmcontainer, or bake the base image again.",
@@ -24,7 +24,7 @@ def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Find
     if fitting := [bake for bake in bakes if _fits(bake, f"sm_{arch}", driver)]:
         yield Finding(
             "bake-fits",
-            INFO,
+            Severity.INFO,
             f"The baked cache fits {host}"
             + ("." if driver else ", where the driver is the one named here."),
             tuple(map(_describe, fitting)),
@@ -34,7 +34,7 @@ def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Find
     elif bakes:
         yield Finding(
             "bake-does-not-fit",
-            WARNING,
+            Severity.WARNING,
             f"The baked cache is not for {host}, so the image starts cold there.",
             tuple(map(_describe, bakes)),
             "Run `warmcontainer bake` on this image on such a host; it adds to what is there.",

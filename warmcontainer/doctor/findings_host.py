@@ -4,20 +4,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warmcontainer.doctor import findings
-from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding
+from warmcontainer.doctor.findings import Finding, Severity
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
+from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.units import format_size
 
-OK = "ok"
+
+class EngineState(TextEnum):
+    """Whether the engine answers, and if not, why."""
+
+    OK = "ok"
+    NOT_INSTALLED = "not-installed"
+    NOT_RUNNING = "not-running"
+    NO_PERMISSION = "no-permission"
+    NOT_ANSWERING = "not-answering"
+    FAILING = "failing"
 
 
 @dataclass(frozen=True)
 class EngineHealth:
     url: str
-    state: str
-    """`ok`, `not-installed`, `not-running`, `no-permission`, `not-answering` or `failing`."""
+    state: EngineState
     version: str = ""
     is_local: bool = True
     error: WarmcontainerError | None = None
@@ -55,11 +64,11 @@ def _precompiling(host: Host) -> Iterator[Finding]:
     if host.failures:
         summary = "Work in the background failed in the last week. No container was stopped by it."
         fix = "Put right what it names. `warmcontainer warm IMAGE` compiles in the foreground."
-        yield Finding("background-failed", WARNING, summary, host.failures, fix)
+        yield Finding("background-failed", Severity.WARNING, summary, host.failures, fix)
     if host.split_faults:
         yield Finding(
             "split-compile-off",
-            INFO,
+            Severity.INFO,
             "This driver cannot compile one module on several cores for the cache, so a first "
             "start takes at least as long as its largest module.",
             host.split_faults,
@@ -72,7 +81,7 @@ def _sentence(text: str) -> str:
 
 
 def _from_error(code: str, summary: str, error: WarmcontainerError) -> Finding:
-    return Finding(code, ERROR, summary, (error.problem,), _sentence(error.fix))
+    return Finding(code, Severity.ERROR, summary, (error.problem,), _sentence(error.fix))
 
 
 def _engine(host: Host) -> Iterator[Finding]:
@@ -82,7 +91,7 @@ def _engine(host: Host) -> Iterator[Finding]:
     if not engine.is_local:
         yield Finding(
             "engine-remote",
-            WARNING,
+            Severity.WARNING,
             "The engine runs elsewhere, so the driver and GPUs listed here may not be its own.",
             (engine.url,),
             "Run `warmcontainer doctor` on the engine's host.",
@@ -90,7 +99,7 @@ def _engine(host: Host) -> Iterator[Finding]:
     elif not host.toolkit:
         yield Finding(
             "toolkit-missing",
-            ERROR if host.machine.gpus else WARNING,
+            Severity.ERROR if host.machine.gpus else Severity.WARNING,
             "The NVIDIA Container Toolkit is not installed, so `--gpus` fails.",
             ("no nvidia runtime in the engine, no toolkit program and no CDI specification",),
             "Install nvidia-container-toolkit, run `sudo nvidia-ctk runtime configure`, and "
@@ -99,7 +108,7 @@ def _engine(host: Host) -> Iterator[Finding]:
     elif host.lacks_for_gpus_flag:
         yield Finding(
             "toolkit-incomplete",
-            WARNING,
+            Severity.WARNING,
             "Only a part of the NVIDIA Container Toolkit is set up, so `--gpus all` alone fails.",
             (f"found {host.toolkit}, but not {host.lacks_for_gpus_flag}",),
             "Install the whole nvidia-container-toolkit package. Or run `sudo nvidia-ctk cdi "
@@ -111,7 +120,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
     if machine.gpu_problem:
         yield Finding(
             "driver-failing",
-            ERROR,
+            Severity.ERROR,
             "The NVIDIA driver does not answer properly.",
             (machine.gpu_problem,),
             "Check `nvidia-smi`. After a driver upgrade, reboot.",
@@ -119,7 +128,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
     elif not machine.gpus:
         yield Finding(
             "no-gpu" if machine.driver else "driver-missing",
-            WARNING,
+            Severity.WARNING,
             "This host has no usable GPU. Compile caches for the CPU still work.",
             (f"driver {machine.driver} lists no GPU" if machine.driver else "no NVIDIA driver",),
             "If there is a GPU, install its driver and check `nvidia-smi`. To ask about another "
@@ -128,7 +137,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
     if off := [f"GPU {n}: {g.name}" for n, g in enumerate(machine.gpus) if g.persistence is False]:
         yield Finding(
             "persistence-off",
-            WARNING,
+            Severity.WARNING,
             "Persistence mode is off, so an idle GPU is set up again for each container. That "
             "takes seconds.",
             tuple(off),
@@ -145,7 +154,7 @@ def _store(store: StoreHealth) -> Iterator[Finding]:
     if store.is_on_network:
         yield Finding(
             "store-on-network",
-            WARNING,
+            Severity.WARNING,
             "The store is on a network filesystem. Each host has its own caches there, and "
             "reads them more slowly than from a local disk.",
             (f"{store.path}: {store.filesystem}",),
@@ -154,7 +163,7 @@ def _store(store: StoreHealth) -> Iterator[Finding]:
     if store.free_bytes is not None and store.free_bytes < DRIVER_MAX_BYTES:
         yield Finding(
             "store-low-space",
-            WARNING,
+            Severity.WARNING,
             f"One image's driver cache can take {format_size(DRIVER_MAX_BYTES)}, and the store "
             "has less room than that.",
             (f"{store.path}: {format_size(store.free_bytes)} free",),
@@ -163,7 +172,7 @@ def _store(store: StoreHealth) -> Iterator[Finding]:
     if store.is_open_to_others:
         yield Finding(
             "store-exposed",
-            WARNING,
+            Severity.WARNING,
             "Other users of this host can reach the caches, and so run code in your containers.",
             (store.path,),
             "Run `chmod 700` on that folder.",

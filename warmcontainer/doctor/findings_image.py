@@ -3,15 +3,15 @@
 import shlex
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.cuda import old_math, toolkit
+from warmcontainer.cuda import miscomputing, toolkit
 from warmcontainer.cuda.architectures import format_architecture
-from warmcontainer.cuda.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA, Judgement
+from warmcontainer.cuda.compatibility import Judgement, Verdict
 from warmcontainer.cuda.frameworks import describe
 from warmcontainer.doctor import findings, findings_bake
 from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
-from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding, counted
+from warmcontainer.doctor.findings import Finding, Severity, counted
 from warmcontainer.doctor.native_releases import first_cudnn, lasting_fix
-from warmcontainer.planner.driver_settings import driver_cache_defeat
+from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 from warmcontainer.text.units import format_duration, format_size, version_tuple
 
@@ -25,20 +25,20 @@ def image_findings(diagnosis: Diagnosis) -> tuple[Finding, ...]:
 def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
     name = format_architecture(diagnosis.target.arch)
     fix = lasting_fix(diagnosis.subject.inventory.frameworks, diagnosis.target.arch)
-    if broken := [j for j in diagnosis.counted if j.verdict == CANNOT_RUN]:
+    if broken := [j for j in diagnosis.counted if j.verdict == Verdict.CANNOT_RUN]:
         yield Finding(
             "no-kernel-image",
-            ERROR,
+            Severity.ERROR,
             f"There is neither native code nor usable PTX for {name}, so kernels fail with "
             '"no kernel image is available". A cache cannot help.',
             tuple(f"{j.library.path}: {_built_for(j)}" for j in broken),
             fix,
             cache_helps=False,
         )
-    if partial := [j for j in diagnosis.counted if j.missing and j.verdict != CANNOT_RUN]:
+    if partial := [j for j in diagnosis.counted if j.missing and j.verdict != Verdict.CANNOT_RUN]:
         yield Finding(
             "kernels-missing",
-            WARNING,
+            Severity.WARNING,
             f"Some modules that were built for many GPUs have no code for {name}. An operation "
             'that needs one fails with "no kernel image is available".',
             tuple(f"{j.library.path}: {counted(j.missing, 'module')}" for j in partial),
@@ -50,10 +50,10 @@ def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
 def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
     if too_new := list(filter(diagnosis.is_too_new, diagnosis.counted)):
         needed = _dotted(max(j.needs_cuda for j in too_new))
-        has_own_driver = CANNOT_RUN not in map(diagnosis.verdict_of, too_new)
+        has_own_driver = Verdict.CANNOT_RUN not in map(diagnosis.verdict_of, too_new)
         yield Finding(
             "ptx-too-new",
-            WARNING if has_own_driver else ERROR,
+            Severity.WARNING if has_own_driver else Severity.ERROR,
             f"The PTX is newer than the driver, which supports CUDA "
             f"{_dotted(diagnosis.target.driver_cuda)} and cannot compile it. A cache cannot help."
             + (" It runs only if the image's own libcuda is used." if has_own_driver else ""),
@@ -65,7 +65,7 @@ def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
-    compiled = diagnosis.with_verdict(JIT)
+    compiled = diagnosis.with_verdict(Verdict.JIT)
     if not compiled:
         return
     subject, estimate = diagnosis.subject, diagnosis.estimate
@@ -73,7 +73,7 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
     modules = sum(j.modules.jit + j.relocatable.jit for j in compiled)
     yield Finding(
         "jit-compile",
-        INFO if estimate.is_slight else WARNING,
+        Severity.INFO if estimate.is_slight else Severity.WARNING,
         "The driver compiles PTX on one core at start, and every new container does it again.",
         (
             f"{format_size(estimate.ptx_bytes)} of PTX in {counted(modules, 'module')}",
@@ -87,7 +87,7 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
     installed = [describe(*item) for item in subject.inventory.frameworks.items()]
     yield Finding(
         "no-native-code",
-        INFO,
+        Severity.INFO,
         f"The lasting fix is native code for {format_architecture(diagnosis.target.arch)}.",
         (*installed, *(f"{j.library.path}: {_built_for(j)}" for j in compiled)),
         lasting_fix(subject.inventory.frameworks, diagnosis.target.arch),
@@ -95,7 +95,7 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
     if linked := [j for j in compiled if j.relocatable.jit]:
         yield Finding(
             "relocatable-code",
-            INFO,
+            Severity.INFO,
             "Code built with `-rdc` is cached part by part, and linked again at every start.",
             tuple(
                 f"{j.library.path}: {format_size(j.relocatable.ptx_bytes)} of PTX" for j in linked
@@ -112,20 +112,20 @@ def _baked(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
     env = diagnosis.subject.env
-    if defeat := driver_cache_defeat(env):
+    if setting := disabling_setting(env):
         yield Finding(
             "cache-disabled",
-            WARNING,
+            Severity.WARNING,
             "The image's environment leaves the driver with no cache, so it compiles at every "
             "start whatever is mounted.",
-            (defeat,),
+            (setting,),
             f"Pass -e CUDA_CACHE_DISABLE=0 -e CUDA_CACHE_MAXSIZE={DRIVER_MAX_BYTES}. The size "
             "must be a plain number of bytes.",
         )
     if "CUDA_CACHE_MAX_SIZE" in env:
         yield Finding(
             "cache-variable-misspelled",
-            WARNING,
+            Severity.WARNING,
             "The driver ignores this variable of the image.",
             (f"CUDA_CACHE_MAX_SIZE={env['CUDA_CACHE_MAX_SIZE']}",),
             "Spell it CUDA_CACHE_MAXSIZE.",
@@ -134,7 +134,7 @@ def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
     needed = diagnosis.estimate.cache_bytes
-    if driver_cache_defeat(diagnosis.subject.env):
+    if disabling_setting(diagnosis.subject.env):
         return
     setting = diagnosis.subject.env.get("CUDA_CACHE_MAXSIZE", "")
     is_set = bool(setting)
@@ -152,7 +152,7 @@ def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
         fix = f"{fix} `warmcontainer run` raises the limit by itself."
     yield Finding(
         "cache-over-limit",
-        WARNING,
+        Severity.WARNING,
         "The cache would outgrow the driver's limit, and whatever is evicted is compiled again.",
         (f"estimate: {format_size(needed)}", f"limit: {format_size(limit)}, {source}"),
         fix,
@@ -164,13 +164,13 @@ def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
     have, wanted = version_tuple(inventory.cudnn_version), first_cudnn(arch)
     # A bare 8, from a file name, may be any 8.x.
     is_older = have and have < version_tuple(wanted)[: len(have)]
-    if is_older or (inventory.old_math and arch >= old_math.FIRST_AFFECTED_ARCH):
+    if is_older or (inventory.miscomputing_libraries and arch >= miscomputing.FIRST_AFFECTED_ARCH):
         yield Finding(
             "old-cudnn",
-            WARNING,
+            Severity.WARNING,
             f"Its math libraries predate {format_architecture(arch)}. They may give wrong numbers "
             "or NaNs there, however warm the cache is.",
-            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.old_math,),
+            (f"cuDNN {inventory.cudnn_version}" if is_older else inventory.miscomputing_libraries,),
             f"Use an image with cuDNN {wanted} or later, or check results against an older GPU.",
             cache_helps=False,
         )
@@ -180,7 +180,7 @@ def _compat_driver(diagnosis: Diagnosis) -> Iterator[Finding]:
     if driver := diagnosis.compat_driver:
         yield Finding(
             "compat-libcuda",
-            WARNING,
+            Severity.WARNING,
             "There is a libcuda of its own here. Where it takes the place of the host's, cache "
             "entries compiled outside the container do not match.",
             (f"{driver.path}: driver {driver.version}",),
@@ -195,7 +195,7 @@ def _requirements(diagnosis: Diagnosis) -> Iterator[Finding]:
     if unmet := toolkit.unmet_requirements(env, host | {"arch": divmod(target.arch, 10)}):
         yield Finding(
             "driver-refused",
-            ERROR,
+            Severity.ERROR,
             "The image asks for another driver or GPU, so NVIDIA's toolkit refuses `--gpus`.",
             tuple(f"{name}={env[name][:200]}" for name in unmet),
             "Upgrade the driver, or use an image for an older CUDA. NVIDIA_DISABLE_REQUIRE=1 skips "
@@ -206,7 +206,7 @@ def _requirements(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
     installed, gpus = diagnosis.subject.inventory.frameworks, diagnosis.target.gpu_count
-    on_gpu = diagnosis.verdict != NO_CUDA
+    on_gpu = diagnosis.verdict != Verdict.NO_CUDA
     searches = diagnosis.subject.env.get("MXNET_CUDNN_AUTOTUNE_DEFAULT") != "0"
     if "mxnet" in installed and searches:
         yield findings.convolution_search(describe("mxnet", installed["mxnet"]))
@@ -221,7 +221,7 @@ def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
     if compilers := [name for name in ("tensorflow", "pytorch", "jax") if name in installed]:
         yield Finding(
             "framework-compiles",
-            INFO,
+            Severity.INFO,
             "The framework can also compile code while it runs (XLA, Triton, torch.compile), "
             "which no scan can see.",
             tuple(describe(name, installed[name]) for name in compilers),
@@ -229,7 +229,7 @@ def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
             "`warmcontainer bench` shows what they save.",
             cache_helps=True,
         )
-    if diagnosis.verdict == NATIVE:
+    if diagnosis.verdict == Verdict.NATIVE:
         name = format_architecture(diagnosis.target.arch)
         yield findings.steady_state(f"the driver has nothing to compile for {name}")
 
@@ -238,7 +238,7 @@ def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
     if folders := diagnosis.subject.inventory.uncompiled:
         yield Finding(
             "bytecode-missing",
-            WARNING,
+            Severity.WARNING,
             "Python compiles each module that it imports, in every new container.",
             tuple(f"{folder}: {counted(count, 'module')}" for folder, count in folders.items()),
             f"Add `RUN python3 -m compileall -q -j0 {shlex.join(folders)} || true` to the "
@@ -248,15 +248,15 @@ def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
-    if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != NATIVE]:
+    if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != Verdict.NATIVE]:
         yield Finding(
             "other-libraries",
-            INFO,
+            Severity.INFO,
             "These are left out of the verdict, because neither the command nor a framework is "
             "known to load them.",
             tuple(
                 f"{j.library.path}: {format_size(all_ptx_bytes(j))} of PTX to compile"
-                if diagnosis.verdict_of(j) == JIT
+                if diagnosis.verdict_of(j) == Verdict.JIT
                 else f"{j.library.path}: cannot run"
                 for j in others
             ),
@@ -268,7 +268,7 @@ def _unreadable(diagnosis: Diagnosis) -> Iterator[Finding]:
     if files := diagnosis.subject.inventory.unreadable:
         yield Finding(
             "could-not-read",
-            WARNING,
+            Severity.WARNING,
             f"The verdict leaves out {counted(len(files), 'file')} that could not be read.",
             tuple(f"could not read {file.path}: {file.reason}" for file in files),
             "If the workload uses one of them, check its permissions or install it again.",

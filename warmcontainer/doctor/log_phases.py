@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from warmcontainer.doctor import findings
-from warmcontainer.doctor.findings import INFO, WARNING, Finding
+from warmcontainer.doctor.findings import Finding, Severity
 
 KEEP_THE_CACHE = (
     "Start the container with `warmcontainer run` in place of `docker run`, so that it compiles "
@@ -28,11 +28,11 @@ class Phase(NamedTuple):
 
 
 def _cured(code: str, summary: str, fix: str = _WARM_IT, *, is_guess: bool = False) -> Finding:
-    return Finding(code, WARNING, summary, (), fix, cache_helps=True, is_guess=is_guess)
+    return Finding(code, Severity.WARNING, summary, (), fix, cache_helps=True, is_guess=is_guess)
 
 
 def _not_compiling(code: str, summary: str, fix: str) -> Finding:
-    return Finding(code, INFO, summary, (), fix, cache_helps=False)
+    return Finding(code, Severity.INFO, summary, (), fix, cache_helps=False)
 
 
 JIT_WARNING = _cured(
@@ -44,7 +44,7 @@ JIT_WARNING = _cured(
 CONVOLUTION_SEARCH = findings.convolution_search()
 _LIKELY_JIT = Finding(
     "driver-jit-likely",
-    WARNING,
+    Severity.WARNING,
     "The framework paused where it first uses the GPU. The likely cause is the driver compiling "
     "PTX, which a cache removes, but the log cannot rule out reading data.",
     (),

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warmcontainer.doctor import findings, log_phases
-from warmcontainer.doctor.findings import ERROR, INFO, Finding
-from warmcontainer.doctor.log_timeline import Timeline
+from warmcontainer.doctor.findings import Finding, Severity
+from warmcontainer.doctor.log_marks import PhaseMarks
 from warmcontainer.doctor.log_times import line_times, printed_seconds
 from warmcontainer.text.printable import printable, strip_escapes
 from warmcontainer.text.units import format_duration
@@ -47,7 +47,7 @@ _MESSAGES = (
         ),
         Finding(
             "no-kernel-image",
-            ERROR,
+            Severity.ERROR,
             "A library has neither native code nor PTX for this GPU, so there is nothing to "
             "compile or to cache.",
             (),
@@ -65,7 +65,7 @@ _MESSAGES = (
         ),
         Finding(
             "ptx-too-new",
-            ERROR,
+            Severity.ERROR,
             "The PTX is newer than the driver, which cannot compile it. A cache cannot help.",
             (),
             "Upgrade the host's NVIDIA driver, or use an image built with an older CUDA.",
@@ -79,7 +79,7 @@ _MESSAGES = (
 )
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     number: int
     text: str
 
@@ -87,9 +87,9 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Stall:
     seconds: float
-    before: tuple[Line, ...]
+    before: tuple[LogLine, ...]
     """Ends with the last line that has a time."""
-    after: tuple[Line, ...]
+    after: tuple[LogLine, ...]
     """Starts with the next line that has one."""
     cause: Finding | None
 
@@ -111,12 +111,10 @@ class _Silence(NamedTuple):
 def read_log(text: str) -> LogReport:
     lines = _split(text)
     times = line_times(lines)
-    timeline = Timeline(lines)
-    silences = [*_silences(times), *_printed_silences(lines, timeline, dict(times))]
+    marks = PhaseMarks(lines)
+    silences = [*_silences(times), *_printed_silences(lines, marks, dict(times))]
     silences.sort(key=lambda silence: -silence.seconds)
-    causes = {
-        s: timeline.cause(s.start, s.end) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS
-    }
+    causes = {s: marks.cause(s.start, s.end) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS}
     stalls = tuple(
         Stall(
             silence.seconds,
@@ -127,7 +125,7 @@ def read_log(text: str) -> LogReport:
         for silence in silences[:MAX_STALLS]
     )
     found = [
-        *_known_messages(lines, timeline, causes),
+        *_known_messages(lines, marks, causes),
         *_gaps_in_knowledge(stalls, len(lines), len(times)),
     ]
     return LogReport(len(lines), len(times), stalls, findings.worst_first(found))
@@ -153,29 +151,29 @@ def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
 
 
 def _printed_silences(
-    lines: Sequence[str], timeline: Timeline, times: Mapping[int, float]
+    lines: Sequence[str], marks: PhaseMarks, times: Mapping[int, float]
 ) -> Iterator[_Silence]:
     """Durations that the program states, where no two times show them."""
     first, last = min(times, default=0), max(times, default=0)
     prompts = (i for i, line in enumerate(lines) if line.endswith("s]"))
-    for index in {*timeline.ends, *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i]))}:
+    for index in {*marks.ends, *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i]))}:
         seconds = printed_seconds(lines[index]) or 0
         # Every process of a job may report the same wait, and a total may follow its part.
-        is_echo = index - 1 in timeline.ends and printed_seconds(lines[index - 1])
-        is_echo = is_echo and timeline.ends[index - 1] == timeline.ends.get(index)
+        is_echo = index - 1 in marks.ends and printed_seconds(lines[index - 1])
+        is_echo = is_echo and marks.ends[index - 1] == marks.ends.get(index)
         if not first < index <= last and not is_echo and seconds >= MIN_STALL_SECONDS:
             yield _Silence(seconds, max(index - 1, 0), index)
 
 
 def _known_messages(
-    lines: Sequence[str], timeline: Timeline, causes: dict[_Silence, Finding | None]
+    lines: Sequence[str], marks: PhaseMarks, causes: dict[_Silence, Finding | None]
 ) -> Iterator[Finding]:
-    lower, evidence = timeline.lower, defaultdict[Finding, list[str]](list)
+    lower, evidence = marks.lower, defaultdict[Finding, list[str]](list)
     for silence, cause in causes.items():
         if cause and len(evidence[cause]) < _QUOTED_MATCHES:
             said = f"silent for {format_duration(silence.seconds)} after "
             evidence[cause].append(said + _cite(lines, silence.start))
-    for index, phase in timeline.ends.items():
+    for index, phase in marks.ends.items():
         seconds = printed_seconds(lines[index]) or 0
         is_news = phase.finding in evidence and seconds >= _MIN_BLAMED_SECONDS
         if is_news and phase.finding and len(evidence[phase.finding]) <= _QUOTED_MATCHES:
@@ -183,7 +181,7 @@ def _known_messages(
     for phrases, finding in _MESSAGES:
         if cited := [_cite(lines, i) for i in _lines_with(lower, phrases)[:_QUOTED_MATCHES]]:
             evidence.setdefault(finding, cited)
-    if (last := timeline.begins.get(len(lines) - 1)) and last.finding not in (None, *evidence):
+    if (last := marks.begins.get(len(lines) - 1)) and last.finding not in (None, *evidence):
         assert last.finding
         evidence[last.finding].append(f"the log ends at {_cite(lines, len(lines) - 1)}")
     yield from (replace(finding, evidence=tuple(cited)) for finding, cited in evidence.items())
@@ -204,7 +202,7 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
     if timed_lines < 2 and not stalls:
         yield Finding(
             "no-timestamps",
-            INFO,
+            Severity.INFO,
             "The log has too few timestamps to show where the time went.",
             (f"{timed_lines} of {findings.counted(lines, 'line')} with a time",),
             "Use `docker logs -t CONTAINER 2>&1 | warmcontainer doctor --log -`.",
@@ -213,7 +211,7 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
         seconds, line = format_duration(stalls[0].seconds), stalls[0].before[-1]
         yield Finding(
             "unexplained-stall",
-            INFO,
+            Severity.INFO,
             "No known message explains the longest silence. The driver compiles without a word, "
             "but so do downloads and data loading.",
             (f"silent for {seconds} after line {line.number}: {line.text}",),
@@ -221,9 +219,9 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
         )
 
 
-def _quote(lines: Sequence[str], start: int, end: int) -> tuple[Line, ...]:
+def _quote(lines: Sequence[str], start: int, end: int) -> tuple[LogLine, ...]:
     return tuple(
-        Line(index + 1, printable(lines[index][:_QUOTED_CHARACTERS]))
+        LogLine(index + 1, printable(lines[index][:_QUOTED_CHARACTERS]))
         for index in range(max(start, 0), min(end, len(lines)))
     )
 

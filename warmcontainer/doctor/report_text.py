@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from warmcontainer.cuda.architectures import format_architecture
-from warmcontainer.cuda.compatibility import CANNOT_RUN, JIT, NATIVE, NO_CUDA
+from warmcontainer.cuda.compatibility import Verdict
 from warmcontainer.cuda.frameworks import describe
 from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
-from warmcontainer.doctor.findings import ERROR, INFO, WARNING, Finding, counted
+from warmcontainer.doctor.findings import Finding, Severity, counted
 from warmcontainer.text.printable import printable
 from warmcontainer.text.units import format_duration, format_size
 
@@ -23,13 +23,16 @@ if TYPE_CHECKING:
     from warmcontainer.doctor.logs import LogReport
 
 _VERDICTS = {
-    NATIVE: ("green", "It has native code, so the driver has nothing to compile."),
-    JIT: ("yellow", "It starts slowly because the driver compiles its PTX. A cache fixes that."),
-    CANNOT_RUN: ("red", "It has code that cannot run there. A cache cannot fix that."),
-    NO_CUDA: ("cyan", "No compiled CUDA code was found."),
+    Verdict.NATIVE: ("green", "It has native code, so the driver has nothing to compile."),
+    Verdict.JIT: (
+        "yellow",
+        "It starts slowly because the driver compiles its PTX. A cache fixes that.",
+    ),
+    Verdict.CANNOT_RUN: ("red", "It has code that cannot run there. A cache cannot fix that."),
+    Verdict.NO_CUDA: ("cyan", "No compiled CUDA code was found."),
 }
 _SLIGHT_JIT = "The driver compiles some PTX, but too little to explain a slow start."
-_SEVERITY_COLOURS = {ERROR: "red", WARNING: "yellow", INFO: "cyan"}
+_SEVERITY_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "cyan"}
 _CACHE_NOTES = {True: " (a cache fixes this)", False: " (no cache fixes this)", None: ""}
 _MAX_WIDTH = 100
 _SHOWN_LIBRARIES = 15
@@ -43,7 +46,11 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Iterator[str
         colour, meaning = _VERDICTS[diagnosis.verdict]
         title = f"{subject.name} on {format_architecture(diagnosis.target.arch)}"
         yield _styled(f"{title}: {diagnosis.verdict}", colour)
-        yield _SLIGHT_JIT if diagnosis.verdict == JIT and diagnosis.estimate.is_slight else meaning
+        yield (
+            _SLIGHT_JIT
+            if diagnosis.verdict == Verdict.JIT and diagnosis.estimate.is_slight
+            else meaning
+        )
     inventory = subject.inventory
     versions = {"CUDA": inventory.cuda_version, "cuDNN": inventory.cudnn_version}
     installed = [describe(*item) for item in inventory.frameworks.items()]
@@ -75,7 +82,7 @@ def log(report: "LogReport") -> Iterator[str]:
 
 
 def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
-    problems = sum(finding.severity != INFO for finding in findings)
+    problems = sum(finding.severity != Severity.INFO for finding in findings)
     if problems:
         colour = _SEVERITY_COLOURS[findings[0].severity]
         yield _styled(f"This host has {counted(problems, 'problem')}.", colour)
@@ -109,7 +116,7 @@ def _libraries(diagnosis: Diagnosis) -> Iterator[str]:
         verdict, path = diagnosis.verdict_of(judgement), judgement.library.path
         yield printable(row(verdict, *judgement.modules[:3], ptx, path))
     yield from _more(len(diagnosis.counted) - _SHOWN_LIBRARIES)
-    if any(j.modules.unusable and j.verdict != CANNOT_RUN for j in diagnosis.counted):
+    if any(j.modules.unusable and j.verdict != Verdict.CANNOT_RUN for j in diagnosis.counted):
         yield "  Unusable modules are normal: libraries hold some for other GPUs only."
 
 

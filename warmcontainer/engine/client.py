@@ -24,7 +24,7 @@ _INFO_LIFETIME_S = 3600
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._/:@")
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     target: str
     content_type: str
@@ -81,10 +81,17 @@ def _image_in(details: Any) -> Image | None:
     return Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
 
 
+class _RememberedInfo(NamedTuple):
+    """An `EngineInfo`, with the engine that gave it and when."""
+
+    identity: list[object]
+    asked_at: float
+    info: list[Any]
+
+
 class Engine:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._in_sight = True
 
     @contextlib.contextmanager
     def request(
@@ -103,7 +110,7 @@ class Engine:
         started = time.monotonic()
         with contextlib.ExitStack() as stack:
             try:
-                reply = self._send(stack, Request(method, target, kind, body, timeout_s))
+                reply = self._send(stack, HttpRequest(method, target, kind, body, timeout_s))
             except (OSError, ValueError, IndexError) as error:
                 raise unreachable(self.endpoint, error) from error
             seconds = round(time.monotonic() - started, 4)
@@ -113,7 +120,7 @@ class Engine:
             except (ConnectionError, TimeoutError) as error:
                 raise unreachable(self.endpoint, error) from error
 
-    def _send(self, stack: contextlib.ExitStack, request: Request) -> Reply:
+    def _send(self, stack: contextlib.ExitStack, request: HttpRequest) -> Reply:
         method, target, content_type, data, timeout_s = request
         connection = self._connect(stack)
         connection.settimeout(timeout_s)
@@ -135,10 +142,6 @@ class Engine:
             connection = stack.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(TIMEOUT_S)
             connection.connect(path)
-            if hasattr(socket, "SO_PEERCRED"):
-                peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                # Pid 0: we are in a container that was lent the socket of an engine outside it.
-                self._in_sight = struct.unpack("3i", peer)[0] != 0
             return connection
         import subprocess
 
@@ -252,18 +255,11 @@ class Engine:
         with self.request("GET", f"/containers/{container}/logs", query) as reply:
             yield from iter(lambda: reply.body.readline(1 << 16), b"")
 
-    def cpu_seconds(self, container: str) -> float:
-        stats = self.call("GET", f"/containers/{container}/stats", {"stream": "0", "one-shot": "1"})
-        return (
-            float((stats or {}).get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage", 0))
-            / 1e9
-        )
-
     def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
-        query = {"all": str(int(stopped_too)), "filters": json.dumps({"label": [label]})}
-        return list(
-            self.call("GET", "/containers/json", query if label else {"all": query["all"]}) or ()
-        )
+        query = {"all": "1" if stopped_too else "0"}
+        if label:
+            query["filters"] = json.dumps({"label": [label]})
+        return list(self.call("GET", "/containers/json", query) or ())
 
     def remove_container(self, container: str) -> None:
         """If it is removing itself already, which is a conflict to the engine, wait for that."""
@@ -281,23 +277,33 @@ class Engine:
         if path and not podman.is_on_demand(path):
             with contextlib.suppress(OSError):
                 identity.append(os.stat(path).st_ctime_ns)
-        with contextlib.suppress(TypeError, KeyError):
-            memo = store.recall(f"engine-{self.endpoint.url}")
-            if memo["identity"] == identity and abs(time.time() - memo["time"]) < _INFO_LIFETIME_S:
-                return self._as_seen(EngineInfo(*memo["info"]))
+        with contextlib.suppress(OSError):
+            identity.append(os.readlink("/proc/self/ns/pid"))
+        key = f"engine-{self.endpoint.url}"
+        known = store.recall_record(key, _RememberedInfo)
+        is_fresh = known and abs(time.time() - known.asked_at) < _INFO_LIFETIME_S
+        if known and is_fresh and known.identity == identity:
+            with contextlib.suppress(TypeError):
+                return EngineInfo(*known.info)
         details = self.details()
         security = " ".join(details.get("SecurityOptions") or ())
         info = EngineInfo(
-            local=bool(path) and details.get("Name") == os.uname().nodename,
+            local=details.get("Name") == os.uname().nodename and self._is_a_visible_process(),
             default_runtime=details.get("DefaultRuntime") or "",
             rootless="name=rootless" in security,
             selinux="name=selinux" in security,
             exports_outlive_containers=details.get("Driver") in ("overlay2", "overlayfs"),
             pushes_as_loaded="io.containerd.snapshotter" in str(details.get("DriverStatus")),
         )
-        memo = {"identity": identity, "time": time.time(), "info": list(info)}
-        store.remember(f"engine-{self.endpoint.url}", memo)
-        return self._as_seen(info)
+        store.remember(key, _RememberedInfo(identity, time.time(), list(info)))
+        return info
 
-    def _as_seen(self, info: EngineInfo) -> EngineInfo:
-        return info._replace(local=info.local and self._in_sight)
+    def _is_a_visible_process(self) -> bool:
+        """Return False also in a container that was lent the socket of an engine outside it."""
+        if not self.endpoint.socket_path:
+            return False
+        with contextlib.ExitStack() as stack:
+            connection = self._connect(stack)
+            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, _uid, _gid = struct.unpack("3i", peer)
+        return bool(pid)

@@ -4,11 +4,11 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
+from warmcontainer.arguments import run_args
+from warmcontainer.arguments.docker_flags import flags_in_help
+from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
-from warmcontainer.planner import run_args
-from warmcontainer.planner.docker_flags import flags_in_help
-from warmcontainer.planner.run_args import RunArgs
 
 STDERR = 2
 

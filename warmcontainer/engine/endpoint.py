@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmcontainer.engine import podman
@@ -21,12 +22,14 @@ class Endpoint(NamedTuple):
     def socket_path(self) -> str | None:
         return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
 
+    def with_options(self, cli_options: Sequence[str]) -> "Endpoint":
+        """Return an endpoint whose commands get these options of Docker's own."""
+        return self._replace(cli=(*self.cli, *cli_options)) if self.cli else self
+
     def command(self, *words: str) -> list[str]:
         """A CLI command. With no CLI, a stand-in takes `run` and `pull` through the SDK."""
-        return [
-            *(self.cli or processes.python_command("warmcontainer.engine.sdk_cli", "main")),
-            *words,
-        ]
+        program = self.cli or processes.python_command("warmcontainer.engine.sdk_cli", "main")
+        return [*program, *words]
 
 
 def find_cli(engine: str = "auto") -> tuple[str, ...]:

@@ -3,8 +3,8 @@
 import os
 import stat
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.errors import InputError
-from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.text import text_files
 
 MAX_BYTES = 16 << 20

@@ -12,9 +12,10 @@ def parse(text: str) -> dict[str, str]:
     system = words.pop(0) if words[1:] or words[0] in ("linux", "windows") else "linux"
     if not words or not words[0]:
         return {}
-    return {"os": system, "architecture": _ALIASES.get(words[0], words[0])} | dict(
-        zip(["variant"], words[1:], strict=False)
-    )
+    platform = {"os": system, "architecture": _ALIASES.get(words[0], words[0])}
+    if words[1:]:
+        platform["variant"] = words[1]
+    return platform
 
 
 def query(text: str) -> dict[str, str]:

@@ -33,11 +33,7 @@ def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
                 raise PermissionError
             path = os.path.join(store.open().scratch_path, token)
             # The lock comes first, so that a sweep never finds the folder without it.
-            while True:
-                with contextlib.suppress(FileNotFoundError):
-                    stack.enter_context(locks.holding(f"{path}.lock"))
-                    break
-                os.stat(store.scratch_path)
+            stack.enter_context(locks.holding(f"{path}.lock"))
             stack.callback(_clear, store, engine, token)
             os.mkdir(path, 0o700)
         except (OSError, StoreError):

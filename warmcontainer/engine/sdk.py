@@ -10,7 +10,7 @@ import docker.errors
 import requests
 import urllib3
 
-from warmcontainer.engine.client import Engine, Reply, Request, unreachable
+from warmcontainer.engine.client import Engine, HttpRequest, Reply, unreachable
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import EngineError
 
@@ -77,7 +77,7 @@ class SdkEngine(Engine):
         super().__init__(Endpoint(f"unix://{path}" if path else client.api.base_url, cli))
         self.client = client
 
-    def _send(self, stack: contextlib.ExitStack, request: Request) -> Reply:
+    def _send(self, stack: contextlib.ExitStack, request: HttpRequest) -> Reply:
         if self.endpoint.socket_path:
             return super()._send(stack, request)
         method, target, content_type, data, timeout_s = request

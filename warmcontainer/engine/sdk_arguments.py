@@ -10,11 +10,11 @@ from typing import Any
 from docker.types import DeviceRequest, Mount
 from docker.utils.ports import build_port_bindings
 
+from warmcontainer.arguments.run_args import RunArgs, is_true
 from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import container as containers
 from warmcontainer.planner.container import Container, UserMount, clean_path
-from warmcontainer.planner.run_args import RunArgs, is_true
 
 _TEXTS = {
     "--name": "name",
@@ -141,15 +141,22 @@ def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Co
 def environment_from(arguments: Mapping[str, Any]) -> dict[str, str | None]:
     given = arguments.get("environment") or {}
     if not isinstance(given, Mapping):
-        given = {line.partition("=")[0]: (line.split("=", 1) + [None])[1] for line in given}  # noqa: RUF005
-    return {
-        name: os.fsdecode(value)
-        if isinstance(value, bytes)
-        else value
-        if value is None
-        else str(value)
-        for name, value in given.items()
-    }
+        pairs = (line.partition("=") for line in given)
+        given = {name: value if equals else None for name, equals, value in pairs}
+    found: dict[str, str | None] = {}
+    for name, value in given.items():
+        if isinstance(value, bytes):
+            value = os.fsdecode(value)
+        found[name] = None if value is None else str(value)
+    return found
+
+
+def tmpfs_from(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """Return the options of each tmpfs by its path. The SDK takes a mapping or a list."""
+    given = arguments.get("tmpfs") or {}
+    if isinstance(given, Mapping):
+        return dict(given)
+    return {path: options for path, _, options in (spec.partition(":") for spec in given)}
 
 
 def binds_from(arguments: Mapping[str, Any]) -> list[str]:

@@ -15,11 +15,11 @@ import docker
 from docker.models.containers import Container
 from docker.utils.socket import frames_iter
 
+from warmcontainer.arguments import run_args
+from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine import endpoint, sdk
 from warmcontainer.engine.sdk_arguments import create_arguments
 from warmcontainer.errors import WarmcontainerError
-from warmcontainer.planner import run_args
-from warmcontainer.planner.run_args import RunArgs
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 
@@ -39,7 +39,9 @@ def main() -> None:
         text = error.problem.lower()
         missing = "executable file not found" in text or "no such file or directory" in text
         in_exec = "exec" in text
-        sys.exit(127 if in_exec and missing else 126 if in_exec and "denied" in text else 125)
+        if in_exec and missing:
+            sys.exit(127)
+        sys.exit(126 if in_exec and "denied" in text else 125)
 
 
 def _must_pull(client: docker.DockerClient, args: RunArgs) -> bool:
@@ -60,7 +62,7 @@ def _run(client: docker.DockerClient, args: RunArgs, arguments: dict[str, Any]) 
     try:
         interactive = args.is_on("--interactive")
         with _attached(container, interactive) as stream:
-            return _attend(container, stream, interactive, args.is_on("--tty"))
+            return _relay(container, stream, interactive, args.is_on("--tty"))
     finally:
         if args.is_on("--rm"):
             container.remove(v=True, force=True)
@@ -77,7 +79,7 @@ def _attached(container: Container, interactive: bool) -> Iterator[Any]:
         yield stream
 
 
-def _attend(container: Container, stream: Any, interactive: bool, terminal: bool) -> int:
+def _relay(container: Container, stream: Any, interactive: bool, terminal: bool) -> int:
     def forward(number: int, _frame: object) -> None:
         with contextlib.suppress(*sdk.FAILURES):
             container.kill(number)

@@ -20,7 +20,7 @@ _FOLDER = "passing-images"
 
 
 @contextlib.contextmanager
-def passing(engine: Engine, store: Store, reference: str, wait_s: float) -> Iterator[None]:
+def borrowed(engine: Engine, store: Store, reference: str, wait_s: float) -> Iterator[None]:
     """Remove the image afterwards, unless the user had one of that name before."""
     note = [engine.endpoint.url, reference]
     path = os.path.join(store.root, _FOLDER, digest(note))
@@ -35,9 +35,11 @@ def passing(engine: Engine, store: Store, reference: str, wait_s: float) -> Iter
 
 
 def sweep(engine: Engine, store: Store) -> None:
+    if store.read_only:
+        return
     folder = os.path.join(store.root, _FOLDER)
     with contextlib.suppress(OSError):
-        for name in () if store.read_only else os.listdir(folder):
+        for name in os.listdir(folder):
             path = os.path.join(folder, name)
             with contextlib.suppress(OSError), locks.holding(path, wait=False) as abandoned:
                 if abandoned:
@@ -47,10 +49,8 @@ def sweep(engine: Engine, store: Store) -> None:
 def _lock(path: str, reference: str, wait_s: float) -> int:
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            if (fd := locks.acquire(path, wait=False)) is not None:
-                return fd
+        if (fd := locks.acquire(path, wait=False, make_folder=True)) is not None:
+            return fd
         time.sleep(0.05)
     raise StoreError(f"another command is moving {reference}", fix="try again when it has ended")
 

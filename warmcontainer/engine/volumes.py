@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from warmcontainer.engine.client import Engine
 from warmcontainer.engine.scratch import idle_container
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import volume_name
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
@@ -63,7 +63,7 @@ def _skeleton(slots: Iterable[Slot]) -> bytes:
     folders, indexes = [], []
     for slot in slots:
         folders += [slot.mount_target, slot.path]
-        if slot.part.scope == kinds.DRIVER:
+        if slot.part.scope == Scope.DRIVER:
             folders += [f"{slot.path}/{f[:end]}" for f in driver_cache.FOLDERS for end in (1, 3)]
             path = f"{slot.path[1:]}/{driver_cache.INDEX}"
             indexes.append(tar.small_file(path, driver_cache.index_bytes(), 0o666))

@@ -6,16 +6,16 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.errors import EngineError, InputError, UsageError
 from warmcontainer.generate import deployment
 from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.driver_settings import driver_cache_defeat
+from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.facts import Facts, Image
-from warmcontainer.planner.records import FILE, Purpose
-from warmcontainer.planner.run_args import Flag
+from warmcontainer.planner.records import Purpose, Use
 from warmcontainer.precompile import in_container
-from warmcontainer.prepare.plan_container import plan_container
+from warmcontainer.prepare.plan_container import plan_file
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
 from warmcontainer.store.root import write_atomically
@@ -126,12 +126,16 @@ def target_for(
             + ("" if options.framework else "; --framework adds precompiling for an old stack")
         )
     framework = options.framework and profiles.named(options.framework).name
-    _, _, facts, plan, _ = plan_container(
+    facts, plan = plan_file(
         setup.open() if image else setup,
         container,
         image or Image(),
         Purpose(
-            FILE, pinned, framework, can_mount=can_mount, overlaps_builds=shares_node and not pinned
+            Use.FILE,
+            pinned,
+            framework,
+            can_mount=can_mount,
+            overlaps_builds=shares_node and not pinned,
         ),
         scans=not framework or pinned or not can_mount or (shares_node and framework == "pytorch"),
     )
@@ -148,7 +152,7 @@ def target_for(
 
 
 def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:
-    if not setup.settings.precompile or driver_cache_defeat(facts.env):
+    if not setup.settings.precompile or disabling_setting(facts.env):
         return ()
     if framework in ("tensorflow", "mxnet", "torch7", "cuda") and not facts.frameworks:
         return in_container.USUAL_LIBRARIES
@@ -172,26 +176,33 @@ def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
         return None, error.problem
 
 
-def _check_is_not_among(inputs: Iterable[str], path: str) -> None:
-    try:
-        if not any(os.path.isfile(p) and os.path.samefile(p, path) for p in inputs):
-            return
-        problem = f"{path} is one of your own files, and is never changed"
-    except InputError as error:
-        with open(path, "rb") as file:
-            if b"Written by `warmcontainer generate" in file.read(1024):
-                return
-        problem = f"cannot tell whether {path} is one of your own files: {error.problem}"
-    raise UsageError(problem, fix="give -o another name")
+def _is_generated(path: str) -> bool:
+    """Return whether a file has our header, or is empty."""
+    with open(path, "rb") as file:
+        start = file.read(1024)
+    return not start or b"Written by `warmcontainer generate" in start
 
 
-def write_output(text: str, path: str | None, force: bool, inputs: Iterable[str] = ()) -> None:
-    """Always UTF-8, whatever the terminal's encoding is, because the readers of these files are."""
-    if path and path != "-" and os.path.lexists(path):
-        if os.path.isfile(path):
-            _check_is_not_among(inputs, path)
-        if not force:
-            raise InputError(f"{path} exists already", fix="add --force to replace it")
+def write_output(
+    text: str,
+    path: str | None,
+    force: bool,
+    inputs: Iterable[str] = (),
+    *,
+    only_generated: bool = False,
+) -> None:
+    """Write to `path` or to stdout, always as UTF-8. None of the `inputs` is ever replaced.
+
+    With `only_generated`, nor is any other file of the user's, since an input may include it.
+    """
+    if path and os.path.isfile(path) and path != "-":
+        is_input = any(os.path.isfile(given) and os.path.samefile(given, path) for given in inputs)
+        if is_input or (only_generated and not _is_generated(path)):
+            raise UsageError(
+                f"{path} is one of your own files, and is never changed", fix="give -o another name"
+            )
+    if path and path != "-" and os.path.lexists(path) and not force:
+        raise InputError(f"{path} exists already", fix="add --force to replace it")
     if path is None or path == "-":
         sys.stdout.buffer.write(text.encode())
         sys.stdout.buffer.flush()

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warmcontainer.config.settings import nearest, parsed
+from warmcontainer.config.warm_up_command import AUTO, WarmUp, parse_warm_up
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.generate import deployment
 from warmcontainer.generate.common import DeployedContainer, Options, target_for, target_for_image
-from warmcontainer.generate.compose_project import Project
+from warmcontainer.generate.compose_project import ProjectFiles
 from warmcontainer.generate.compose_services import Service
-from warmcontainer.generate.deployment import TOOLS, WORKPLACE
+from warmcontainer.generate.deployment import TOOLS, WORKPLACE, Role
 from warmcontainer.planner.container import Container
 from warmcontainer.text.quoting import for_compose, yaml_data, yaml_line, yaml_text, yaml_words
-from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 from warmcontainer.workload import profiles
 
 # A second container with these would clash with the service, or be taken for it.
@@ -24,10 +24,10 @@ _IDENTITY = (
 )
 _DEPLOY_IDENTITY = ("labels", "replicas", "restart_policy")
 _PURPOSES = {
-    "tools": "Lends a shell to images that have none.",
-    "prepare": "Opens the volumes to any user, and adds the cache entries that the image has.",
-    "seed": "Adds the entries of the cache image.",
-    "precompile": "Compiles on every core what the driver's cache lacks, or else does nothing.",
+    Role.TOOLS: "Lends a shell to images that have none.",
+    Role.PREPARE: "Opens the volumes to any user, and adds the cache entries that the image has.",
+    Role.SEED: "Adds the entries of the cache image.",
+    Role.PRECOMPILE: "Compiles on every core what the driver's cache lacks, or else does nothing.",
 }
 _ALL_GPUS = {"driver": "nvidia", "count": "all", "capabilities": ["gpu"]}
 _FILTERS = {"yaml": yaml_text, "words": yaml_words}
@@ -57,7 +57,9 @@ def whole_file(
     )
 
 
-def override(project: Project, names: Sequence[str], warm_up: str | None, options: Options) -> str:
+def override(
+    project: ProjectFiles, names: Sequence[str], warm_up: str | None, options: Options
+) -> str:
     services = []
     for service in _chosen(project, names):
         container, spellings = project.container_of(service)
@@ -101,7 +103,7 @@ def override(project: Project, names: Sequence[str], warm_up: str | None, option
     )
 
 
-def _chosen(project: Project, names: Sequence[str]) -> list[Service]:
+def _chosen(project: ProjectFiles, names: Sequence[str]) -> list[Service]:
     for name in names:
         if name not in project.service_names:
             raise UsageError(
@@ -150,8 +152,9 @@ def _service(
     volumes, tools = target.deployment.volumes, f"{name}-warm-tools"
     steps: list[dict[str, Any]] = []
     for step in target.steps(options):
-        mounts = [f"{v.name}:{WORKPLACE}/{v.name}" for v in volumes if step.role != "tools"]
-        mounts += [f"{tools}:{TOOLS}"] * step.needs_tools
+        mounts = [f"{v.name}:{WORKPLACE}/{v.name}" for v in volumes if step.role != Role.TOOLS]
+        if step.needs_tools:
+            mounts.append(f"{tools}:{TOOLS}")
         gpu = dict(gpu_settings) if step.needs_gpu else {}
         steps.append(
             {
@@ -201,13 +204,14 @@ def _workload(
 ) -> WarmUp | None:
     text = (target.setup.settings.warm_up if text is None else text).strip()
     word, _, framework = text.partition(":")
-    if word != AUTO and text:
-        words = parsed("--warm-up", text, parse_warm_up).command
-        if target.setup.settings.ready or words == target.deployment.facts.image.command:
+    if not text:
+        return None
+    if word != AUTO:
+        given = parsed("--warm-up", text, parse_warm_up)
+        if target.setup.settings.ready or given.command == target.deployment.facts.image.command:
             options.say(f"note: {name} gets no warm-up step, because a server's would never end")
             return None
-    if word != AUTO:
-        return parsed("--warm-up", text, parse_warm_up) if text else None
+        return given
     if not framework and not target.knows_framework:
         raise UsageError(
             f"--warm-up auto: cannot tell the framework of {name} without its image",
@@ -220,7 +224,9 @@ def _workload(
     return workload
 
 
-def _apart_from(service: Service, shared: Mapping[str, str], project: Project) -> dict[str, Any]:
+def _apart_from(
+    service: Service, shared: Mapping[str, str], project: ProjectFiles
+) -> dict[str, Any]:
     """The warm-up extends the service, so that none of its settings or secrets are written out."""
     return {
         "file": for_compose(os.path.basename(project.path)),
@@ -231,7 +237,7 @@ def _apart_from(service: Service, shared: Mapping[str, str], project: Project) -
     }
 
 
-def _check_names(found: Mapping[str, Any], project: Project) -> None:
+def _check_names(found: Mapping[str, Any], project: ProjectFiles) -> None:
     for added in filter(None, [*found["steps"], found["warm_up"]]):
         if added["name"] in project.service_names:
             raise InputError(

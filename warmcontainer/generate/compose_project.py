@@ -7,7 +7,7 @@ from typing import Any
 from warmcontainer.engine import env_files
 from warmcontainer.errors import InputError
 from warmcontainer.generate import compose_config, compose_services
-from warmcontainer.generate.compose_inputs import documents_in, with_variables_of
+from warmcontainer.generate.compose_reading import documents_in, with_variables_of
 from warmcontainer.generate.compose_services import Service, merged, normalised, without_resets
 from warmcontainer.generate.compose_values import interpolate, parse_env_file
 from warmcontainer.planner.container import Container, UserMount
@@ -18,7 +18,7 @@ from warmcontainer.text.yaml_nodes import expect
 MAX_EXTENDS = 20
 
 
-class Project:
+class ProjectFiles:
     def __init__(self, path: str, *overrides: str) -> None:
         """As in Compose, the paths in later files are relative to the first."""
         self.path, self.given_paths = path, (path, *overrides)
@@ -95,8 +95,10 @@ class Project:
         for document in self._documents(path):
             services = expect(document.get("services"), dict, f"{path}: services")
             tag = getattr(services, "tags", {}).get(name)
-            found = [] if tag or "services" in getattr(document, "tags", {}) else found
-            found += [services[name]] if name in services and tag != "!reset" else []
+            if tag or "services" in getattr(document, "tags", {}):
+                found = []
+            if name in services and tag != "!reset":
+                found.append(services[name])
         return found
 
     def _resolved(self, path: str, name: str, seen: tuple[str, ...]) -> dict[str, Any]:

@@ -145,10 +145,8 @@ def container_of(
     """
     env: dict[str, str | None] = {}
     spellings = {}
-    inline, moves = (
-        service.values.get("environment", {}),
-        has_variables(service.spelled("working_dir")),
-    )
+    inline = service.values.get("environment", {})
+    workdir_varies = has_variables(service.spelled("working_dir"))
     for name, value in {**from_env_files, **inline}.items():
         if has_variables(name):  # A whole `NAME=VALUE` may be one variable.
             whole = name if value is None else f"{name}={value}"
@@ -159,8 +157,10 @@ def container_of(
             continue
         text = interpolate(expect(value, str, f"{service.where}: {name}"), service.variables)
         if not has_variables(value):
-            is_adrift = moves and name in _CACHE_VARIABLES and not text.startswith(("/", "-"))
-            env[name] = None if is_adrift else text
+            is_relative_to_unknown = (
+                moves and name in _CACHE_VARIABLES and not text.startswith(("/", "-"))
+            )
+            env[name] = None if is_relative_to_unknown else text
         elif name in _CACHE_VARIABLES:
             # An env file's variables may be ones that only that file defines.
             if name in inline and text.startswith("/"):

@@ -40,7 +40,8 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
             name, operator, pieces = open_forms.pop()
             is_set = bool(variables.get(name)) if operator[0] == ":" else name in variables
             when_set = word if operator[-1] == "+" else variables.get(name, "")
-            pieces.append(when_set if is_set else word if operator[-1] == "-" else "")
+            when_unset = word if operator[-1] == "-" else ""
+            pieces.append(when_set if is_set else when_unset)
         else:
             pieces.append("$" if token[0] == "$$" else token[0])
         size += len(pieces[-1]) if pieces else 0

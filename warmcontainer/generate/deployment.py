@@ -7,7 +7,9 @@ from typing import NamedTuple
 from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.planner.records import CachePlan, Slot
+from warmcontainer.text.enums import TextEnum
 from warmcontainer.transfer import cache_image
 from warmcontainer.workload.profiles import SHELL, Profile
 
@@ -35,10 +37,19 @@ class Folder(NamedTuple):
     """Below `WORKPLACE`."""
 
 
+class Role(TextEnum):
+    """What a step is there for. The value ends the step's name."""
+
+    TOOLS = "tools"
+    PREPARE = "prepare"
+    SEED = "seed"
+    PRECOMPILE = "precompile"
+
+
 class Step(NamedTuple):
     """A container that runs to its end before the user's starts."""
 
-    role: str
+    role: Role
     image: str
     """Empty for the user's own."""
     command: tuple[str, ...]
@@ -48,7 +59,7 @@ class Step(NamedTuple):
     @property
     def needs_gpu(self) -> bool:
         """It then also gets the limits of the user's container."""
-        return self.role == "precompile"
+        return self.role == Role.PRECOMPILE
 
 
 class Deployment(NamedTuple):
@@ -90,7 +101,7 @@ def cache_image_folders(deployment: Deployment, root: str = kinds.ROOT) -> list[
             deployment.place_of(slot),
         )
         for slot in deployment.plan.slots
-        if slot.kind.scope in cache_image.SCOPES_HELD[kinds.TAG]
+        if slot.kind.scope in cache_image.SCOPES_HELD[Scope.TAG]
     ]
 
 
@@ -100,12 +111,12 @@ def steps(deployment: Deployment, script: str, tools_image: str, seed_image: str
         return []
     shell = (f"{TOOLS}/env", f"PATH={TOOLS}", "sh") if tools_image else (SHELL,)
     command = (*shell, "-c", script, "prepare")
-    found = [Step("prepare", "", command, tuple(own_folders(deployment)), bool(tools_image))]
+    found = [Step(Role.PREPARE, "", command, tuple(own_folders(deployment)), bool(tools_image))]
     if seed_image and (folders := cache_image_folders(deployment)):
-        found.append(Step("seed", seed_image, command, tuple(folders)))
+        found.append(Step(Role.SEED, seed_image, command, tuple(folders)))
     if tools_image:
         install = f"cp -f /bin/busybox {TOOLS} && {TOOLS}/busybox --install -s {TOOLS}"
-        found.insert(0, Step("tools", tools_image, (SHELL, "-c", install)))
+        found.insert(0, Step(Role.TOOLS, tools_image, (SHELL, "-c", install)))
     return found
 
 
@@ -117,4 +128,6 @@ def precompile_step(
         return []
     shell, place = f"{TOOLS}/sh" if has_tools else SHELL, f"{WORKPLACE}/{deployment.place_of(slot)}"
     either = '"$(command -v python3 || command -v python || echo python)" -c "$0" "$@"; exit 0'
-    return [Step("precompile", "", (shell, "-c", either, script, place, *libraries), (), has_tools)]
+    return [
+        Step(Role.PRECOMPILE, "", (shell, "-c", either, script, place, *libraries), (), has_tools)
+    ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import yaml
 
 from warmcontainer.config.settings import nearest, parsed
+from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.generate import deployment, k8s_pods
 from warmcontainer.generate.common import (
@@ -16,14 +17,21 @@ from warmcontainer.generate.common import (
     target_for,
     target_for_image,
 )
-from warmcontainer.generate.deployment import GPU_VARIABLE, TOOLS, TOOLS_IMAGE, WORKPLACE, Step
-from warmcontainer.generate.k8s_pods import Part, label_for
+from warmcontainer.generate.deployment import (
+    GPU_VARIABLE,
+    TOOLS,
+    TOOLS_IMAGE,
+    WORKPLACE,
+    Role,
+    Step,
+)
+from warmcontainer.generate.k8s_pods import Node, label_for
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, clean_path, covering
 from warmcontainer.planner.keys import digest, folder_name, split_reference
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.text import text_files, yaml_files, yaml_nodes
 from warmcontainer.text.quoting import for_kubernetes, yaml_data, yaml_text, yaml_words
-from warmcontainer.text.warm_up_command import parse_warm_up
 from warmcontainer.text.yaml_nodes import Addition, data_of, expanded
 
 NODE_FOLDER = "/var/lib/warmcontainer"
@@ -43,7 +51,9 @@ def manifest(
     asked = Container(image, user, command=words)
     target = target_for_image(asked, options, shares_node=not restricted)
     name = label_for(split_reference(image)[0].rpartition("/")[2])
-    variant = "daemonset" if daemonset else "restricted" if restricted else "deployment"
+    variant = "restricted" if restricted else "deployment"
+    if daemonset:
+        variant = "daemonset"
     text = options.templates.render(
         f"k8s.{variant}.yaml.j2",
         target.deployment.profile.name,
@@ -124,10 +134,10 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
 
 
 def _target_for(
-    owner: Part,
-    pod: Part,
-    container: Part,
-    objects: Sequence[Part],
+    owner: Node,
+    pod: Node,
+    container: Node,
+    objects: Sequence[Node],
     restricted: bool,
     options: Options,
 ) -> DeployedContainer:
@@ -148,7 +158,7 @@ def _target_for(
     env = target.deployment.facts.env | dict(plan.environment)
     ours = [slot.kind for slot in plan.slots]
     for kind in kinds.KINDS:
-        if kind not in ours and kind.scope != kinds.DOWNLOADS and env.get(kind.variable):
+        if kind not in ours and kind.scope != Scope.DOWNLOADS and env.get(kind.variable):
             mount = covering(clean_path(env[kind.variable]), asked.mounts)
             if mount and mount.source and types.get(mount.source) not in k8s_pods.LOCAL_VOLUMES:
                 options.say.warn(
@@ -158,7 +168,7 @@ def _target_for(
     return target
 
 
-def _prefix(container: Part) -> str:
+def _prefix(container: Node) -> str:
     """Starts the name of everything that is added for this container."""
     name = container.text("name")
     label = label_for(name)
@@ -166,8 +176,8 @@ def _prefix(container: Part) -> str:
 
 
 def _additions(
-    pod: Part,
-    container: Part,
+    pod: Node,
+    container: Node,
     target: DeployedContainer,
     steps: Sequence[Step],
     restricted: bool,
@@ -201,7 +211,7 @@ def _additions(
                 "gpu": like_container if step.needs_gpu else {},
                 "command": [for_kubernetes(word) for word in step.command],
                 "folders": [list(map(for_kubernetes, folder)) for folder in step.folders],
-                "mounts": ({prefix: WORKPLACE} if step.role != "tools" else {})
+                "mounts": ({prefix: WORKPLACE} if step.role != Role.TOOLS else {})
                 | ({f"{prefix}-tools": TOOLS} if step.needs_tools else {}),
             }
             for step in steps

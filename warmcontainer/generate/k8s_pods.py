@@ -19,7 +19,7 @@ _READ_ONLY_VOLUMES = {"configMap", "secret", "projected", "downwardAPI", "image"
 LOCAL_VOLUMES = {"emptyDir", "hostPath", *_READ_ONLY_VOLUMES}
 
 
-class Part(NamedTuple):
+class Node(NamedTuple):
     """A mapping in a manifest, whose fields are checked as they are read."""
 
     values: Mapping[str, Any]
@@ -34,16 +34,16 @@ class Part(NamedTuple):
         items = expect(self.values.get(key), list, f"{self.where}: {key}")
         return tuple(expect(item, str, f"{self.where}: an item of {key}") for item in items)
 
-    def child(self, *keys: str | int) -> "Part":
+    def child(self, *keys: str | int) -> "Node":
         if not keys:
             return self
         values = expect(self.values.get(str(keys[0])), dict, f"{self.where}: {keys[0]}")
-        return Part(values, self.where, (*self.path, keys[0])).child(*keys[1:])
+        return Node(values, self.where, (*self.path, keys[0])).child(*keys[1:])
 
-    def children(self, key: str) -> list["Part"]:
+    def children(self, key: str) -> list["Node"]:
         items = expect(self.values.get(key), list, f"{self.where}: {key}")
         return [
-            Part(
+            Node(
                 expect(item, dict, f"{self.where}: an item of {key}"),
                 self.where,
                 (*self.path, key, index),
@@ -52,9 +52,9 @@ class Part(NamedTuple):
         ]
 
 
-def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Part]:
+def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Node]:
     if isinstance(document, dict):
-        found = Part(document, source, path)
+        found = Node(document, source, path)
         if found.text("kind").endswith("List") and "items" in document:
             for item in found.children("items"):
                 yield from objects_in(item.values, source, item.path)
@@ -63,26 +63,24 @@ def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Part]:
             yield found._replace(where=f"{source}: {found.text('kind')} {name}".rstrip())
 
 
-def pods_in(found: Part) -> Iterator[Part]:
+def pods_in(found: Node) -> Iterator[Node]:
     """Whatever has the shape of a pod's spec, in a resource of any kind."""
     if found.text("kind") != "CustomResourceDefinition":
         yield from _pods_below(found.values.get("spec"), found.where, (*found.path, "spec"))
 
 
-def _pods_below(value: Any, where: str, path: Path) -> Iterator[Part]:
+def _pods_below(value: Any, where: str, path: Path) -> Iterator[Node]:
     if isinstance(value, dict) and "containers" in value:
-        yield Part(value, where, path)
+        yield Node(value, where, path)
     else:
         for key, item in _items(value):
             yield from _pods_below(item, where, (*path, key))
 
 
 def _items(value: Any) -> Iterable[tuple[str | int, Any]]:
-    return (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value if isinstance(value, list) else ())
-    )
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
 
 
 def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
@@ -95,9 +93,9 @@ def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
 
 
 def asks_for_gpu(
-    pod: Part,
-    container: Part,
-    objects: Iterable[Part],
+    pod: Node,
+    container: Node,
+    objects: Iterable[Node],
     env_of_image: Callable[[str], Mapping[str, str] | None],
 ) -> bool:
     resources = container.child("resources")
@@ -117,7 +115,7 @@ def asks_for_gpu(
     )
 
 
-def _is_gpu_claim(name: str, pod: Part, objects: Iterable[Part]) -> bool:
+def _is_gpu_claim(name: str, pod: Node, objects: Iterable[Node]) -> bool:
     """By its device class. One that is not in the file may well be a GPU."""
     claims = [claim for claim in pod.children("resourceClaims") if claim.text("name") == name]
     keys = ("resourceClaimName", "resourceClaimTemplateName")
@@ -131,12 +129,12 @@ def _is_gpu_claim(name: str, pod: Part, objects: Iterable[Part]) -> bool:
     return not found or any(re.search("gpu|nvidia", text) for text in found)
 
 
-def user_of(pod: Part, container: Part) -> str:
+def user_of(pod: Node, container: Node) -> str:
     own, shared = (part.child("securityContext").text("runAsUser") for part in (container, pod))
     return own or shared
 
 
-def volume_types(pod: Part) -> dict[str, str]:
+def volume_types(pod: Node) -> dict[str, str]:
     return {
         volume.text("name"): next((key for key in volume.values if key != "name"), "emptyDir")
         for volume in pod.children("volumes")
@@ -144,7 +142,7 @@ def volume_types(pod: Part) -> dict[str, str]:
 
 
 def container_of(
-    owner: Part, pod: Part, container: Part, objects: Iterable[Part]
+    owner: Node, pod: Node, container: Node, objects: Iterable[Node]
 ) -> tuple[Container, list[str]]:
     """Also returns the sources of `envFrom` that are not among `objects`."""
     namespace = owner.child("metadata").text("namespace")

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.store.root import Store
@@ -19,6 +19,14 @@ IDENTITY_FILES = (f"{_PROC}/version", "/proc/sys/kernel/random/boot_id")
 """While these read the same, so does NVML."""
 
 
+class _RememberedMachine(NamedTuple):
+    """NVML's answer, with the boot and driver that gave it and when."""
+
+    identity: list[Any]
+    answer: dict[str, Any]
+    asked_at: float
+
+
 def machine(store: Store | None = None) -> Machine:
     """Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs."""
     if store is None:
@@ -30,20 +38,19 @@ def machine(store: Store | None = None) -> Machine:
         # These decide which NVML is loaded.
         [os.environ.get(name, "") for name in ("LD_LIBRARY_PATH", "PYTHONPATH")],
     ]
+    memo = store.recall_record("machine", _RememberedMachine)
+    known = None
     with contextlib.suppress(TypeError, KeyError):
-        memo = store.recall("machine")
-        if memo["identity"] == identity:
-            known = _from_json(memo["answer"])
-            failed_lately = known.gpu_problem and abs(time.time() - memo["time"]) < _NVML_RETRY_S
-            if is_remembered(known) or failed_lately:
-                return known
+        known = _from_json(memo.answer) if memo else None
+    if memo and known and memo.identity == identity:
+        failed_lately = known.gpu_problem and abs(time.time() - memo.asked_at) < _NVML_RETRY_S
+        if is_remembered(known) or failed_lately:
+            return known
     answer = _ask_nvml()
-    if answer["problem"]:
-        # The same driver a moment ago had these GPUs; a hiccup must not change the cache's key.
-        with contextlib.suppress(TypeError, KeyError):
-            if memo["identity"][:2] == identity[:2] and identity[0]:
-                answer["gpus"] = [gpu._asdict() for gpu in _from_json(memo["answer"]).gpus]
-    store.remember("machine", {"identity": identity, "answer": answer, "time": time.time()})
+    # The same driver a moment ago had these GPUs; a hiccup must not change the cache's key.
+    if answer["problem"] and memo and known and identity[0] and memo.identity[:2] == identity[:2]:
+        answer["gpus"] = [gpu._asdict() for gpu in known.gpus]
+    store.remember("machine", _RememberedMachine(identity, answer, time.time()))
     return _from_json(answer)
 
 

@@ -7,8 +7,8 @@ from warmcontainer.engine import cache_users, volumes
 from warmcontainer.engine.reclaim import reclaim
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage, PartUsage, run_windows
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, volume_name
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, RUNS, CacheFolder
@@ -20,7 +20,7 @@ _BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "bui
 
 def is_entry(part: Part | None, file: tree.File) -> bool:
     """Whether a file is the result of compiling something."""
-    if part and part.scope == kinds.DRIVER:
+    if part and part.scope == Scope.DRIVER:
         return file.path != driver_cache.INDEX
     return not file.path.endswith(_BOOKKEEPING)
 
@@ -28,9 +28,9 @@ def is_entry(part: Part | None, file: tree.File) -> bool:
 def measure_store(setup: Setup) -> list[CacheUsage]:
     """The most recently used first."""
     caches = list(CacheFolder.all_in(setup.store))
-    meter = Meter(setup) if caches else None
-    measured = [meter.measure(cache) for cache in caches if meter]
-    return sorted(measured, key=lambda usage: -usage.last_used)
+    if not caches:
+        return []
+    return sorted(map(Meter(setup).measure, caches), key=lambda usage: -usage.last_used)
 
 
 class Meter:

@@ -17,7 +17,6 @@ from warmcontainer.planner.keys import volume_name
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import origins
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
 
 _HALF_WRITTEN = f"*.{'[0-9a-f]' * 8}.tmp"
@@ -32,7 +31,7 @@ class InUse(StoreError):
 
 def remove(setup: Setup, cache: CacheFolder, folders: Collection[str] | None = None) -> None:
     """Remove the parts in `folders`, or the whole cache."""
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     with scratch(store, engine) as space:
         # Deleting takes long and can be interrupted; a rename takes the parts away at once.
         trash = os.path.join(
@@ -48,27 +47,27 @@ def _take_away(
 ) -> None:
     with cache_users.exclusively(setup.engine, cache) as idle, contextlib.ExitStack() as held:
         parts = cache.parts()
-        doomed = {name: part for name, part in parts.items() if folders is None or name in folders}
-        is_whole = len(doomed) == len(parts)
-        users = idle or (None if is_whole else _users_if_free(setup, cache, doomed, held))
+        removed = {name: part for name, part in parts.items() if folders is None or name in folders}
+        is_whole = len(removed) == len(parts)
+        users = idle or (None if is_whole else _users_if_free(setup, cache, removed, held))
         if users is None:
             raise InUse(
                 f"the cache {cache.name} is in use by a container or another command",
                 fix="stop that container (see `docker ps`), then try again",
             )
-        for part in filter(None, doomed.values()):
+        for part in filter(None, removed.values()):
             if part.field("engine"):
                 _remove_volume(setup, volume_name(cache.name, part), str(part.field("engine")))
         kept_for_restart = {
             part: _subfolders(cache.data_path(part))
-            for part in filter(None, doomed.values())
+            for part in filter(None, removed.values())
             if users.stopped is None or cache.data_path(part) in users.stopped
         }
-        names = os.listdir(cache.path) if is_whole else list(doomed)
+        names = os.listdir(cache.path) if is_whole else list(removed)
         try:
             os.makedirs(trash, 0o700, exist_ok=True)
         except OSError:  # The disk is too full even for a folder, so delete in place.
-            for name in doomed:
+            for name in removed:
                 tree.remove(os.path.join(cache.path, name))
             os.makedirs(trash, 0o700, exist_ok=True)
         # A stopped container mounts its caches through the links, and still has its secrets.
@@ -120,17 +119,17 @@ def prune(
 ) -> list[Eviction]:
     """Returns what was removed, or with `dry_run` what would be."""
     if not dry_run and setup.store.check():
-        _clear_leftovers(setup)
+        clear_leftovers(setup)
     evictions = choose_evictions(
         measure_store(setup),
         driver=detect.machine(setup.store).driver,
         used_before=None if older_than_s is None else time.time() - older_than_s,
         max_bytes=max_bytes,
     )
-    return evictions if dry_run else [e for e in evictions if _evict(setup, e)]
+    return evictions if dry_run else [e for e in evictions if evict(setup, e)]
 
 
-def _evict(setup: Setup, eviction: Eviction) -> bool:
+def evict(setup: Setup, eviction: Eviction) -> bool:
     cache = CacheFolder(setup.store, eviction.cache.name, eviction.cache.folder_name)
     try:
         remove(setup, cache, [part.folder_name for part in eviction.parts])
@@ -139,34 +138,9 @@ def _evict(setup: Setup, eviction: Eviction) -> bool:
     return True
 
 
-def tidy() -> None:
-    """Keep the store under its size limit. `run` starts this in the background when it is due."""
-    os.nice(19)
-    with Store.locate().noting_failure("keeping the store under its limit"):
-        setup = Setup.load()
-        with locks.holding(os.path.join(setup.store.root, "tidy.lock"), wait=False) as ours:
-            if not ours:
-                return
-            started = time.process_time()
-            caches = measure_store(setup)
-            took_s = time.process_time() - started
-            size_bytes = sum(cache.size_bytes for cache in caches)
-            # What the latest run used stays even if it alone is too large: it would fill again.
-            for latest in caches[:1]:
-                kept = (
-                    p._replace(in_use=p.in_use or p.last_used == latest.last_used)
-                    for p in latest.parts
-                )
-                caches[0] = latest._replace(parts=tuple(kept))
-            for eviction in choose_evictions(caches, max_bytes=setup.settings.max_size):
-                size_bytes -= eviction.size_bytes if _evict(setup, eviction) else 0
-            setup.store.mark_tidied(size_bytes, took_s)
-            _clear_leftovers(setup)
-
-
-def _clear_leftovers(setup: Setup) -> None:
+def clear_leftovers(setup: Setup) -> None:
     """What killed commands left, and memos that nobody has read for long."""
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     sweep(store, engine)
     temporary_images.sweep(engine, store)
     for pattern, lifetime_s in _LIFETIMES_S.items():

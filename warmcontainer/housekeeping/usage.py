@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import Scope
 
 GROWING_RUNS = 3
 
@@ -93,7 +93,7 @@ def choose_evictions(
     ]
     for cache, usage in idle:
         part = usage.part
-        made_for = part.field("driver") if part and part.scope == kinds.DRIVER else ""
+        made_for = part.field("driver") if part and part.scope == Scope.DRIVER else ""
         if driver and made_for and made_for != driver:
             reasons[cache.folder_name, usage.folder_name] = f"for the replaced driver {made_for}"
         elif used_before is not None and usage.last_used < used_before:

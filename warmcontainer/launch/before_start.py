@@ -3,39 +3,47 @@
 import contextlib
 import json
 import os
-import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.errors import StoreError, WarmcontainerError
-from warmcontainer.planner.secrets import has_private_input
+from warmcontainer.housekeeping.starts import counter_path
+from warmcontainer.launch import launch
 from warmcontainer.planner.warmth import CacheState
-from warmcontainer.precompile import companion_request
-from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.precompile.companion_request import companion_request
+from warmcontainer.prepare.host_folders import take_in_former_parts
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import (
     Prepared,
-    image_record_path,
     report,
-    take_in_former_parts,
 )
-from warmcontainer.stats.starts import counter_path
+from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import RUNS
-from warmcontainer.store.paths import count_one
 from warmcontainer.store.root import write_json
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import warm_up
 
-PUBLISH_LABEL = "io.warmcontainer.publish"
+if TYPE_CHECKING:
+    from warmcontainer.launch.launch import StartTasks
 
 
 class Ready(NamedTuple):
+    """A cache that is prepared and held for a container."""
+
     planned: Planned
-    companion: bytes
+    lock_fds: list[int]
+    tasks: "StartTasks"
+    """What is left to do as the container starts."""
     is_settled: bool
     """Whether the same start again would do and say just the same."""
-    counter_path: str
+
+    def do_tasks(self, starts: int = 1) -> None:
+        """Do the tasks now, for a container that is not started by `launch.execute`."""
+        self.lock_fds.extend(
+            launch.do_tasks(self.tasks, self.planned.facts.container.command, starts)
+        )
 
 
 @contextlib.contextmanager
@@ -47,15 +55,13 @@ def ready_to_start(
     detached: bool,
     later: bool = False,
     has_companion: bool = False,
-    starts: int = 1,
 ) -> Iterator[Ready]:
-    """Prepare the cache, say how warm it is, and warm it. The cache is held until the end.
+    """Prepare the cache, say how warm it is, and warm it. The cache is held until the block ends.
 
-    The holds survive an `exec` inside the block, and so last as long as the new program.
-    `later` is for a container that is only created now. `starts` counts the services that share
-    this plan, and `has_companion` is whether their cache has been given one already.
+    `later` is for a container that is only created now. `has_companion` says that another
+    container of the same command has given this cache one already.
     """
-    with Prepared(planned) as prepared, contextlib.ExitStack() as descriptors:
+    with Prepared(planned) as prepared:
         planned = prepared.planned
         report(planned, say)
         pulled = _pull_if_cold(prepared, say)
@@ -64,74 +70,35 @@ def ready_to_start(
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         trace.event("warmth", state=warmth.state.value, detail=warmth.detail)
         record_image(planned)
-        companion = (
-            b"" if has_companion else _start_companion(planned, detached, later, descriptors)
-        )
+        companion = b"" if has_companion else companion_request(planned, detached, later)
         if workload:
+            # The warm-up needs the companion as much as the container would.
+            prepared.lock_fds += launch.start_companion(companion, planned.facts.container.command)
+            companion = b""
             warm_up.run_once(planned, workload, runner, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
-        planned.cache.log(RUNS)
-        counter = counter_path(planned.cache, warmth.state.value)
-        for _ in range(starts):
-            count_one(counter)
-        _tidy_if_due(planned)
-        for fd in prepared.lock_fds:
-            os.set_inheritable(fd, True)
+        _tidy_if_due(planned.setup)
+        tasks: StartTasks = {
+            "runs_path": os.path.join(planned.cache.path, RUNS),
+            "counter_path": counter_path(planned.cache, warmth.state),
+            "companion_request": companion,
+        }
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = warmth.state in (CacheState.FIRST_RUN, CacheState.EMPTY)
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
-        yield Ready(planned.strictly(), companion, is_settled, counter)
-
-
-def start_publisher(planned: Planned, say: Reporter) -> list[str]:
-    """Returns the flags by which it knows the container."""
-    store, engine, settings = planned.setup
-    if settings.push and not planned.info.local:
-        say.warn("nothing is pushed, because a remote engine's volumes are out of reach")
-    if not settings.push or not planned.info.local:
-        return []
-    if has_private_input(planned.facts) and not settings.include_private:
-        say(
-            "with a mount, a secret or stdin present, the caches of your own program stay on this "
-            "host; --warm-include-private sends them"
-        )
-    passed_on = ("name", "push", "push_after", "ready", "include_private")
-    request = {
-        "store": store.root,
-        "endpoint": engine.endpoint,
-        "settings": {key: settings.with_source(key)[0] for key in passed_on},
-        "cache": planned.plan.name,
-        "parts": [part.to_json() for part in planned.plan.mounts.values()],
-        "image": planned.facts.container.image,
-        "user": planned.facts.account.uid,
-        "started": time.time() - 0.02,  # File times lag the clock by a tick.
-        "token": (token := os.urandom(8).hex()),
-    }
-    command = processes.python_command("warmcontainer.launch.publisher", "main")
-    processes.start_detached([*command, json.dumps(request)])
-    return [f"--label={PUBLISH_LABEL}={token}"]
+        yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled)
 
 
 def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
     planned = prepared.planned
-    if not (planned.setup.settings.from_ and planned.info.local) or prepared.warmth().warm:
+    if not (planned.setup.settings.from_ and planned.storage.is_on_host) or prepared.warmth().warm:
         return False
     from warmcontainer.transfer.pull_if_cold import pull_if_cold
 
     pull_if_cold(planned, say)
     take_in_former_parts(planned)
     return True
-
-
-def _start_companion(
-    planned: Planned, detached: bool, later: bool, descriptors: contextlib.ExitStack
-) -> bytes:
-    if request := companion_request.companion_request(planned, detached, later):
-        fd = processes.start_companion(request, planned.facts.container.command)
-        descriptors.callback(os.close, fd)
-        os.set_inheritable(fd, True)
-    return request
 
 
 def _due_warm_up(planned: Planned, say: Reporter) -> WarmUp | None:
@@ -145,7 +112,7 @@ def _due_warm_up(planned: Planned, say: Reporter) -> WarmUp | None:
 
 def record_image(planned: Planned) -> None:
     """Note what `warm --all` needs. Arguments and variables may hold secrets, and are left out."""
-    container, path = planned.facts.container, image_record_path(planned)
+    container, path = planned.facts.container, planned.image_record_path
     record = {
         "image": container.image,
         "id": planned.facts.image.id,
@@ -167,10 +134,9 @@ def _refuse_a_known_miss(prepared: Prepared) -> None:
         )
 
 
-def _tidy_if_due(planned: Planned) -> None:
-    store, _, settings = planned.setup
+def _tidy_if_due(setup: Setup) -> None:
+    """Start the tidier if the store may have outgrown its limit."""
     with contextlib.suppress(OSError, StoreError):
-        if store.claim_tidying(settings.max_size):
-            processes.start_detached(
-                processes.python_command("warmcontainer.housekeeping.prune", "tidy")
-            )
+        if setup.store.claim_tidying(setup.settings.max_size):
+            message = json.dumps(setup.to_message("max_size")).encode()
+            os.close(processes.start_background("warmcontainer.housekeeping.tidier", message))

@@ -5,16 +5,16 @@ import statistics
 import subprocess
 from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine.scratch import scratch
-from warmcontainer.errors import WarmcontainerError
-from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.errors import WarmcontainerError, WorkloadFailed
+from warmcontainer.housekeeping import starts
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.stats import starts
 from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.workload.runner import Job, Outcome, run_job
+from warmcontainer.workload.runner import Result, Workload, run_workload
 from warmcontainer.workload.server import server_for
 
 # A plain start longer than this is measured once: noise is small beside it, and it is costly.
@@ -36,21 +36,23 @@ class Timings(NamedTuple):
 
 def bench(setup: Setup, args: RunArgs, repeat: int, say: Reporter) -> Timings:
     """Whole commands are timed, as a user would type them, on a store of their own."""
-    store, engine, _ = setup.open()
+    setup.open()
+    store, engine = setup.store, setup.engine
     planned = plan_for_args(setup, args)
     report(planned, say)
-    plain = Job(args, (), server_for(setup, args, planned.facts.image), shows_output=False)
+    plain = Workload(args, (), server_for(setup, args, planned.facts.image), shows_output=False)
 
-    def measure(job: Job) -> Outcome:
-        if (outcome := run_job(setup, job, say)).problem:
+    def measure(workload: Workload) -> Result:
+        try:
+            return run_workload(setup, workload).checked()
+        except WorkloadFailed as failure:
             fix = "give a command that starts up and then exits with 0, or --ready for a server"
-            raise WarmcontainerError(f"the workload {outcome.problem}", fix=fix)
-        return outcome
+            raise WarmcontainerError(f"the workload {failure}", fix=fix) from failure
 
     with scratch(store, engine) as space:
         # On a remote engine the name is what keeps these volumes apart from the user's.
         name = f"bench-{os.path.basename(space.path)}"
-        own = [Flag("--warm-" + f.name[2:].removeprefix("warm-"), f.value) for f in args.own]
+        own = map(_as_run_flag, args.own)
         words = [word for flag in own for word in flag.words()]
         words += [f"--warm-name={name}", "--warm-from=", "--warm-push=", "--warm-strict=false"]
         ours = processes.python_command("warmcontainer.__main__", "main")
@@ -67,10 +69,15 @@ def bench(setup: Setup, args: RunArgs, repeat: int, say: Reporter) -> Timings:
                 if round_number and plains[0].seconds < _REPEAT_BELOW_S:
                     plains.append(measure(plain))
         finally:
-            if not engine.info(store).local:
+            if not planned.storage.is_on_host:
                 subprocess.run([*ours, "cache", "rm", name], env=env, capture_output=True)
     groups = (plains, firsts, warms)
     plain_s, first_s, warm_s = (statistics.median(o.seconds for o in group) for group in groups)
     ready_s = tuple(statistics.median(o.ready_s or 0 for o in group) for group in groups)
     starts.note_bench(store, planned.plan.name, plain_s, warm_s)
     return Timings(plain_s, first_s, warm_s, ready_s if plain.server else ())
+
+
+def _as_run_flag(flag: Flag) -> Flag:
+    """Return a flag such as `--ready` under the name that `run` has for it."""
+    return Flag(f"--warm-{flag.name[2:].removeprefix('warm-')}", flag.value)

@@ -2,22 +2,16 @@
 
 import json
 import os
-import sys
 import threading
 import time
-from typing import Any
 
-from warmcontainer.config.settings import Layer, Settings
-from warmcontainer.engine.client import Engine
-from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.config.server_options import Probe, ProbeKind, parse_probe
 from warmcontainer.housekeeping.measure import is_entry
-from warmcontainer.launch.before_start import PUBLISH_LABEL
+from warmcontainer.launch.publish_request import PublishRequest
 from warmcontainer.planner.keys import Part
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import Store
-from warmcontainer.system import locks, tree
-from warmcontainer.text.server_words import Probe, parse_probe
+from warmcontainer.system import locks, processes, tree
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.workload.server import ServerClient
 
@@ -27,17 +21,12 @@ _APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
 def main() -> None:
     os.nice(10)
     os.chdir("/")
-    request = json.loads(sys.argv[1])
-    url, cli = request["endpoint"]
-    settings = Settings([Layer("run", request["settings"])])
-    setup = Setup(Store(request["store"]), Engine(Endpoint(url, tuple(cli))), settings)
-    with setup.store.noting_failure(f"pushing {request['cache']} to {settings.push}"):
-        deadline, label = (
-            time.monotonic() + _APPEARS_WITHIN_S,
-            f"{PUBLISH_LABEL}={request['token']}",
-        )
+    request: PublishRequest = json.loads(processes.read_request())
+    setup = Setup.from_message(request["setup"])
+    with setup.store.noting_failure(f"pushing {request['cache']} to {setup.settings.push}"):
+        deadline = time.monotonic() + _APPEARS_WITHIN_S
         while time.monotonic() < deadline:
-            for found in setup.engine.containers(label, stopped_too=True):
+            for found in setup.engine.containers(request["label"], stopped_too=True):
                 if found["State"] != "created":
                     _Publisher(setup, request, found["Id"]).follow()
                     return
@@ -45,7 +34,7 @@ def main() -> None:
 
 
 class _Publisher:
-    def __init__(self, setup: Setup, request: dict[str, Any], container: str) -> None:
+    def __init__(self, setup: Setup, request: PublishRequest, container: str) -> None:
         self._setup, self._request, self._container = setup, request, container
         self._cache = CacheFolder(setup.store, request["cache"])
         self._parts = list(filter(can_travel, map(Part.from_json, request["parts"])))
@@ -72,15 +61,16 @@ class _Publisher:
                 published = added
             if has_ended:
                 return
-            pause_s = (
-                quiet_s if added - published else min(2 * pause_s, max(quiet_s, _LONGEST_PAUSE_S))
-            )
+            if added - published:
+                pause_s = quiet_s
+            else:
+                pause_s = min(2 * pause_s, max(quiet_s, _LONGEST_PAUSE_S))
 
     def _await_readiness(self) -> None:
-        _, engine, settings = self._setup
+        engine, settings = self._setup.engine, self._setup.settings
         probe = parse_probe(settings.ready) if settings.ready else None
         if not probe and engine.container(self._container).get("State", {}).get("Health"):
-            probe = Probe("health")
+            probe = Probe(ProbeKind.HEALTH)
         with ServerClient(
             self._setup, self._container, lambda: engine.logs(self._container)
         ) as server:

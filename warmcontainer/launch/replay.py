@@ -2,7 +2,8 @@
 
 Loading that code takes a quarter as long as starting a container. So a run that had nothing to
 do but launch leaves a recipe: the command, and everything that it depended on. Nothing is
-decided here, and on any doubt the ordinary path runs. Every import here costs each warm start.
+decided here, and if anything differs, the ordinary path runs. Every import here costs each
+warm start.
 """
 
 from __future__ import annotations
@@ -15,13 +16,42 @@ import time
 from _blake2 import blake2b
 
 from warmcontainer import __version__
+from warmcontainer.launch.launch import execute
 from warmcontainer.store import paths
-from warmcontainer.system import locks, processes
+from warmcontainer.system import locks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from typing import Any
+    from typing import TypedDict
+
+    from warmcontainer.launch.launch import StartTasks
+
+    class Recipe(TypedDict):
+        """A `Launch` without the user's words, and what must be unchanged for it to hold."""
+
+        made: float
+        expires: float
+        inputs: tuple[list[str], tuple[str, ...], list[str]]
+        """The arguments of `observe`."""
+        observed: bytes
+        exact: list[int]
+        """The positions of words that only look like a name or a label, and may not vary."""
+        exact_words: bytes
+        limits: tuple[bool, bool]
+        socket: str
+        inspect: bytes
+        """The request whose answer must hold `image_id`."""
+        image_id: bytes
+        locks: list[str]
+        used: list[str]
+        """The files whose times say when the cache was last used."""
+        said: bytes
+        command: list[str | int]
+        """A number stands for the user's word at that position, which may be a secret."""
+        command_words: int
+        tasks: StartTasks
+
 
 _SETTINGS = ("WARMCONTAINER_", "DOCKER_", "CONTAINER", "XDG_CACHE_", "XDG_CONFIG_", "XDG_DATA_")
 _VARIABLES = ("HOME", "PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "XDG_RUNTIME_DIR", "SUDO_UID")
@@ -82,7 +112,7 @@ def replay(words: list[str]) -> None:
             status = os.fstat(file.fileno())
             if not root or status.st_uid != os.geteuid() or file.read(len(key)) != key:
                 return
-            recipe = marshal.loads(file.read())
+            recipe: Recipe = marshal.loads(file.read())
         fds.extend(filter(None, (locks.acquire(path, shared=True) for path in recipe["locks"])))
         is_same_line = fingerprint([words[n] for n in recipe["exact"]]) == recipe["exact_words"]
         if is_same_line and _still_holds(recipe, root):
@@ -93,7 +123,7 @@ def replay(words: list[str]) -> None:
         os.close(fd)
 
 
-def _still_holds(recipe: dict[str, Any], root: str) -> bool:
+def _still_holds(recipe: Recipe, root: str) -> bool:
     return (
         recipe["made"] <= time.time() < recipe["expires"]
         and observe(*recipe["inputs"]) == recipe["observed"]
@@ -115,17 +145,15 @@ def _ask(socket_path: str, request: bytes) -> bytes:
         connection.close()
 
 
-def _launch(recipe: dict[str, Any], words: list[str], lock_fds: list[int]) -> None:
+def _launch(recipe: Recipe, words: list[str], lock_fds: list[int]) -> None:
+    """Mark the cache as used, repeat what the first run said, and start the container."""
     now = time.time()
     for path in recipe["used"]:
         os.utime(path, (now, now))
-    paths.append_stamp(recipe["runs"])
-    paths.count_one(recipe["counter"])
-    for fd in lock_fds:
-        os.set_inheritable(fd, True)
-    if recipe["companion"]:
-        command = words[len(words) - recipe["command_words"] :]
-        os.set_inheritable(processes.start_companion(recipe["companion"], command), True)
     if recipe["said"]:
         os.write(2, recipe["said"])
-    processes.become([words[word] if isinstance(word, int) else word for word in recipe["command"]])
+    command = [words[word] if isinstance(word, int) else word for word in recipe["command"]]
+    execute(
+        {"command": command, "command_words": recipe["command_words"], "tasks": recipe["tasks"]},
+        lock_fds,
+    )

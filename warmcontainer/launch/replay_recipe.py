@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.config import config_files
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import quote
@@ -13,13 +14,9 @@ from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.gpu import detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
-from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare import container_mounts, mounted_files, privacy, store_facts
 from warmcontainer.prepare.image_facts import places_on_host
-from warmcontainer.prepare.plan_container import depends_on_sources
-from warmcontainer.prepare.ready_cache import image_record_path
-from warmcontainer.store import driver_cache, fingerprints, origins, paths
-from warmcontainer.store.cache_folder import RUNS
+from warmcontainer.store import driver_cache, fingerprints, origins, paths, scan_summary
 from warmcontainer.store.root import write_atomically
 from warmcontainer.system import trace
 
@@ -34,11 +31,13 @@ def record(
 ) -> None:
     """`words` is the user's line, and `began` when this run started reading its inputs."""
     planned = ready.planned
-    store, engine, settings = planned.setup
+    store, engine, settings = planned.setup.store, planned.setup.engine, planned.setup.settings
     cache, facts = planned.cache, planned.facts
-    if not (ready.is_settled and planned.info.local and detect.is_remembered(facts.machine)):
+    if not (
+        ready.is_settled and planned.storage.is_on_host and detect.is_remembered(facts.machine)
+    ):
         return
-    if depends_on_sources(planned.setup, facts) or trace.is_on():
+    if mounted_files.are_part_of_a_key(planned.setup, facts) or trace.is_on():
         return
     exact = [n for n in replay.name_positions(words) if not _may_vary(n, words, args, command)]
     with contextlib.suppress(OSError):
@@ -48,7 +47,7 @@ def record(
         if any(_changed_at(path) > began - _CLOCK_SLACK_S for path in inputs[0]):
             return
         parts = planned.plan.mounts.values()
-        recipe = {
+        recipe: replay.Recipe = {
             "made": began,
             "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.max_size)),
             "inputs": inputs,
@@ -56,20 +55,18 @@ def record(
             "exact": exact,
             "exact_words": replay.fingerprint([words[n] for n in exact]),
             "limits": paths.limits_of(store.root),
-            "socket": engine.endpoint.socket_path,
+            "socket": engine.endpoint.socket_path or "",
             "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
             "image_id": b'"Id":"%s"' % facts.image.id.partition("#")[0].encode(),
             "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
-            "used": [*map(cache.description_path, parts), image_record_path(planned)],
-            "runs": os.path.join(cache.path, RUNS),
-            "counter": ready.counter_path,
-            "companion": ready.companion,
+            "used": [*map(cache.description_path, parts), planned.image_record_path],
+            "tasks": ready.tasks,
             "command_words": len(args.command),
             "said": said,
             "command": [words.index(word) if word in words else word for word in command],
         }
         key = replay.key_for(words)
-        write_atomically(replay.recipe_path(store.root, key), key + marshal.dumps(recipe))
+        write_atomically(replay.recipe_path(store.root, key), key + marshal.dumps(dict(recipe)))
 
 
 def _may_vary(position: int, words: list[str], args: RunArgs, command: Sequence[str]) -> bool:
@@ -83,12 +80,12 @@ def _may_vary(position: int, words: list[str], args: RunArgs, command: Sequence[
 
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
     planned = ready.planned
-    store, engine, settings = planned.setup
+    store, engine, settings = planned.setup.store, planned.setup.engine, planned.setup.settings
     cache, facts = planned.cache, planned.facts
     found = [
         *(str(m.__file__) for name, m in sys.modules.items() if name.startswith("warmcontainer.")),
         *(cli_path, str(engine.endpoint.socket_path), store.format_path, cache.path),
-        store.memo_path(f"scanned-{planned.facts.image.build}"),
+        store.memo_path(scan_summary.memo_key(facts.image.build)),
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),

@@ -4,28 +4,37 @@ import contextlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.errors import UsageError
 from warmcontainer.housekeeping.measure import is_entry
-from warmcontainer.planner.driver_settings import driver_cache_defeat
+from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.kinds import CUDA
 from warmcontainer.planner.plan import NO_JIT
 from warmcontainer.planner.records import Slot
-from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.planner.warmth import nearest_miss
-from warmcontainer.prepare.plan_container import Planned, plan_for_args
+from warmcontainer.prepare.plan_container import plan_for_args
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared, report
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.system import tree
+from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.workload.runner import Job, run_job
+from warmcontainer.workload.runner import Workload, run_workload
 from warmcontainer.workload.server import server_for
 
-WARM, MISS, WORKLOAD_FAILED = "warm", "miss", "workload-failed"
 _REBUILT = (".o", ".so", ".cubin")
 
 _Snapshot = set[tuple[str, str, int, int]]
+
+
+class VerifyVerdict(TextEnum):
+    """What `verify` concludes."""
+
+    WARM = "warm"
+    MISS = "miss"
+    WORKLOAD_FAILED = "workload-failed"
 
 
 class Miss(NamedTuple):
@@ -33,8 +42,10 @@ class Miss(NamedTuple):
     reason: str
 
 
-class Verdict(NamedTuple):
-    verdict: str
+class Verification(NamedTuple):
+    """The verdict, and what it rests on."""
+
+    verdict: VerifyVerdict
     status: int
     """The workload's exit status with the driver's JIT disabled."""
     misses: tuple[Miss, ...]
@@ -42,15 +53,15 @@ class Verdict(NamedTuple):
     """The kinds that held entries beforehand."""
 
 
-def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
+def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     planned = plan_for_args(setup.open(), args)
-    if not planned.info.local:
+    if not planned.storage.is_on_host:
         raise UsageError(
             "verify watches the cache's folders, and cannot see those of a remote engine",
             fix="run it on the engine's host, or use `run --warm-strict`",
         )
     report(planned, say)
-    job = Job(args, (), server_for(setup, args, planned.facts.image))
+    workload = Workload(args, (), server_for(setup, args, planned.facts.image))
     with Prepared(planned) as prepared:
         planned, slots = prepared.planned, prepared.planned.plan.slots
         planned.cache.log(FILLS)
@@ -58,27 +69,28 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verdict:
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
         before = _snapshot(planned, slots)
         flags = [*planned.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
-        outcome = run_job(setup, job._replace(added=flags), say)
-        status, problem, was_refused = outcome.status, outcome.problem, outcome.was_refused_jit
+        outcome = run_workload(setup, workload._replace(added=flags))
+        status, problem, was_refused = outcome.status, outcome.failure, outcome.was_refused_jit
         missed = {kind for kind, *_ in _snapshot(planned, slots) - before}
         fails_anyway = False
         if status and not was_refused:
             say(f"the workload {problem}; running it with the JIT on, to tell why")
-            was_refused = _needs_jit(planned, job, say)
+            was_refused = _needs_jit(planned, workload)
             fails_anyway = not was_refused
-    defeat = driver_cache_defeat(planned.facts.env)
-    if was_refused or (defeat and not filled and not fails_anyway):
+    setting = disabling_setting(planned.facts.env)
+    if was_refused or (setting and not filled and not fails_anyway):
         missed.add(CUDA.name)
-    if defeat or CUDA.name not in reasons:
+    if setting or CUDA.name not in reasons:
         unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
-        reasons[CUDA.name] = f"it is disabled by {defeat}" if defeat else unkept
+        reasons[CUDA.name] = f"it is disabled by {setting}" if setting else unkept
     misses = tuple(Miss(kind, reasons[kind]) for kind in sorted(missed))
-    return Verdict(
-        WORKLOAD_FAILED if fails_anyway else MISS if misses else WARM, status, misses, filled
-    )
+    verdict = VerifyVerdict.MISS if misses else VerifyVerdict.WARM
+    if fails_anyway:
+        verdict = VerifyVerdict.WORKLOAD_FAILED
+    return Verification(verdict, status, misses, filled)
 
 
-def _needs_jit(planned: Planned, job: Job, say: Reporter) -> bool:
+def _needs_jit(planned: Planned, workload: Workload) -> bool:
     """The first new entry settles it, so a cold cache does not cost the whole compile."""
     driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
     before = _snapshot(planned, driver)
@@ -90,8 +102,8 @@ def _needs_jit(planned: Planned, job: Job, say: Reporter) -> bool:
         return bool(added)
 
     flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
-    job = job._replace(added=flags, shows_output=False, stop_when=has_compiled)
-    return run_job(planned.setup, job, say).status == 0 or has_compiled()
+    workload = workload._replace(added=flags, shows_output=False, stop_when=has_compiled)
+    return run_workload(planned.setup, workload).status == 0 or has_compiled()
 
 
 def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:

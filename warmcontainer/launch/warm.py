@@ -6,26 +6,27 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.cuda import toolkit
 from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.cuda.library_choice import likely_libraries
-from warmcontainer.errors import UsageError, WarmcontainerError
+from warmcontainer.errors import UsageError, WarmcontainerError, WorkloadFailed
 from warmcontainer.launch.before_start import record_image
-from warmcontainer.planner.driver_settings import driver_cache_defeat
-from warmcontainer.planner.run_args import Flag, RunArgs
+from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.precompile import companion_request, in_container, schedule
 from warmcontainer.precompile.host_pool import DriverUnusable
 from warmcontainer.precompile.precompiler import CompileTarget, Failure, Progress, precompiler
-from warmcontainer.prepare.plan_container import Planned, plan_for_args
+from warmcontainer.prepare.plan_container import plan_for_args
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared, report
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
-from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import FILLS, CacheFolder
+from warmcontainer.store.ledger import LedgerState
 from warmcontainer.store.root import Store, read_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration, format_size
-from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import bytecode, warm_up
 from warmcontainer.workload.server import server_for
 
@@ -81,11 +82,11 @@ def warm(
         if planned.facts.machine.gpus and not planned.has_gpu:
             say.warn("the warm-up has no GPU; add your usual options, such as --gpus all")
         say("running the warm-up")
-        if problem := warm_up.run_now(planned, workload, warm_up.cli_runner(args, say)):
-            raise WarmcontainerError(
-                f"the warm-up {problem}",
-                fix="see its output above; what was compiled so far is kept",
-            )
+        try:
+            warm_up.run_now(planned, workload, warm_up.cli_runner(args))
+        except WorkloadFailed as failure:
+            fix = "see its output above; what was compiled so far is kept"
+            raise WarmcontainerError(f"the warm-up {failure}", fix=fix) from failure
     return result._replace(ran_warm_up=True)
 
 
@@ -95,11 +96,13 @@ def _precompile(
     facts, slot, machine = planned.facts, planned.plan.driver_slot, planned.facts.machine
 
     def inside(why: str, libraries: Sequence[str]) -> WarmResult:
-        compiled, cached, problem = in_container.precompile(planned, args, libraries, say)
-        return WarmResult(planned, compiled, cached, (), problem and f"{why}; {problem}")
+        try:
+            return WarmResult(planned, *in_container.precompile(planned, args, libraries, say))
+        except in_container.NotPrecompiled as error:
+            return WarmResult(planned, not_precompiled=f"{why}; {error}")
 
     reason = companion_request.obstacle(planned)
-    if slot and not planned.info.local and not driver_cache_defeat(facts.env):
+    if slot and not planned.storage.is_on_host and not disabling_setting(facts.env):
         named = [word if word.startswith("/") else f"*{word}*" for word in options.libraries]
         every = ["*.so*"] if options.all_libraries else []
         return inside(reason, named or every or in_container.USUAL_LIBRARIES)
@@ -128,7 +131,7 @@ def _precompile(
             compiler.step(0.1)
             watch(compiler.progress())
     if libraries and not options.libraries:
-        target.ledger.settle(ledger.DONE, compiler.failures)
+        target.ledger.settle(LedgerState.DONE, compiler.failures)
     return WarmResult(
         planned, len(compiler.compiled), len(compiler.cached), tuple(compiler.failures)
     )

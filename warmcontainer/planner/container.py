@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import RunArgs, is_true
 from warmcontainer.planner.kinds import ROOT
-from warmcontainer.planner.run_args import RunArgs, is_true
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")

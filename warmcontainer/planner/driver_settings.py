@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 
 
-def driver_cache_defeat(env: Mapping[str, str]) -> str:
+def disabling_setting(env: Mapping[str, str]) -> str:
     """The setting that leaves the driver with no cache at all, if there is one."""
     size = env.get("CUDA_CACHE_MAXSIZE", str(DRIVER_MAX_BYTES))
     if env.get("CUDA_CACHE_DISABLE", "0").strip() not in ("", "0"):
@@ -17,10 +17,10 @@ def driver_cache_defeat(env: Mapping[str, str]) -> str:
 def driver_warnings(env: Mapping[str, str]) -> Iterable[str]:
     remedy = f"remove it or set CUDA_CACHE_MAXSIZE={DRIVER_MAX_BYTES}"
     size = env.get("CUDA_CACHE_MAXSIZE", str(DRIVER_MAX_BYTES))
-    if defeat := driver_cache_defeat({**env, "CUDA_CACHE_MAXSIZE": "1"}):
-        yield f"{defeat} turns the driver's cache off; add -e CUDA_CACHE_DISABLE=0"
-    if defeat := driver_cache_defeat({"CUDA_CACHE_MAXSIZE": size}):
-        yield f"{defeat} is not a plain number of bytes, so the driver stores nothing; {remedy}"
+    if setting := disabling_setting({**env, "CUDA_CACHE_MAXSIZE": "1"}):
+        yield f"{setting} turns the driver's cache off; add -e CUDA_CACHE_DISABLE=0"
+    if setting := disabling_setting({"CUDA_CACHE_MAXSIZE": size}):
+        yield f"{setting} is not a plain number of bytes, so the driver stores nothing; {remedy}"
     elif int(size) < DRIVER_MAX_BYTES:
         yield f"CUDA_CACHE_MAXSIZE={size} makes the driver evict entries beyond that size; {remedy}"
     if "CUDA_CACHE_MAX_SIZE" in env:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.planner.container import Container, UserMount, covering
+from warmcontainer.text.enums import TextEnum
 
 
 class Gpu(NamedTuple):
@@ -73,6 +74,7 @@ class Image(NamedTuple):
             details.get("Architecture"),
             *(config.get(k) or "" for k in _CONFIGURATION),
         ]
+        health_check = (config.get("Healthcheck") or {}).get("Test") or ["NONE"]
         return cls(
             build=hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest(),
             id=details["Id"],
@@ -85,8 +87,7 @@ class Image(NamedTuple):
             labels=config.get("Labels") or {},
             architecture=details.get("Architecture") or "",
             size_bytes=details.get("Size") or None,
-            has_health_check=((config.get("Healthcheck") or {}).get("Test") or ["NONE"])[0]
-            != "NONE",
+            has_health_check=health_check[0] != "NONE",
         )
 
 
@@ -97,8 +98,12 @@ class Account(NamedTuple):
     home: str = "/root"
 
 
-# What an image holds at a path, where it holds anything.
-FILES, DRIVER_ENTRIES, NOT_A_CACHE = "files", "driver-entries", "not-a-cache"
+class Shipped(TextEnum):
+    """What an image holds at a path, where it holds anything."""
+
+    FILES = "files"
+    DRIVER_ENTRIES = "driver-entries"
+    NOT_A_CACHE = "not-a-cache"
 
 
 class Facts(NamedTuple):
@@ -106,12 +111,12 @@ class Facts(NamedTuple):
     image: Image = Image()
     machine: Machine = Machine()
     account: Account = Account()
-    shipped: Mapping[str, str] = {}
+    shipped: Mapping[str, Shipped] = {}
     """Of `plan.paths_to_probe`, those that hold something in the image, and what."""
     frameworks: Mapping[str, str] = {}
     """Versions by framework, once the image has been scanned."""
-    old_math: str = ""
-    """See `Inventory.old_math`."""
+    miscomputing_libraries: str = ""
+    """See `Inventory.miscomputing_libraries`."""
     server_plugin: str = ""
     """See `Inventory.server_plugin`."""
     real_paths: Mapping[str, str] = {}
@@ -135,10 +140,6 @@ class Facts(NamedTuple):
     store_is_full: bool = False
     damaged: Collection[str] = ()
     """The kinds with a cut-off file that cannot be removed while other containers run."""
-
-    def with_first_keys(self) -> "Facts":
-        """Format 1 began with keys by tag and image ID. Volumes, which cannot move, keep them."""
-        return self._replace(python="", image=self.image._replace(build=""))
 
     def real(self, path: str) -> str:
         return self.real_paths.get(path, path)

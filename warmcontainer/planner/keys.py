@@ -9,14 +9,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts, Image, Machine
+from warmcontainer.planner.kinds import Scope
 
 _DEFAULT_REGISTRY = re.compile(r"^((index\.|registry-1\.)?docker\.io/)?(library/(?=[^/]+$))?")
 
 
 class Part(NamedTuple):
-    scope: str
+    scope: Scope
     key: tuple[tuple[str, str], ...]
     kind: str = ""
     """Set if the part is one kind's folder. Otherwise it holds a folder for each kind."""
@@ -35,11 +35,11 @@ class Part(NamedTuple):
     def from_json(cls, data: Any) -> "Part":
         """Raises ValueError for anything that `to_json` could not have written."""
         try:
-            part = cls(data["scope"], tuple(sorted(data["key"].items())), data["kind"])
-        except (TypeError, KeyError, AttributeError) as error:
+            part = cls(Scope(data["scope"]), tuple(sorted(data["key"].items())), data["kind"])
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise ValueError("not the description of a cache part") from error
         texts = [part.kind, *(text for pair in part.key for text in pair)]
-        if part.scope not in kinds.SCOPES or not all(isinstance(text, str) for text in texts):
+        if not all(isinstance(text, str) for text in texts):
             raise ValueError("not the description of a cache part")
         return part
 
@@ -65,6 +65,11 @@ def split_reference(reference: str, image: Image = Image()) -> tuple[str, str]: 
     return _DEFAULT_REGISTRY.sub("", repository), tag
 
 
+def cache_name(facts: Facts, chosen: str) -> str:
+    """Return the name that the user chose, or else the image's repository."""
+    return chosen or split_reference(facts.container.image, facts.image)[0]
+
+
 def machine_key(machine: Machine) -> dict[str, str]:
     """This host's value for each key field that depends on the host."""
     return {
@@ -77,27 +82,25 @@ def machine_key(machine: Machine) -> dict[str, str]:
 
 
 _KEY_FIELDS = {
-    kinds.DRIVER: ("driver", "arch"),
-    kinds.TAG: ("tag", "user", "arch"),
-    kinds.CPU: ("tag", "user", "arch", "cpu"),
-    kinds.IMAGE: ("image", "user", "gpu"),
-    kinds.NATIVE: ("image", "user", "gpu", "cpu"),
-    kinds.DOWNLOADS: ("user",),
+    Scope.DRIVER: ("driver", "arch"),
+    Scope.TAG: ("tag", "user", "arch"),
+    Scope.CPU: ("tag", "user", "arch", "cpu"),
+    Scope.IMAGE: ("image", "user", "gpu"),
+    Scope.NATIVE: ("image", "user", "gpu", "cpu"),
+    Scope.DOWNLOADS: ("user",),
 }
 
 
-def part_for(scope: str, facts: Facts, named: bool, kind: str = "", **more: str) -> Part:
+def part_for(scope: Scope, facts: Facts, named: bool, kind: str = "", **more: str) -> Part:
     """`named` is whether the user chose the cache, which shares it between tags."""
+    tag = facts.python or split_reference(facts.container.image, facts.image)[1]
     values = machine_key(facts.machine) | {
-        "tag": ""
-        if named
-        else facts.python or split_reference(facts.container.image, facts.image)[1],
+        "tag": "" if named else tag,
         "user": facts.account.uid,
         "image": facts.image.build or facts.image.id.removeprefix("sha256:"),
     }
-    key = {field: values[field] for field in _KEY_FIELDS[scope]} | {
-        k: v for k, v in more.items() if v
-    }
+    key = {field: values[field] for field in _KEY_FIELDS[scope]}
+    key |= {field: value for field, value in more.items() if value}
     if facts.machine.remote:
         key["engine"] = facts.machine.remote
     return Part(scope, tuple(sorted(key.items())), kind)

@@ -4,16 +4,33 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import NamedTuple
 
+from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.units import version_tuple
 
 # Paths inside containers never change: Triton stores full paths, and JAX hashes its own.
 ROOT = "/var/cache/warmcontainer"
 DRIVER_MAX_BYTES = 4 << 30
 
-# A scope says what a cache is kept per; see keys.part_for.
-SCOPES = ("driver", "tag", "cpu", "image", "native", "downloads")
-DRIVER, TAG, CPU, IMAGE, NATIVE, DOWNLOADS = SCOPES
-PER_BUILD = (IMAGE, NATIVE)
+
+class Scope(TextEnum):
+    """What a kind is kept per. `keys.part_for` turns a scope into a key."""
+
+    DRIVER = "driver"
+    """Per driver version and GPU architecture."""
+    TAG = "tag"
+    """Per Python (or image tag, if there is none), user and GPU architecture."""
+    CPU = "cpu"
+    """As TAG, and per CPU model."""
+    IMAGE = "image"
+    """Per build, user and GPU model."""
+    NATIVE = "native"
+    """As IMAGE, and per CPU model."""
+    DOWNLOADS = "downloads"
+    """Per user only."""
+
+
+SCOPES = tuple(Scope)
+PER_BUILD = (Scope.IMAGE, Scope.NATIVE)
 
 # Setting these would move access tokens into the cache, hide the image's own files, or change
 # where pip and compileall write.
@@ -35,7 +52,7 @@ class Kind(NamedTuple):
     name: str
     variable: str
     """Names the folder. Empty for a row whose folder has no variable, or that has no folder."""
-    scope: str
+    scope: Scope
     default_place: str = ""
     """Where the library caches by itself. `{home}` and `{user}` are the container user's."""
     settings: Mapping[str, str] = {}
@@ -65,12 +82,10 @@ class Kind(NamedTuple):
     is_users_own: bool = False
     subfolders: Mapping[str, str] = {}
     """More variables, each for a path below the kind's own."""
+    is_relocatable: bool = False
+    """Whether its entries work at any path and in any build, so that we may move them."""
     fixed_path: str = ""
     """Its path in the container, if that is not in its scope's folder. It is mounted alone."""
-
-    @property
-    def is_on_by_default(self) -> bool:
-        return not self.opt_in and self.safety is not Safety.UNCHECKED
 
     @property
     def holds_program(self) -> bool:
@@ -79,7 +94,7 @@ class Kind(NamedTuple):
 
     @property
     def is_bound_to_hardware(self) -> bool:
-        return self.scope in (CPU, NATIVE) or self.bound_to_gpu
+        return self.scope in (Scope.CPU, Scope.NATIVE) or self.bound_to_gpu
 
     @property
     def path(self) -> str:
@@ -91,33 +106,35 @@ _PACKAGED, _UNCHECKED = Safety.PACKAGED, Safety.UNCHECKED
 _CUT = "cut_binaries"
 
 CUDA = Kind(
-    "cuda", "CUDA_CACHE_PATH", DRIVER, "{home}/.nv/ComputeCache",
-    {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)}, library_only=True, fixed_path=f"{ROOT}/cuda",
+    "cuda", "CUDA_CACHE_PATH", Scope.DRIVER, "{home}/.nv/ComputeCache",
+    {"CUDA_CACHE_MAXSIZE": str(DRIVER_MAX_BYTES)}, library_only=True, is_relocatable=True,
+    fixed_path=f"{ROOT}/cuda",
 )  # fmt: skip
-# It builds CPU code with -march=native.
+# It builds Scope.CPU code with -march=native.
 INDUCTOR = Kind(
-    "inductor", "TORCHINDUCTOR_CACHE_DIR", CPU, "/tmp/torchinductor_{user}", frameworks=_TORCH,
-    leftovers=_CUT, no_export_pattern="aotautograd/", entry_folder=r"triton/[^/]+/[^/]+/",
+    "inductor", "TORCHINDUCTOR_CACHE_DIR", Scope.CPU, "/tmp/torchinductor_{user}",
+    frameworks=_TORCH, leftovers=_CUT, no_export_pattern="aotautograd/",
+    entry_folder=r"triton/[^/]+/[^/]+/",
 )  # fmt: skip
 # It misses a changed backward of a custom operator. It is a folder inside Inductor's, and is
 # turned off by an empty mount, because vLLM refuses to start with TORCHINDUCTOR_AUTOGRAD_CACHE=0.
 AOTAUTOGRAD = Kind(
-    "aotautograd", "", NATIVE, frameworks=_TORCH, safety=_UNCHECKED,
+    "aotautograd", "", Scope.NATIVE, frameworks=_TORCH, safety=_UNCHECKED,
     fixed_path=f"{INDUCTOR.path}/aotautograd",
 )  # fmt: skip
 # It skips Dynamo's guards, and keeps an Inductor cache inside its own.
 VLLM = Kind(
-    "vllm", "VLLM_CACHE_ROOT", NATIVE, "{home}/.cache/vllm", frameworks=_TORCH, leftovers=_CUT,
-    safety=_PACKAGED, compiles_models=True, fixed_path=f"{ROOT}/{CPU}/vllm",
+    "vllm", "VLLM_CACHE_ROOT", Scope.NATIVE, "{home}/.cache/vllm", frameworks=_TORCH,
+    leftovers=_CUT, safety=_PACKAGED, compiles_models=True, fixed_path=f"{ROOT}/{Scope.CPU}/vllm",
     no_export_pattern=r"assets/|.*/cache_key_factors\.json",
     entry_folder=r"torch_compile_cache/(torch_aot_compile/)?[^/]+/|deep_gemm/cache/[^/]+/",
 )  # fmt: skip
 TRITON = Kind(
-    "triton", "TRITON_CACHE_DIR", TAG, "{home}/.triton/cache", frameworks=_TORCH,
+    "triton", "TRITON_CACHE_DIR", Scope.TAG, "{home}/.triton/cache", frameworks=_TORCH,
     leftovers="cut_triton_entries", entry_folder=r"[^/]+/",
 )  # fmt: skip
 # Entries are named by the hash of their source. Only `warm` writes them, from the image's files.
-BYTECODE = Kind("bytecode", "", IMAGE, library_only=True, fixed_path=f"{ROOT}/bytecode")
+BYTECODE = Kind("bytecode", "", Scope.IMAGE, library_only=True, fixed_path=f"{ROOT}/bytecode")
 
 KINDS = (
     CUDA,
@@ -126,102 +143,112 @@ KINDS = (
     VLLM,
     TRITON,
     Kind(
-        "jiterator", "PYTORCH_KERNEL_CACHE_PATH", TAG, "{home}/.cache/torch/kernels",
+        "jiterator", "PYTORCH_KERNEL_CACHE_PATH", Scope.TAG, "{home}/.cache/torch/kernels",
         frameworks=_TORCH, leftovers="cut_single_files",
     ),
     Kind(
-        "jax", "JAX_COMPILATION_CACHE_DIR", TAG, "",
+        "jax", "JAX_COMPILATION_CACHE_DIR", Scope.TAG, "",
         {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}, frameworks=("jax",),
         leftovers="truncated_jax_entries",
     ),
     Kind(
-        "deepgemm", "DG_JIT_CACHE_DIR", TAG, "{home}/.deep_gemm", frameworks=_TORCH,
+        "deepgemm", "DG_JIT_CACHE_DIR", Scope.TAG, "{home}/.deep_gemm", frameworks=_TORCH,
         leftovers=_CUT, library_only=True, entry_folder=r"cache/[^/]+/",
     ),
     Kind(
-        "sglang", "SGLANG_CACHE_DIR", IMAGE, "{home}/.cache/sglang", frameworks=_TORCH,
+        "sglang", "SGLANG_CACHE_DIR", Scope.IMAGE, "{home}/.cache/sglang", frameworks=_TORCH,
         leftovers=_CUT, safety=_PACKAGED, compiles_models=True,
         subfolders={"SGLANG_DG_CACHE_DIR": "deep_gemm", "SGLANG_JIT_CACHE_DIR": "jit"},
         # Beside its kernels, it keeps weights and tables of the model.
         no_export_pattern="(?!(deep_gemm|jit|cute_aot|flashinfer)/)", entry_folder=r".*/",
     ),
     Kind(
-        "flashinfer", "FLASHINFER_WORKSPACE_BASE", IMAGE, "{home}/.cache/flashinfer",
+        "flashinfer", "FLASHINFER_WORKSPACE_BASE", Scope.IMAGE, "{home}/.cache/flashinfer",
         frameworks=_TORCH, leftovers=_CUT, safety=_PACKAGED,
     ),
     Kind(
-        "humming", "HUMMING_CACHE_DIR", IMAGE, "{home}/.humming/cache", frameworks=_TORCH,
+        "humming", "HUMMING_CACHE_DIR", Scope.IMAGE, "{home}/.humming/cache", frameworks=_TORCH,
         leftovers=_CUT, safety=_PACKAGED, entry_folder=r".*/",
     ),
     BYTECODE,
-    Kind("optix", "OPTIX_CACHE_PATH", IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
+    Kind("optix", "OPTIX_CACHE_PATH", Scope.IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
     Kind(
-        "miopen", "MIOPEN_CUSTOM_CACHE_DIR", IMAGE, "{home}/.cache/miopen", frameworks=(),
+        "miopen", "MIOPEN_CUSTOM_CACHE_DIR", Scope.IMAGE, "{home}/.cache/miopen", frameworks=(),
         library_only=True,
     ),
     Kind(
-        "tensorflow-xla", "TF_XLA_FLAGS", IMAGE, flag="--tf_xla_persistent_cache_directory",
+        "tensorflow-xla", "TF_XLA_FLAGS", Scope.IMAGE, flag="--tf_xla_persistent_cache_directory",
         needs=("tensorflow", "2.9.3"), frameworks=("tensorflow",), bound_to_gpu=True,
         leftovers="cut_single_files",
     ),
     Kind(
-        "xla-autotune", "XLA_FLAGS", IMAGE, flag="--xla_gpu_per_fusion_autotune_cache_dir",
+        "xla-autotune", "XLA_FLAGS", Scope.IMAGE, flag="--xla_gpu_per_fusion_autotune_cache_dir",
         needs=("tensorflow", "2.18.1"), also_read_by=("jax", "0.4.36"), frameworks=("tensorflow",),
         leftovers="cut_single_files",
     ),
     # It misses a changed header.
     Kind(
-        "cupy", "CUPY_CACHE_DIR", IMAGE, "{home}/.cupy/kernel_cache", frameworks=(),
+        "cupy", "CUPY_CACHE_DIR", Scope.IMAGE, "{home}/.cupy/kernel_cache", frameworks=(),
         safety=_UNCHECKED,
     ),
     # It goes by the times of its sources.
     Kind(
-        "torch-extensions", "TORCH_EXTENSIONS_DIR", IMAGE, "{home}/.cache/torch_extensions",
+        "torch-extensions", "TORCH_EXTENSIONS_DIR", Scope.IMAGE, "{home}/.cache/torch_extensions",
         frameworks=_TORCH, leftovers="torch_extension_locks", safety=_UNCHECKED,
     ),
     # It freezes the values of globals, and misses a change in another file.
     Kind(
-        "numba", "NUMBA_CACHE_DIR", IMAGE, "{home}/.cache/numba", frameworks=(), safety=_UNCHECKED
+        "numba", "NUMBA_CACHE_DIR", Scope.IMAGE, "{home}/.cache/numba", frameworks=(),
+        safety=_UNCHECKED,
     ),
-    Kind("warp", "WARP_CACHE_PATH", IMAGE, "{home}/.cache/warp", frameworks=(), safety=_UNCHECKED),
     Kind(
-        "tilelang", "TILELANG_CACHE_DIR", IMAGE, "{home}/.tilelang/cache", frameworks=_TORCH,
+        "warp", "WARP_CACHE_PATH", Scope.IMAGE, "{home}/.cache/warp", frameworks=(),
+        safety=_UNCHECKED,
+    ),
+    Kind(
+        "tilelang", "TILELANG_CACHE_DIR", Scope.IMAGE, "{home}/.tilelang/cache", frameworks=_TORCH,
         safety=_UNCHECKED, entry_folder=r".*/",
     ),
     Kind(
-        "tvm-ffi", "TVM_FFI_CACHE_DIR", IMAGE, "{home}/.cache/tvm-ffi", frameworks=_TORCH,
+        "tvm-ffi", "TVM_FFI_CACHE_DIR", Scope.IMAGE, "{home}/.cache/tvm-ffi", frameworks=_TORCH,
         safety=_UNCHECKED,
     ),
-    Kind("quack", "QUACK_CACHE_DIR", IMAGE, frameworks=_TORCH, safety=_UNCHECKED),
-    Kind("cute-dsl", "CUTE_DSL_CACHE_DIR", IMAGE, frameworks=_TORCH, safety=_UNCHECKED),
+    Kind("quack", "QUACK_CACHE_DIR", Scope.IMAGE, frameworks=_TORCH, safety=_UNCHECKED),
+    Kind("cute-dsl", "CUTE_DSL_CACHE_DIR", Scope.IMAGE, frameworks=_TORCH, safety=_UNCHECKED),
     # It compiles the user's score and mask functions, without the helpers that they call.
     Kind(
-        "flash-attention", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", IMAGE,
+        "flash-attention", "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", Scope.IMAGE,
         settings={"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"}, frameworks=_TORCH,
         safety=_UNCHECKED,
     ),
-    Kind("huggingface", "HF_HUB_CACHE", DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True),
-    Kind("torch-hub", "TORCH_HOME", DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
-    Kind("mxnet-models", "MXNET_HOME", DOWNLOADS, "{home}/.mxnet", opt_in=True),
     Kind(
-        "onnx-tensorrt", "ORT_TENSORRT_CACHE_PATH", IMAGE,
+        "huggingface", "HF_HUB_CACHE", Scope.DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True
+    ),
+    Kind("torch-hub", "TORCH_HOME", Scope.DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
+    Kind("mxnet-models", "MXNET_HOME", Scope.DOWNLOADS, "{home}/.mxnet", opt_in=True),
+    Kind(
+        "onnx-tensorrt", "ORT_TENSORRT_CACHE_PATH", Scope.IMAGE,
         settings={"ORT_TENSORRT_ENGINE_CACHE_ENABLE": "1"}, opt_in=True, bound_to_gpu=True,
         safety=_UNCHECKED,
     ),
     # It reads one file of tactics, which are not keyed by the model's settings.
     Kind(
-        "tensorrt-llm", "TLLM_WARM_DIR", IMAGE, opt_in=True, bound_to_gpu=True, safety=_UNCHECKED,
-        subfolders={"TLLM_AUTOTUNER_CACHE_PATH": "tactics.json"},
+        "tensorrt-llm", "TLLM_WARM_DIR", Scope.IMAGE, opt_in=True, bound_to_gpu=True,
+        safety=_UNCHECKED, subfolders={"TLLM_AUTOTUNER_CACHE_PATH": "tactics.json"},
     ),
     # With this switch, Triton fails on a tuned value that JSON cannot hold, such as a dtype.
     Kind(
-        "triton-autotune", "", TAG, settings={"TRITON_CACHE_AUTOTUNING": "1"}, frameworks=_TORCH,
+        "triton-autotune", "", Scope.TAG, settings={"TRITON_CACHE_AUTOTUNING": "1"},
+        frameworks=_TORCH, opt_in=True,
+    ),
+    Kind(
+        "mxnet-no-autotune", "", Scope.IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"},
         opt_in=True,
     ),
     Kind(
-        "mxnet-no-autotune", "", IMAGE, settings={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"}, opt_in=True
+        "tensorflow-no-autotune", "", Scope.IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"},
+        opt_in=True,
     ),
-    Kind("tensorflow-no-autotune", "", IMAGE, settings={"TF_CUDNN_USE_AUTOTUNE": "0"}, opt_in=True),
 )  # fmt: skip
 BY_NAME = {kind.name: kind for kind in KINDS}
 

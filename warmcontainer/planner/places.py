@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from warmcontainer.planner import kinds, legacy_keys, safety
 from warmcontainer.planner.container import clean_path, is_within
-from warmcontainer.planner.facts import DRIVER_ENTRIES, NOT_A_CACHE, Facts
+from warmcontainer.planner.facts import Facts, Shipped
 from warmcontainer.planner.keys import Part, part_for
-from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, Kind, Safety
-from warmcontainer.planner.records import FILE, PlanOptions, Purpose, Slot
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, Kind, Safety, Scope
+from warmcontainer.planner.records import PlanOptions, Purpose, Slot, Use
 
 # A variable may name one of these, but a lasting mount there would change the whole container.
 _SHARED_FOLDERS = re.compile(
@@ -56,19 +56,21 @@ def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> 
     if not own:
         return Choice(in_use=False, reason=f"your {kind.variable} names no folder; remove it")
     if mount := facts.mount_over(own):
-        problem = "" if mount.source else "which ends with the container"
-        problem = "which is read-only" if mount.read_only else problem
-        warning = f"{kind.variable} points into your mount at {mount.target}, {problem}"
-        warning = f"{warning}, so the {kind.name} cache is lost" if problem else ""
-        return Choice(warning=warning, reason="" if problem else _BY_HAND)
+        if mount.source and not mount.read_only:
+            return Choice(reason=_BY_HAND)
+        problem = "is read-only" if mount.read_only else "ends with the container"
+        return Choice(
+            warning=f"{kind.variable} points into your mount at {mount.target}, which {problem}, "
+            f"so the {kind.name} cache is lost"
+        )
     # A mount there could not be removed, made or given another mode, and its parents would be
     # root's. So it takes the user's word, or a file that they can read first.
-    if purpose.use == FILE or (kind.name in options.enabled and not kind.opt_in):
+    if purpose.use == Use.FILE or (kind.name in options.enabled and not kind.opt_in):
         return _at_own_path(kind, facts, options, own)
     way = f"remove {kind.variable}, or name the kind in `enable` to have a mount at {own}"
-    if kind == CUDA and kind.variable in facts.container.env:
+    if kind.is_relocatable and kind.variable in facts.container.env:
         return Choice(warning=f"the driver's cache at {own} ends with the container; {way}")
-    if kind != CUDA and (kind.variable in facts.container.env or own in facts.shipped):
+    if not kind.is_relocatable and (kind.variable in facts.container.env or own in facts.shipped):
         return Choice(reason=f"you or the image have chosen its folder; {way}", matters=True)
     return _at_our_path(kind, facts, options, own)
 
@@ -99,10 +101,10 @@ def is_outdated(kind: Kind, facts: Facts) -> bool:
     return kind.safety is not Safety.CHECKED and is_as_baked and kind.name in facts.outdated_bakes
 
 
-def _part(kind: Kind, scope: str, path: str, facts: Facts, options: PlanOptions) -> Part:
+def _part(kind: Kind, scope: Scope, path: str, facts: Facts, options: PlanOptions) -> Part:
     """Most kinds share their scope's part. One with another path or key has a part of its own."""
     named = bool(options.name)
-    if kind == CUDA:
+    if kind.is_relocatable:
         return part_for(scope, facts, named, kind.name)
     sources = ""
     if safety.why_off(kind, facts):
@@ -115,17 +117,19 @@ def _part(kind: Kind, scope: str, path: str, facts: Facts, options: PlanOptions)
 
 def _at_own_path(kind: Kind, facts: Facts, options: PlanOptions, own: str) -> Choice:
     shipped = facts.shipped.get(own)
-    foreign = shipped == NOT_A_CACHE or (kind == CUDA and shipped not in (None, DRIVER_ENTRIES))
+    foreign = shipped == Shipped.NOT_A_CACHE or (
+        kind.is_relocatable and shipped not in (None, Shipped.DRIVER_ENTRIES)
+    )
     if foreign or _is_shared(own, facts) or not facts.real(own):
         return Choice(
             warning=f"{kind.variable} points at {own}, which holds more than a cache and so is "
             "not kept; give the cache a folder of its own, or remove the variable"
         )
     # A copy of the image's files must not outlive that image.
-    is_bound = shipped and kind != CUDA and kind.scope not in kinds.PER_BUILD
-    scope = kinds.IMAGE if is_bound else kind.scope
+    is_bound = shipped and not kind.is_relocatable and kind.scope not in kinds.PER_BUILD
+    scope = Scope.IMAGE if is_bound else kind.scope
     part = _part(kind, scope, own, facts, options)
-    former = {_part(kind, scope, own, facts.with_first_keys(), options)} - {part}
+    former = legacy_keys.rekeyed(part, facts, bool(options.name))
     return Choice(Slot(kind, part, own, own if shipped else "", tuple(former)))
 
 
@@ -136,7 +140,7 @@ def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None
         is_theirs = mount and (mount.target == facts.real(place) or place in facts.filled_by_user)
         if mount and mount.source and is_theirs and not mount.read_only:
             return Choice(reason=_BY_HAND)
-        if kind != CUDA and place in facts.shipped and not mount:
+        if not kind.is_relocatable and place in facts.shipped and not mount:
             return Choice(reason="moving it would hide the one that the image ships; remove that")
     value = None if own == kind.path else value_for(kind, facts)
     mount = facts.mount_over(kind.path)
@@ -146,11 +150,11 @@ def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None
         what = "is read-only" if mount.read_only else "would gain folders of ours"
         warning = f"your mount at {mount.target} {what}, so no cache below it can be kept"
         return Choice(warning=warning, in_use=False)
-    if not facts.real(kinds.ROOT) or facts.shipped.get(kind.path) == NOT_A_CACHE:
+    if not facts.real(kinds.ROOT) or facts.shipped.get(kind.path) == Shipped.NOT_A_CACHE:
         return Choice(warning=f"the image has a file in the way of {kinds.ROOT}", in_use=False)
     # Driver entries do not depend on their path, so those at another place can move.
     sources = [kind.path]
-    if kind == CUDA and facts.shipped.get(place) == DRIVER_ENTRIES:
+    if kind.is_relocatable and facts.shipped.get(place) == Shipped.DRIVER_ENTRIES:
         sources.append(place)
     seed = next((path for path in sources if path in facts.shipped), "")
     if is_outdated(kind, facts):
@@ -159,7 +163,7 @@ def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None
     if not part.field("sources"):
         is_enabled = kind.name in options.enabled and not facts.sources
         former = legacy_keys.at_our_path(kind, facts, named, is_enabled=is_enabled)
-        if own and value and kind != CUDA and not is_outdated(kind, facts):
+        if own and value and not kind.is_relocatable and not is_outdated(kind, facts):
             former += legacy_keys.at_own_path(kind, facts, named, own)
     return Choice(Slot(kind, part, kind.path, seed, tuple(set(former) - {part})), value)
 

@@ -6,19 +6,10 @@ from warmcontainer.planner import kinds, places, safety
 from warmcontainer.planner.container import clean_path, covering, is_within
 from warmcontainer.planner.driver_settings import driver_warnings
 from warmcontainer.planner.facts import Facts
-from warmcontainer.planner.keys import part_for, split_reference
-from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, TRITON, Kind
+from warmcontainer.planner.keys import cache_name, part_for
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, TRITON, Kind, Scope
 from warmcontainer.planner.places import Choice
-from warmcontainer.planner.records import (
-    BAKE,
-    FILE,
-    START,
-    CachePlan,
-    LeftOut,
-    PlanOptions,
-    Purpose,
-    Slot,
-)
+from warmcontainer.planner.records import CachePlan, LeftOut, PlanOptions, Purpose, Slot, Use
 
 _BY_DIGEST = "it is kept only for an image named by digest"
 _MIXES = (
@@ -50,14 +41,17 @@ def make_plan(facts: Facts, options: PlanOptions, purpose: Purpose) -> CachePlan
         if choice.in_use:
             environment |= {k: v for k, v in kind.settings.items() if not facts.decides(k)}
         if choice.throwaway and purpose.nonce:
-            part = part_for(kinds.IMAGE, facts, False, kind.name, line=purpose.nonce)
-            slots[choice.throwaway] = Slot(Kind(kind.name, "", kinds.IMAGE), part, choice.throwaway)
-        elif choice.throwaway and purpose.use != BAKE:
+            part = part_for(Scope.IMAGE, facts, False, kind.name, line=purpose.nonce)
+            slots[choice.throwaway] = Slot(Kind(kind.name, "", Scope.IMAGE), part, choice.throwaway)
+        elif choice.throwaway and purpose.use != Use.BAKE:
             throwaway.append(choice.throwaway)
     if _needs_user_name(facts):
         environment["USER"] = f"uid{facts.account.uid}"
+    elif purpose.use == Use.BAKE and not (facts.decides("USER") or facts.decides("LOGNAME")):
+        # The image may later run under a uid that it has no name for.
+        environment["USER"] = facts.account.name
     plan = CachePlan(
-        options.name or split_reference(facts.container.image, facts.image)[0],
+        cache_name(facts, options.name),
         tuple(slots.values()),
         environment,
         tuple(warnings),
@@ -65,7 +59,7 @@ def make_plan(facts: Facts, options: PlanOptions, purpose: Purpose) -> CachePlan
         NO_JIT if options.strict else {},
         tuple(throwaway),
     )
-    return plan if purpose.use == BAKE else _clear_of_other_folders(plan, facts, options)
+    return plan if purpose.use == Use.BAKE else _clear_of_other_folders(plan, facts, options)
 
 
 def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
@@ -78,7 +72,7 @@ def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
         return places.for_bytecode(facts)
     choice = places.choose(kind, facts, options, purpose)
     is_per_build = choice.slot and choice.slot.part.scope in kinds.PER_BUILD
-    if is_per_build and purpose.use == FILE and not purpose.pinned:
+    if is_per_build and purpose.use == Use.FILE and not purpose.pinned:
         return Choice(reason=_BY_DIGEST, matters=True)
     is_at_risk = kind == TRITON and purpose.overlaps_builds and kind.name not in options.enabled
     if choice.slot and is_at_risk and safety.may_mix_triton_helpers(facts):
@@ -117,7 +111,7 @@ def _with_autograd(
     others = [(kind, choice) for kind, choice in choices if kind != AOTAUTOGRAD]
     inductor = by_kind.get(INDUCTOR.name, Choice())
     folder = inductor.slot.path if inductor.slot else inductor.value
-    if not folder or INDUCTOR not in options.kinds or purpose.use == BAKE:
+    if not folder or INDUCTOR not in options.kinds or purpose.use == Use.BAKE:
         return others
     path = f"{folder}/{AOTAUTOGRAD.name}"
     choice = by_kind.get(AOTAUTOGRAD.name, Choice(in_use=False))
@@ -137,8 +131,8 @@ def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
         return Choice(in_use=False, reason=reason, matters=matters)
 
     # The driver takes a failed write in its stride, and executes nothing from its folder.
-    is_spared = kind == CUDA or (kind.scope == kinds.DOWNLOADS and not facts.store_is_full)
-    if facts.store_problem and not is_spared and purpose.use == START:
+    is_spared = kind == CUDA or (kind.scope == Scope.DOWNLOADS and not facts.store_is_full)
+    if facts.store_problem and not is_spared and purpose.use == Use.START:
         return Choice(in_use=False, warning=facts.store_problem)
     has_folder = kind.variable or kind in (AOTAUTOGRAD, BYTECODE)
     if purpose.outlives_build and has_folder and kind.scope in kinds.PER_BUILD:
@@ -148,11 +142,11 @@ def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
         return refusal("the image is not known to have a TensorFlow that accepts it", False)
     if kind.needs and safety.mount_over_packages(facts):
         return refusal("your mounts may hold an older TensorFlow; keep packages in the image")
-    if purpose.use == BAKE and kind.scope == kinds.DOWNLOADS:
+    if purpose.use == Use.BAKE and kind.scope == Scope.DOWNLOADS:
         return refusal("downloads may be private or licensed; copy them in yourself")
-    if purpose.use == BAKE and kind.is_bound_to_hardware and not purpose.same_hardware:
+    if purpose.use == Use.BAKE and kind.is_bound_to_hardware and not purpose.same_hardware:
         return refusal("it can crash on another CPU or GPU model; add --same-hardware")
-    if purpose.use != FILE:
+    if purpose.use != Use.FILE:
         return None
     frameworks = {purpose.framework} if purpose.framework else set(facts.frameworks)
     is_asked_for = kind.is_users_own or kind.name in options.enabled or facts.decides(kind.variable)

@@ -1,6 +1,7 @@
 """What a plan is made for, and what it says."""
 
 from collections.abc import Collection, Mapping, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from warmcontainer.planner.keys import Part
@@ -8,14 +9,24 @@ from warmcontainer.planner.kinds import CUDA, Kind
 
 HOOK_FOLDER = "hook"
 """The folder of the bytecode cache that holds the module which reads it."""
-START, FILE, BAKE = "start", "file", "bake"
 THROWAWAY_OPTIONS = "rw,exec,mode=777"
+
+
+class Use(Enum):
+    """Where a plan ends up."""
+
+    START = "start"
+    """In a container that this host starts."""
+    FILE = "file"
+    """In a generated file, for hosts that we never see."""
+    BAKE = "bake"
+    """In an image."""
 
 
 class Purpose(NamedTuple):
     """What a plan is for: a container here, a file for hosts that we never see, or an image."""
 
-    use: str = START
+    use: Use = Use.START
     pinned: bool = False
     """Whether a file can only ever start this very image. If not, nothing notices a rebuild."""
     framework: str = ""
@@ -28,7 +39,7 @@ class Purpose(NamedTuple):
     overlaps_builds: bool = False
     """Whether two builds may use the folders at the same time, as in a rolling update."""
     nonce: str = ""
-    """Set by the Python API, whose Plan has no tmpfs. Throwaway folders are then unique parts."""
+    """Set by `warmcontainer.plan`, which cannot return a tmpfs. Throwaways become unique parts."""
     is_handed_out: bool = False
     """Whether the caller starts containers from the plan, at times that we cannot see."""
 

@@ -5,8 +5,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from warmcontainer.planner import kinds
-from warmcontainer.planner.driver_settings import driver_cache_defeat
+from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.keys import Part, differences
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.planner.records import CachePlan
 
 
@@ -102,9 +103,9 @@ def judge(
     `filled` names the kinds that hold entries, and `filled_elsewhere` the cache's unused parts.
     `shortfall` is how many of the driver's modules are known to be missing, and of how many.
     """
-    if defeat := driver_cache_defeat(env):
+    if setting := disabling_setting(env):
         if gpu or not set(filled) - {kinds.CUDA.name}:
-            return Warmth.of(CacheState.DISABLED, setting=defeat)
+            return Warmth.of(CacheState.DISABLED, setting=setting)
         filled = [name for name in filled if name != kinds.CUDA.name]
     if shortfall and gpu and kinds.CUDA.name in filled:
         missing, needed = shortfall
@@ -112,7 +113,7 @@ def judge(
     warm = Warmth.of(CacheState.WARM, cache=plan.name, kinds=", ".join(filled))
     if filled and (kinds.CUDA.name in filled or not gpu):
         return warm
-    others = [part for part in filled_elsewhere if not filled or part.scope == kinds.DRIVER]
+    others = [part for part in filled_elsewhere if not filled or part.scope == Scope.DRIVER]
     if miss := nearest_miss(plan.mounts.values(), others):
         return miss
     if filled:

@@ -8,6 +8,7 @@ import os
 import time
 
 from warmcontainer.precompile import user_terminal
+from warmcontainer.system import processes
 
 _NICENESS = 10
 _START_UP_S = 0.2
@@ -18,7 +19,7 @@ def main() -> None:
     started = time.time() - _START_UP_S
     os.nice(_NICENESS)
     os.chdir("/")
-    message, *command = os.read(user_terminal.WATCH_FD, 1 << 17).split(b"\0")
+    message, *command = processes.read_request().split(b"\0")
     request = json.loads(message)
     request["argv"] += map(os.fsdecode, command)
     if request["detached"]:

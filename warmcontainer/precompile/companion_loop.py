@@ -4,29 +4,24 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Mapping
-from typing import Any
 
-from warmcontainer.config.settings import Layer, Settings
-from warmcontainer.cuda import old_math, toolkit
+from warmcontainer.cuda import miscomputing, toolkit
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine import cache_users
-from warmcontainer.engine.client import Engine
-from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.gpu import detect
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.precompile import schedule, user_terminal
+from warmcontainer.precompile.companion_request import CompanionRequest
+from warmcontainer.precompile.early_watcher import EarlyWatcher
 from warmcontainer.precompile.follow_workload import GIVE_UP_AFTER_S, TICK_S, Follower
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
-from warmcontainer.precompile.opening import Opening
 from warmcontainer.precompile.precompiler import CompileTarget, Precompiler, precompiler
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.build_inventory import OnLibrary, ignore
 from warmcontainer.scan.image_scan import OnRead, scan_image
-from warmcontainer.store import ledger
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import Store
+from warmcontainer.store.ledger import LedgerState
 from warmcontainer.system import locks, tree
 
 _ENGINE_POLL_S = 0.25
@@ -34,14 +29,12 @@ _GUESS_AFTER_S, _AWAIT_START_S = 2.5, 60
 _WORKER_NICENESS = 19
 
 
-def accompany(request: Mapping[str, Any], started: float) -> None:
+def accompany(request: CompanionRequest, started: float) -> None:
     """`request` is a `companion_request`."""
     # With automatic grouping, a session competes with others by this value alone.
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
         file.write("19")
-    url, cli = request["endpoint"]
-    settings = Settings([Layer("run", request["settings"])])
-    setup = Setup(Store(request["store"]), Engine(Endpoint(url, tuple(cli))), settings)
+    setup = Setup.from_message(request["setup"])
     cache = CacheFolder(setup.store, request["cache"])
     companion = _Companion(setup, cache, request)
     name = f"companion-{digest([request['image_id'], request['part']])}"
@@ -63,7 +56,7 @@ def accompany(request: Mapping[str, Any], started: float) -> None:
 
 
 class _Companion:
-    def __init__(self, setup: Setup, cache: CacheFolder, request: Mapping[str, Any]) -> None:
+    def __init__(self, setup: Setup, cache: CacheFolder, request: CompanionRequest) -> None:
         self._setup, self._cache, self._request = setup, cache, request
         self._machine = detect.machine(setup.store)
         self._asked_at = -_ENGINE_POLL_S
@@ -79,11 +72,11 @@ class _Companion:
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 
     def scan(self, on_read: OnRead = ignore, on_library: OnLibrary = ignore) -> Inventory:
-        store, engine, _ = self._setup
+        store, engine = self._setup.store, self._setup.engine
         found = scan_image(engine, store, self._request["image_id"], on_read, on_library)
         if self._request["warns"]:
-            for text in old_math.warnings(
-                found.old_math, self._machine.names_by_arch, found.frameworks
+            for text in miscomputing.warnings(
+                found.miscomputing_libraries, self._machine.names_by_arch, found.frameworks
             ):
                 user_terminal.say.warn(text)
         return found
@@ -103,28 +96,28 @@ class _Companion:
                 return stack.enter_context(precompiler(target, _WORKER_NICENESS))
 
             entries = NewEntries(fd, started)
-            opening = Opening(entries, lease, get_compiler, machine.archs, request["env"])
+            watcher = EarlyWatcher(entries, lease, get_compiler, machine.archs, request["env"])
             # Scanning would slow a short workload that compiles little or nothing.
-            has_guessed = target.ledger.state == ledger.GUESSED and self._cache.is_filled(part)
-            patience_s = GIVE_UP_AFTER_S if has_guessed else _GUESS_AFTER_S
-            while not opening.shows_much_to_come() and time.time() - started < patience_s:
+            has_guessed = target.ledger.state == LedgerState.GUESSED and self._cache.is_filled(part)
+            wait_s = GIVE_UP_AFTER_S if has_guessed else _GUESS_AFTER_S
+            while not watcher.expects_many_modules() and time.time() - started < wait_s:
                 if not self.is_needed():
                     return
                 time.sleep(TICK_S)
-                opening.look()
-            if not self.is_needed() or (has_guessed and not opening.seen):
+                watcher.poll()
+            if not self.is_needed() or (has_guessed and not watcher.seen):
                 return
-            inventory = self.scan(lambda _: opening.look(), opening.note_library)
+            inventory = self.scan(lambda _: watcher.poll(), watcher.note_library)
             if not schedule.needing_jit(inventory.libraries, machine.archs):
-                target.ledger.settle(ledger.NATIVE)
+                target.ledger.settle(LedgerState.NATIVE)
                 return
             if toolkit.compat_in_use(inventory, request["env"], machine.driver, request["toolkit"]):
-                target.ledger.settle(ledger.GUESSED)
+                target.ledger.settle(LedgerState.GUESSED)
                 return
             compiler = get_compiler()
             follower = Follower(compiler, lease, inventory, machine.archs, request)
-            for sighting in opening.seen:
-                follower.observe(sighting)
+            for entry in watcher.seen:
+                follower.observe(entry)
             for progress in follower.follow(entries, self.is_needed, target.ledger):
                 if not self._setup.settings.quiet:
                     user_terminal.say(f"compiling on {compiler.budget.cores} cores: {progress}")

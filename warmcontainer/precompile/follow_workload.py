@@ -5,25 +5,35 @@ Each entry that the workload adds holds the PTX it came from, which names the li
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from warmcontainer.cuda import library_choice
 from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.precompile import schedule
+from warmcontainer.precompile.companion_request import CompanionRequest
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
-from warmcontainer.precompile.precompiler import EXPECTED, GUESSED, NEEDED, Precompiler, Progress
+from warmcontainer.precompile.precompiler import Precompiler, Progress, Rank
 from warmcontainer.precompile.schedule import Job
 from warmcontainer.store import ledger
 from warmcontainer.store.driver_cache import Source
+from warmcontainer.store.ledger import LedgerState
 
-Sighting = Source | None
+NewEntry = Source | None
 TICK_S, GIVE_UP_AFTER_S = 0.03, 300
 _FIRST_REPORT_S, _REPORT_EVERY_S = 3, 15
 # A lazily loaded library is worth compiling whole only once the workload keeps coming back to it.
 _LAZY_MODULES_BEFORE_ALL = 3
 _EMPTY_MODULE_BYTES = 200
+
+
+class _Pace(NamedTuple):
+    """The last measurement of whether the workers get enough CPU time to be worth waiting for."""
+
+    measured_at: float
+    cpu_s: float
+    is_enough: bool
 
 
 class Follower:
@@ -33,7 +43,7 @@ class Follower:
         lease: IndexLease,
         inventory: Inventory,
         archs: list[int],
-        request: Mapping[str, Any],
+        request: CompanionRequest,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._compiler, self._lease = compiler, lease
@@ -51,7 +61,7 @@ class Follower:
         compiler.keep_only(self._expected)
         self._modules_seen: Counter[str] = Counter()
         self._awaited: set[str] = set()
-        self._pace = (clock(), 0.0, True)
+        self._pace = _Pace(clock(), 0.0, True)
 
     def follow(
         self, entries: NewEntries, is_needed: Callable[[], bool], record: ledger.Ledger
@@ -62,8 +72,8 @@ class Follower:
         report_at, is_settled = active_at + _FIRST_REPORT_S, False
         guesses = sorted(self._expected, key=library_choice.is_a_frameworks_own)
         while is_needed() and self._clock() - active_at < GIVE_UP_AFTER_S:
-            for sighting in entries.take(compiler.written):
-                self.observe(sighting)
+            for entry in entries.take(compiler.written):
+                self.observe(entry)
                 active_at = self._clock()
             waited_for = any(job.id in self._awaited for job in compiler.unfinished)
             self._lease.set(waited_for and self._workers_keep_pace())
@@ -79,16 +89,16 @@ class Follower:
                 time.sleep(TICK_S)
             if guesses:  # One at a time, so that workers start while the next is copied out.
                 is_own = library_choice.is_a_frameworks_own(guesses[-1])
-                compiler.add([guesses.pop()], EXPECTED if is_own else GUESSED)
+                compiler.add([guesses.pop()], Rank.EXPECTED if is_own else Rank.GUESSED)
                 self._restart_pace()
             if self._clock() >= report_at and (progress := compiler.progress()).done_share < 1:
                 report_at = self._clock() + _REPORT_EVERY_S
                 yield progress
 
-    def observe(self, source: Sighting) -> None:
+    def observe(self, source: NewEntry) -> None:
         compiler = self._compiler
         if source is None:
-            compiler.add(self._likely, GUESSED)
+            compiler.add(self._likely, Rank.GUESSED)
             return
         suspects = self._holding(source)
         self._modules_seen.update(library.path for library in suspects)
@@ -98,13 +108,14 @@ class Follower:
             for library in suspects
             if library not in eager and self._modules_seen[library.path] >= _LAZY_MODULES_BEFORE_ALL
         ]
-        compiler.add(lazy, GUESSED)
+        compiler.add(lazy, Rank.GUESSED)
         if eager:
             # One module alone may have been loaded by hand, but nobody loads an empty one by hand.
             is_sure = len(source.ptx) < _EMPTY_MODULE_BYTES or self._modules_seen[eager[0].path] > 1
             is_sure = is_sure or schedule.is_a_frameworks(source.ptx)
             awaited = self._put_first(eager)
-            if is_sure and not self._awaited >= (ids := {job.id for job in awaited}):
+            ids = {job.id for job in awaited}
+            if is_sure and ids - self._awaited:
                 self._awaited |= ids
                 self._restart_pace(hopeful=True)
         compiler.skip([source.id])
@@ -117,7 +128,9 @@ class Follower:
     def _settle(self, record: ledger.Ledger) -> None:
         if self._compiler.compiled or self._compiler.cached or self._compiler.failures:
             left_out = {lib.path for lib in self._likely if lib not in self._expected} & self._eager
-            record.settle(ledger.GUESSED if left_out else ledger.DONE, self._compiler.failures)
+            record.settle(
+                LedgerState.GUESSED if left_out else LedgerState.DONE, self._compiler.failures
+            )
 
     def _holding(self, source: Source) -> list[Library]:
         """The libraries that hold this module. Sizes narrow down which are worth copying out."""
@@ -156,7 +169,7 @@ class Follower:
             and (other in self._likely or not self._likely)
             and not self._inventory.frameworks
         ]
-        compiler.add([*suspects, *related], GUESSED)
+        compiler.add([*suspects, *related], Rank.GUESSED)
         unfinished = {job.id for job in compiler.unfinished}
 
         def left_of(libraries: list[Library]) -> list[Job]:
@@ -168,22 +181,23 @@ class Follower:
             [left_of([*suspects, *related]), left_of(suspects)],
             [left_of([library]) for library in suspects],
         )
-        first = {job.library for job in awaited} or {
-            lib.path for lib in suspects[: len(suspects) == 1]
-        }
-        compiler.add([library for library in self._libraries if library.path in first], NEEDED)
+        first = {job.library for job in awaited}
+        if not first and len(suspects) == 1:
+            first = {suspects[0].path}
+        compiler.add([library for library in self._libraries if library.path in first], Rank.NEEDED)
         return awaited
 
     def _restart_pace(self, *, hopeful: bool = False) -> None:
         """Workers may have no jobs while we read a library, and must not be judged by that time."""
-        self._pace = (self._clock(), self._compiler.pool.cpu_seconds(), hopeful or self._pace[2])
+        is_enough = hopeful or self._pace.is_enough
+        self._pace = _Pace(self._clock(), self._compiler.pool.cpu_seconds(), is_enough)
 
     def _workers_keep_pace(self) -> bool:
         """On a busy host our low priority may starve the workers; then waiting would be a loss."""
-        measured_at, cpu_before_s, verdict = self._pace
-        if (elapsed_s := self._clock() - measured_at) > 2:
+        elapsed_s = self._clock() - self._pace.measured_at
+        if elapsed_s > 2:
             pool = self._compiler.pool
             cpu_s, workers = pool.cpu_seconds(), len(pool.running)
-            verdict = not 0 <= cpu_s - cpu_before_s < elapsed_s * min(1.5, 0.6 * workers)
-            self._pace = (self._clock(), cpu_s, verdict and bool(workers))
-        return self._pace[2]
+            is_starved = 0 <= cpu_s - self._pace.cpu_s < elapsed_s * min(1.5, 0.6 * workers)
+            self._pace = _Pace(self._clock(), cpu_s, workers > 0 and not is_starved)
+        return self._pace.is_enough

@@ -29,7 +29,7 @@ class DriverUnusable(WarmcontainerError):
     """The host's driver did not start, so no module can be compiled."""
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     start: Start
     folder: str
     """The cache folder that holds what the job wrote."""
@@ -124,7 +124,7 @@ class Pool:
         with contextlib.suppress(BrokenPipeError):  # `collect` will find that it died.
             worker.requests.write(json.dumps(request).encode() + b"\n")
 
-    def collect(self, timeout_s: float) -> list[Outcome]:
+    def collect(self, timeout_s: float) -> list[JobResult]:
         """Move each outcome's entries out of its folder before starting another job."""
         ready = [key.data for key, _ in self._selector.select(timeout_s)]
         outcomes = []
@@ -143,7 +143,7 @@ class Pool:
                     fix="run `warmcontainer doctor`",
                 )
             if worker.job and worker.started:
-                outcomes.append(Outcome(worker.job, worker.folder, error, worker.cpu_s))
+                outcomes.append(JobResult(worker.job, worker.folder, error, worker.cpu_s))
                 worker.job = None
             elif worker.job:
                 worker.begin(worker.job)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Collection, Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import read_ptx
@@ -15,7 +16,7 @@ from warmcontainer.planner.keys import Part
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 from warmcontainer.precompile import schedule, split_compile
 from warmcontainer.precompile.budget import Budget, Start, is_worth_splitting
-from warmcontainer.precompile.host_pool import Outcome, Pool
+from warmcontainer.precompile.host_pool import JobResult, Pool
 from warmcontainer.precompile.schedule import Job
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan import image_scan
@@ -25,10 +26,18 @@ from warmcontainer.store.ledger import Ledger
 from warmcontainer.system import locks, resources, tree
 from warmcontainer.text.units import format_duration
 
-NEEDED, EXPECTED, GUESSED = range(3)
-"""Ranks: asked for or seen to be loaded, a framework's own, and merely likely."""
 _TRUST_ESTIMATES_FOR_S = 30
 _FEED_EVERY_S = 0.03
+
+
+class Rank(IntEnum):
+    """How sure it is that the workload needs a module. Lower ranks are compiled first."""
+
+    NEEDED = 0
+    """It was asked for, or the workload was seen to load its library."""
+    EXPECTED = 1
+    """It is in a framework's own library."""
+    GUESSED = 2
 
 
 class CompileTarget(NamedTuple):
@@ -91,7 +100,7 @@ class Precompiler:
         self._target, self._fd, self._workspace = target, fd, workspace
         self._jobs: dict[str, list[Job]] = {}
         self._copies: dict[str, str] = {}
-        self._ranks: dict[str, int] = {}
+        self._ranks: dict[str, Rank] = {}
         self._pending: list[Job] = []
         self._trials: dict[int, split_compile.Trial] = {}
         self._lock_fd: int | None = None
@@ -113,9 +122,9 @@ class Precompiler:
 
     def progress(self) -> Progress:
         """Of the needed modules. Estimates give way to the pace of those that are done."""
-        pending = [job for job in self._pending if self._ranks[job.id] == NEEDED]
-        running = [r for r in self.pool.measure() if self._ranks[r.start.job.id] == NEEDED]
-        done = [job for job in self.compiled if self._ranks[job.id] == NEEDED]
+        pending = [job for job in self._pending if self._ranks[job.id] == Rank.NEEDED]
+        running = [r for r in self.pool.measure() if self._ranks[r.start.job.id] == Rank.NEEDED]
+        done = [job for job in self.compiled if self._ranks[job.id] == Rank.NEEDED]
         left = [*pending, *(other.start.job for other in running)]
         share = 1 - sum(j.cost_s for j in left) / (sum(j.cost_s for j in (*done, *left)) or 1)
         left_s = self.budget.estimate_s(pending, running) * self._spent_s / self._foreseen_s
@@ -125,7 +134,7 @@ class Precompiler:
         """Every module that needs JIT, by library. The first call for one copies it out."""
         new = [library for library in libraries if library.path not in self._jobs]
         if new:
-            store, engine, _ = self._target.setup
+            store, engine = self._target.setup.store, self._target.setup.engine
             folder = os.path.join(self._workspace, f"libraries-{len(self._copies)}")
             os.mkdir(folder)
             paths = [library.path for library in new]
@@ -135,7 +144,7 @@ class Precompiler:
             self._jobs |= {library.path: list(self._read_jobs(library)) for library in new}
         return {library.path: self._jobs[library.path] for library in libraries}
 
-    def add(self, libraries: Collection[Library], rank: int = NEEDED) -> None:
+    def add(self, libraries: Collection[Library], rank: Rank = Rank.NEEDED) -> None:
         """Lower ranks go first, and within a rank the largest, which decides when all is done."""
         found = self.jobs_in(libraries)
         before = len(self._pending)
@@ -148,7 +157,7 @@ class Precompiler:
         if len(self._pending) > before:
             self._skip_cached()
         for job in filter(is_worth_splitting, self._pending):
-            store, _, settings = self._target.setup
+            store, settings = self._target.setup.store, self._target.setup.settings
             if settings.split and job.arch not in self._trials:
                 self._trials[job.arch] = split_compile.Trial(store, self._target.machine, job.arch)
         self._note_shortfall()
@@ -197,9 +206,9 @@ class Precompiler:
         return self.budget.next_start(best, self.pool.measure())
 
     def _note_shortfall(self) -> None:
-        total = sum(rank < GUESSED for rank in self._ranks.values())
+        total = sum(rank < Rank.GUESSED for rank in self._ranks.values())
         if total:
-            left = sum(self._ranks[job.id] < GUESSED for job in self.unfinished)
+            left = sum(self._ranks[job.id] < Rank.GUESSED for job in self.unfinished)
             self._target.ledger.note_shortfall(left, total)
 
     def _has_turn(self) -> bool:
@@ -239,7 +248,7 @@ class Precompiler:
                 found.add(source.id)
         self.skip(found)
 
-    def _install(self, outcome: Outcome) -> None:
+    def _install(self, outcome: JobResult) -> None:
         (job, threads), folder, error, cpu_s = outcome
         if threads > 1 and not error:
             try:
@@ -249,11 +258,12 @@ class Precompiler:
             except ValueError as fault:
                 error = str(fault)
         entries = _entries_in(folder)
-        self._room_bytes -= 0 if error else sum(entries.values())
-        if not error and not entries:
-            error = "the driver stored nothing for it"
-        elif not error and self._room_bytes < 0:
-            error = "the cache would outgrow the driver's limit; choose fewer libraries"
+        if not error:
+            self._room_bytes -= sum(entries.values())
+            if not entries:
+                error = "the driver stored nothing for it"
+            elif self._room_bytes < 0:
+                error = "the cache would outgrow the driver's limit; choose fewer libraries"
         for path, size_bytes in entries.items():
             source = os.path.join(folder, path)
             if error:

@@ -44,11 +44,12 @@ class Job(NamedTuple):
 
 def jit_modules(library: Library, arch: int) -> Iterator[tuple[Module, Entry, bool]]:
     """What the driver compiles, and whether each is `-rdc` code."""
-    is_linked = library.relocatable and judge(library, arch).relocatable.jit
-    for modules, is_relocatable in ((library.modules, False), (library.relocatable, True)):
-        for module in modules if is_linked or not is_relocatable else ():
-            if entry := jit_entry(module, arch):
-                yield module, entry, is_relocatable
+    modules = [(module, False) for module in library.modules]
+    if library.relocatable and judge(library, arch).relocatable.jit:
+        modules += [(module, True) for module in library.relocatable]
+    for module, is_relocatable in modules:
+        if entry := jit_entry(module, arch):
+            yield module, entry, is_relocatable
 
 
 def jit_entries(library: Library, archs: Iterable[int]) -> list[Entry]:

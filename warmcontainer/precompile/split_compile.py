@@ -14,7 +14,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.planner.facts import Machine
 from warmcontainer.precompile.budget import Start
-from warmcontainer.precompile.host_pool import Outcome, Pool
+from warmcontainer.precompile.host_pool import JobResult, Pool
 from warmcontainer.precompile.schedule import Job
 from warmcontainer.store import driver_cache
 from warmcontainer.store.driver_cache import ENTRY_HEADER
@@ -59,11 +59,10 @@ def refile(folder: str, path: str, threads: int) -> str:
 def read_entry(path: str) -> tuple[bytes, bytes, int, int]:
     """Its key, cubin, checksum and magic number. Only for what our own workers wrote."""
     with open(path, "rb") as file:
-        header = file.read(ENTRY_HEADER.size).ljust(ENTRY_HEADER.size)
-        magic, key_bytes, cubin_bytes, checksum = ENTRY_HEADER.unpack(header)
-        if len(header) + key_bytes + cubin_bytes != os.fstat(file.fileno()).st_size:
+        header = driver_cache.EntryHeader.read(file)
+        if header is None or header.file_bytes != os.fstat(file.fileno()).st_size:
             raise ValueError("its entries are laid out in an unknown way")
-        return file.read(key_bytes), file.read(), checksum, magic
+        return file.read(header.key_bytes), file.read(), header.checksum, header.magic
 
 
 def machine_code(cubin: bytes) -> dict[bytes, bytes]:
@@ -126,7 +125,7 @@ def _prove(pool: Pool, arch: int, workspace: str) -> None:
         file.write(_PROBE)
     job = Job("probe", arch, source, 0, len(_PROBE), len(_PROBE))
 
-    def finished() -> list[Outcome]:
+    def finished() -> list[JobResult]:
         outcomes = []
         while pool.running:
             outcomes += pool.collect(1)
@@ -152,7 +151,7 @@ def _prove(pool: Pool, arch: int, workspace: str) -> None:
         raise ValueError("it does not find a refiled entry")
 
 
-def _only_entry(outcome: Outcome) -> str:
+def _only_entry(outcome: JobResult) -> str:
     with tree.folder(outcome.folder) as fd:
         paths = [entry.path for entry in driver_cache.entries(fd)]
     if len(paths) != 1:

@@ -5,14 +5,15 @@ import os
 import select
 import threading
 
+from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
 
-WATCH_FD, _STDERR_FD = 3, 4
+_STDERR_FD = 4
 
 
 def is_released(timeout_s: float | None = 0) -> bool:
     """Whether the command that started the container has ended."""
-    return bool(select.select([WATCH_FD], [], [], timeout_s)[0])
+    return bool(select.select([processes.REQUEST_FD], [], [], timeout_s)[0])
 
 
 def let_go() -> None:

@@ -1,74 +1,103 @@
 """Find out what a plan needs to know of an image, once, and of the user's mounts."""
 
 import contextlib
-import itertools
-import json
 import os
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.errors import EngineError, StoreError
+from warmcontainer.planner import bake_label
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.facts import DRIVER_ENTRIES, Account, Facts, Image, find_account
+from warmcontainer.planner.facts import Account, Facts, Image, Shipped, find_account
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.kinds import CUDA, KINDS, Kind
 from warmcontainer.planner.places import default_place, paths_to_probe
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import scan_summary
+from warmcontainer.store.scan_summary import ScanSummary
 
 if TYPE_CHECKING:
     from warmcontainer.engine.image_files import ImageFiles
 
-_BAKED_LABEL, _BAKED_BY = "io.warmcontainer.baked", "warmcontainer bake"
+
+class Contents(NamedTuple):
+    """The `Facts` of the same names, which come from looking into an image."""
+
+    account: Account
+    python: str = ""
+    outdated_bakes: Sequence[str] = ()
+    real_paths: Mapping[str, str] = {}
+    shipped: Mapping[str, Shipped] = {}
 
 
-def look_inside(setup: Setup, facts: Facts, wanted: Sequence[Kind]) -> Facts:
-    """Add the account, and where the plan's paths lead and what they hold."""
-    key = f"within-{digest([facts.image.id, facts.user])}"
-    known: dict[str, list[str]] = {}
-    with contextlib.suppress(TypeError, KeyError, ValueError):
-        memo = setup.store.recall(key)
-        facts = facts._replace(account=Account(*memo["account"]), outdated_bakes=[*memo["bakes"]])
-        facts = facts._replace(python=memo["python"])
-        known = dict(memo["paths"])
-        return _with_paths(facts, wanted, known)
+class _Findings(NamedTuple):
+    """The memo of all that has been looked up in one image, for one user."""
+
+    account: list[str]
+    python: str
+    outdated_bakes: list[str]
+    paths: dict[str, list[str]]
+    """By `_path_key`: where a path leads, and the value of its `Shipped`."""
+
+
+def contents_of(
+    setup: Setup, container: Container, image: Image, wanted: Sequence[Kind]
+) -> Contents:
+    """Look into the image, unless every path that the plan depends on is known already."""
+    bare = Facts(container, image)
+    key = f"within-{digest([image.id, bare.user])}"
+    known = setup.store.recall_record(key, _Findings)
+    if known and (contents := _from_findings(known, bare, wanted)):
+        return contents
     from warmcontainer.scan import shipped
 
-    with _probe(setup, facts.image.id) as files:
-        passwd = "" if facts.user in ("0", "root") else shipped.passwd(files)
-        facts = facts._replace(account=find_account(facts.user, passwd))
-        facts = facts._replace(python=shipped.python(files, facts.image.env))
-        for path, whole in paths_to_probe(facts, wanted).items():
-            known[f"{path}:{whole}"] = shipped.survey(files, path, whole)
-    bakes = _outdated_bakes(setup, facts.image)
-    memo = {"account": list(facts.account), "paths": known, "bakes": bakes, "python": facts.python}
-    setup.store.remember(key, memo)
-    return _with_paths(facts._replace(outdated_bakes=bakes), wanted, known)
+    paths = known.paths if known else {}
+    with _probe(setup, image.id) as files:
+        passwd = "" if bare.user in ("0", "root") else shipped.passwd(files)
+        account = find_account(bare.user, passwd)
+        python = shipped.python(files, image.env)
+        for path, whole in paths_to_probe(Facts(container, image, account=account), wanted).items():
+            paths[_path_key(path, whole)] = shipped.survey(files, path, whole)
+    known = _Findings(list(account), python, _outdated_bakes(setup, image), paths)
+    setup.store.remember(key, known)
+    contents = _from_findings(known, bare, wanted)
+    assert contents
+    return contents
 
 
 def python_of(setup: Setup, image: Image) -> str:
-    """`Facts.python`, or nothing if the engine lacks the image."""
-    return look_inside(setup, Facts(Container(""), image), ()).python if image.id else ""
+    """Return `Facts.python`, or nothing if the engine lacks the image."""
+    return contents_of(setup, Container(""), image, ()).python if image.id else ""
 
 
-def _with_paths(facts: Facts, wanted: Sequence[Kind], known: dict[str, list[str]]) -> Facts:
-    """Raises KeyError if a path is still to be looked at."""
-    found = {p: known[f"{p}:{whole}"] for p, whole in paths_to_probe(facts, wanted).items()}
-    return facts._replace(
-        real_paths={path: real for path, (real, _) in found.items() if real != path},
-        shipped={path: holds for path, (_, holds) in found.items() if holds},
-    )
+def _path_key(path: str, whole: bool) -> str:
+    return f"{path}:{whole}"
+
+
+def _from_findings(known: _Findings, bare: Facts, wanted: Sequence[Kind]) -> Contents | None:
+    """Return None if a path is still to be looked at, or if the memo is damaged."""
+    try:
+        account = Account(*known.account)
+        probed = paths_to_probe(Facts(bare.container, bare.image, account=account), wanted)
+        found = {path: known.paths[_path_key(path, whole)] for path, whole in probed.items()}
+        real_paths = {path: real for path, (real, _) in found.items() if real != path}
+        shipped = {path: Shipped(holds) for path, (_, holds) in found.items() if holds}
+    except (KeyError, TypeError, ValueError):
+        return None
+    return Contents(account, known.python, known.outdated_bakes, real_paths, shipped)
 
 
 def _outdated_bakes(setup: Setup, image: Image) -> list[str]:
-    """A bake is as it was only while no other step lies on top of it."""
-    if _BAKED_LABEL not in image.labels:
-        return []
-    intact = len(list(itertools.takewhile(_BAKED_BY.__eq__, setup.engine.history(image.id))))
+    """Return the kinds of the bakes that have another build step on top of them."""
     try:
-        bakes = json.loads(image.labels[_BAKED_LABEL])["bakes"]
-        return [str(kind) for bake in bakes[: -intact or None] for kind in bake["kinds"]]
-    except (ValueError, TypeError, KeyError):
+        bakes = bake_label.read_label(image.labels)
+    except ValueError:
         return [kind.name for kind in KINDS]
+    for made_by in setup.engine.history(image.id) if bakes else ():
+        if made_by != bake_label.MADE_BY:
+            break
+        bakes = bakes[:-1]
+    return [kind for bake in bakes for kind in bake.kinds]
 
 
 def places_on_host(facts: Facts, wanted: Sequence[Kind]) -> dict[str, str]:
@@ -88,30 +117,28 @@ def may_be_filled(host_path: str) -> bool:
         return isinstance(error, PermissionError)
 
 
-def with_scan(setup: Setup, facts: Facts, scans: bool) -> Facts:
-    match setup.store.recall(f"scanned-{facts.image.build}"):
-        case [dict(frameworks), str(old_math), str(plugin)]:
-            versions = {name: str(version) for name, version in frameworks.items()}
-            return facts._replace(frameworks=versions, old_math=old_math, server_plugin=plugin)
-    if not scans:
-        return facts
+def scan_of(setup: Setup, image: Image, *, may_wait: bool) -> ScanSummary:
+    """Return what the image's scan found. If it has none yet, `may_wait` lets this make one."""
+    known = scan_summary.recall(setup.store, image.build)
+    if known or not may_wait or not image.id:
+        return known or ScanSummary()
     from warmcontainer.scan.image_scan import scan_image
 
-    found = scan_image(setup.engine, setup.store, facts.image.id)
-    return facts._replace(
-        frameworks=found.frameworks, old_math=found.old_math, server_plugin=found.server_plugin
-    )
+    found = scan_image(setup.engine, setup.store, image.id)
+    return ScanSummary(found.frameworks, found.miscomputing_libraries, found.server_plugin)
 
 
-def without_image(facts: Facts, is_file: bool) -> Facts:
-    """What to assume of an image that cannot be looked into."""
-    account = find_account(facts.user, "")
+def assumed_contents(container: Container, is_file: bool) -> Contents:
+    """Return what to assume of an image that cannot be looked into."""
+    user = Facts(container).user
+    account = find_account(user, "")
     if not account.uid.isdigit():
-        account = Account(facts.user, facts.user, f"/home/{facts.user}")
-    facts = facts._replace(account=account)
+        account = Account(user, user, f"/home/{user}")
+    if not is_file or CUDA.variable in container.env:
+        return Contents(account)
     # Driver entries that it may have at the default place are then copied, not left behind.
-    guess = is_file and not facts.decides(CUDA.variable)
-    return facts._replace(shipped={default_place(CUDA, facts): DRIVER_ENTRIES} if guess else {})
+    place = default_place(CUDA, Facts(container, account=account))
+    return Contents(account, shipped={place: Shipped.DRIVER_ENTRIES})
 
 
 @contextlib.contextmanager
@@ -122,7 +149,7 @@ def _probe(setup: Setup, image_id: str) -> Iterator["ImageFiles"]:
     """
     from warmcontainer.engine.image_files import files_of
 
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     mount = {"Type": "bind", "Source": store.memos_path, "Target": "/.warmcontainer"}
     mounts = [mount] if engine.info(store).local and not store.read_only else []
     try:

@@ -13,7 +13,7 @@ from warmcontainer.engine.client import quote
 from warmcontainer.planner.container import UserMount, is_within
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.safety import PACKAGES
+from warmcontainer.planner.safety import PACKAGES, why_off
 from warmcontainer.prepare.setup import Setup
 
 SOURCE_SUFFIXES = (
@@ -51,6 +51,13 @@ def library_markers(facts: Facts) -> dict[str, list[str]]:
 def holds_library(facts: Facts) -> dict[str, bool]:
     markers = library_markers(facts)
     return {target: any(map(os.path.exists, paths)) for target, paths in markers.items()}
+
+
+def are_part_of_a_key(setup: Setup, facts: Facts) -> bool:
+    """Return whether a kind that the user has enabled is kept per content of mounted sources."""
+    settings = setup.settings
+    enabled = (kind for kind in settings.selected_kinds() if kind.name in settings.enabled_kinds)
+    return bool(facts.container.input_mounts) and any(why_off(kind, facts) for kind in enabled)
 
 
 def sources_digest(setup: Setup, facts: Facts) -> str:

@@ -1,112 +1,28 @@
 """Gather the facts about one container, and make its plan. Every command starts here."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.config.warm_up_command import AUTO
 from warmcontainer.engine import docker_cli
-from warmcontainer.engine.client import Engine, EngineInfo
+from warmcontainer.engine.client import Engine
 from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.errors import EngineError, UsageError
 from warmcontainer.planner import container as containers
-from warmcontainer.planner import safety
+from warmcontainer.planner import legacy_keys
 from warmcontainer.planner.container import Container, UserMount
 from warmcontainer.planner.facts import Facts, Image, Machine
-from warmcontainer.planner.keys import digest, split_reference, volume_name
-from warmcontainer.planner.plan import make_plan
-from warmcontainer.planner.records import FILE, CachePlan, PlanOptions, Purpose
-from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare import container_mounts, explain, image_facts, mounted_files, store_facts
-from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.planner.records import CachePlan, Purpose, Use
+from warmcontainer.prepare import image_facts
+from warmcontainer.prepare.engine_volumes import EngineVolumes
+from warmcontainer.prepare.host_folders import HostFolders
+from warmcontainer.prepare.planned import Planned, traced_plan
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.ledger import Ledger
+from warmcontainer.prepare.storage import Storage
 from warmcontainer.system import trace
-from warmcontainer.text.warm_up_command import AUTO
-
-
-class Planned(NamedTuple):
-    setup: Setup
-    info: EngineInfo
-    facts: Facts
-    plan: CachePlan
-    purpose: Purpose = Purpose()
-
-    @property
-    def cache(self) -> CacheFolder:
-        return CacheFolder(self.setup.store, self.plan.name)
-
-    @property
-    def ledger(self) -> Ledger | None:
-        slot = self.plan.driver_slot
-        return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
-
-    @property
-    def has_gpu(self) -> bool:
-        return containers.has_gpu(self.facts.container, self.facts.env, self.info.default_runtime)
-
-    @property
-    def has_toolkit_gpu(self) -> bool:
-        facts = self.facts
-        return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
-
-    def replan(self) -> "Planned":
-        """Plan anew, after the cache has gained bytecode."""
-        named = bool(self.setup.settings.name)
-        facts = image_facts.with_scan(self.setup, self.facts, scans=False)
-        if self.info.local:
-            facts = store_facts.with_store(facts, self.cache, named)
-        return self.with_facts(facts)
-
-    def with_facts(self, facts: Facts) -> "Planned":
-        return self._replace(facts=facts, plan=_traced_plan(self.setup, facts, self.purpose))
-
-    def decisions(self) -> list[str]:
-        """Return one line for each kind, which says where it is kept or why it is not."""
-        found = explain.decisions(self.plan, _options(self.setup))
-        return [f"{name}: {decision}" for name, decision in found]
-
-    def strictly(self) -> "Planned":
-        """As the user's own container gets it."""
-        environment = {**self.plan.environment, **self.plan.strict_environment}
-        return self._replace(plan=self.plan._replace(environment=environment))
-
-    def sources(self) -> dict[str, str]:
-        """The host folder or engine volume for each path in the container."""
-        return {
-            target: self.cache.data_path(part)
-            if self.info.local
-            else volume_name(self.plan.name, part)
-            for target, part in self.plan.mounts.items()
-        }
-
-    @property
-    def mounts_through_links(self) -> bool:
-        """See `container_mounts`. Only Docker's usual runtimes are known to follow the links."""
-        container = self.facts.container
-        runtime = container.runtime or self.info.default_runtime
-        uid = self.facts.account.uid
-        needs_them = uid.isdigit() and uid != "0" and not container.is_removed_at_exit
-        is_usual = runtime in ("runc", "nvidia") and not self.info.rootless
-        return needs_them and is_usual and self.info.local and not self.purpose.nonce
-
-    def direct_mounts(self) -> list[Mount]:
-        return container_mounts.direct(self.plan, self.sources())
-
-    def mounts(self) -> list[Mount]:
-        if self.mounts_through_links:
-            return container_mounts.through_links(
-                self.direct_mounts(), self.cache, self.facts.account.uid
-            )
-        return self.direct_mounts()
-
-    def docker_flags(self) -> list[str]:
-        mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
-        return [*(word for words in mounts for word in words), *self.environment_flags()]
-
-    def environment_flags(self) -> list[str]:
-        return [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
 
 
 def require_image(args: RunArgs) -> None:
@@ -152,87 +68,83 @@ def plan_container(
     *,
     scans: bool = True,
 ) -> Planned:
-    """Without `scans`, it waits for a first scan of the image only if a warm-up needs that.
+    """Gather the facts about a container that this host will start or bake, and plan it.
 
-    A scan of a large image takes a minute, and only TensorFlow's XLA caches depend on it.
+    Without `scans`, this waits for an image's first scan only if a warm-up needs it. A scan of a
+    large image takes a minute, and only TensorFlow's XLA caches depend on it.
     """
-    store, engine, settings = setup
     trace.hide([*container.env.values(), *container.secrets])
-    is_file, wanted = purpose.use == FILE, settings.selected_kinds()
-    info = EngineInfo(local=False) if is_file else engine.info(store)
+    info, storage = setup.engine.info(setup.store), storage_of(setup)
     # On a first run, asking NVML takes as long as looking into the image.
-    machines = [Machine()] if is_file else []
-    asking = threading.Thread(target=lambda: machines.extend(_quietly(setup.machine)), daemon=True)
-    if not machines:
-        asking.start()
-    borrowed = [mount for name in container.volumes_from for mount in _mounts_of(engine, name)]
-    facts = Facts(container._replace(mounts=(*borrowed, *container.mounts)), image)
+    await_machine = _in_background(setup.machine)
+    borrowed = [m for name in container.volumes_from for m in _mounts_of(setup.engine, name)]
+    container = container._replace(mounts=(*borrowed, *container.mounts))
+    may_wait = _warm_up_needs_scan(setup, container) or (scans and storage.is_on_host)
+    facts = storage.complete(_facts(setup, container, image, purpose, may_wait, await_machine))
+    return Planned(setup, info, storage, facts, traced_plan(setup, facts, purpose), purpose)
+
+
+def plan_file(
+    setup: Setup, container: Container, image: Image, purpose: Purpose, *, scans: bool
+) -> tuple[Facts, CachePlan]:
+    """Plan a container of a generated file. Nothing of this host goes into that plan."""
+    trace.hide([*container.env.values(), *container.secrets])
+    may_wait = scans or _warm_up_needs_scan(setup, container)
+    seen = _facts(setup, container, image, purpose, may_wait, Machine)
+    # Its names must not change with a rebuild, or with the engine that made it.
+    image_id = container.image.rpartition("@")[2] if purpose.pinned else ""
+    facts = legacy_keys.with_first_keys(seen._replace(image=image._replace(id=image_id)))
+    return facts, traced_plan(setup, facts, purpose)
+
+
+def storage_of(setup: Setup) -> Storage:
+    """Return where this engine's containers keep their caches."""
+    return HostFolders(setup) if setup.engine.info(setup.store).local else EngineVolumes(setup)
+
+
+def _facts(
+    setup: Setup,
+    container: Container,
+    image: Image,
+    purpose: Purpose,
+    may_wait_for_scan: bool,
+    machine: Callable[[], Machine],
+) -> Facts:
+    """Build the facts of the image and the machine. Those of the storage depend on these."""
     if image.id:
-        is_auto = settings.warm_up.partition(":")[0] == AUTO
-        is_named = (
-            settings.warm_up and "tensorflow" in f"{container.image} {settings.warm_up}".lower()
-        )
-        scans = is_auto or bool((scans or is_named) and (info.local or is_file))
-        facts = image_facts.with_scan(setup, image_facts.look_inside(setup, facts, wanted), scans)
+        contents = image_facts.contents_of(setup, container, image, setup.settings.selected_kinds())
     else:
-        facts = image_facts.without_image(facts, is_file)
-    if is_file:  # Its names must not change with a rebuild, or with the engine that made it.
-        image_id = container.image.rpartition("@")[2] if purpose.pinned else ""
-        facts = facts._replace(image=image._replace(id=image_id))
-    else:
-        asking.join()
-    facts = facts._replace(machine=machines[0] if machines else setup.machine())
-    if info.local:
-        places = image_facts.places_on_host(facts, wanted).items()
-        filled = [place for place, path in places if image_facts.may_be_filled(path)]
-        facts = facts._replace(
-            filled_by_user=filled, holds_library=mounted_files.holds_library(facts)
-        )
-        name = settings.name or split_reference(container.image, image)[0]
-        facts = store_facts.with_store(facts, CacheFolder(store, name), bool(settings.name))
-        if depends_on_sources(setup, facts):
-            facts = facts._replace(sources=mounted_files.sources_digest(setup, facts))
-    else:
-        facts = facts.with_first_keys() if is_file else _with_volume_keys(setup, facts)
-    return Planned(setup, info, facts, _traced_plan(setup, facts, purpose), purpose)
+        contents = image_facts.assumed_contents(container, purpose.use == Use.FILE)
+    scan = image_facts.scan_of(setup, image, may_wait=may_wait_for_scan)
+    return Facts(container, image, machine(), **contents._asdict(), **scan._asdict())
 
 
-def depends_on_sources(setup: Setup, facts: Facts) -> bool:
-    """Whether a kind that the user has enabled is kept per content of the mounted sources."""
-    settings = setup.settings
-    enabled = (kind for kind in settings.selected_kinds() if kind.name in settings.enabled_kinds)
-    return bool(facts.container.input_mounts) and any(safety.why_off(k, facts) for k in enabled)
+def _warm_up_needs_scan(setup: Setup, container: Container) -> bool:
+    """Return whether the warm-up is built in, or would fill TensorFlow's XLA caches."""
+    warm_up = setup.settings.warm_up
+    is_tensorflow = bool(warm_up) and "tensorflow" in f"{container.image} {warm_up}".lower()
+    return is_tensorflow or warm_up.partition(":")[0] == AUTO
 
 
-def _with_volume_keys(setup: Setup, facts: Facts) -> Facts:
-    """Volumes are named by tag. A tag that is rebuilt with another Python gets new ones."""
-    key = f"python-{digest([facts.machine.remote, facts.container.image])}"
-    first_python = setup.store.recall(key)
-    if first_python is None and facts.image.id:
-        setup.store.remember(key, facts.python)
-    by_tag = facts.with_first_keys()
-    return by_tag if first_python in (None, facts.python) else by_tag._replace(python=facts.python)
+def _in_background(ask: Callable[[], Machine]) -> Callable[[], Machine]:
+    """Start `ask` on a thread, and return a function that waits for its answer.
 
+    `concurrent.futures` would do this, but imports `logging`, which costs every start 14 ms.
+    """
+    answer: Machine | None = None
 
-def _traced_plan(setup: Setup, facts: Facts, purpose: Purpose) -> CachePlan:
-    plan = make_plan(facts, _options(setup), purpose)
-    explain.trace_plan(facts, _options(setup), plan)
-    return plan
+    def run() -> None:
+        nonlocal answer
+        with contextlib.suppress(Exception):  # `wait` meets a failure again, and reports it.
+            answer = ask()
 
+    def wait() -> Machine:
+        thread.join()
+        return answer or ask()
 
-def _options(setup: Setup) -> PlanOptions:
-    settings = setup.settings
-    return PlanOptions(
-        settings.selected_kinds(), settings.name, settings.enabled_kinds, settings.strict
-    )
-
-
-def _quietly(ask: Callable[[], Machine]) -> list[Machine]:
-    """A failure is left for the main thread to meet again and report."""
-    try:
-        return [ask()]
-    except Exception:
-        return []
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return wait
 
 
 def _mounts_of(engine: Engine, spec: str) -> list[UserMount]:

@@ -5,7 +5,8 @@ import os
 from warmcontainer.engine import cache_users
 from warmcontainer.planner import kinds, secrets
 from warmcontainer.planner.keys import Part
-from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.planner.kinds import Scope
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.store import fingerprints, origins
 from warmcontainer.system import locks
 
@@ -15,7 +16,7 @@ def tracked_parts(planned: Planned) -> list[Part]:
     return [
         part
         for part in planned.plan.mounts.values()
-        if part.scope not in (kinds.DRIVER, kinds.DOWNLOADS) and part.kind != kinds.BYTECODE.name
+        if part.scope not in (Scope.DRIVER, Scope.DOWNLOADS) and part.kind != kinds.BYTECODE.name
     ]
 
 
@@ -28,8 +29,8 @@ def close_periods(planned: Planned) -> list[Part]:
     cache, parts = planned.cache, tracked_parts(planned)
     new = [part for part in parts if not os.path.isdir(cache.data_path(part))]
     is_private = secrets.has_private_input(planned.facts)
-    for part in [] if is_private else parts:
-        if origins.can_be_closed(cache, part):
+    for part in parts:
+        if not is_private and origins.can_be_closed(cache, part):
             with locks.holding(cache.part_lock_path(part), wait=False) as is_free:
                 if is_free and not _is_mounted(planned, part):
                     origins.close_period(cache, part)

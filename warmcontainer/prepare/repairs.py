@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from warmcontainer.engine import cache_users
-from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.store import leftovers
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import tree
@@ -102,13 +102,12 @@ def _open_below(fd: int, roots: set[int], since: float, depth: int) -> None:
     for entry in entries if depth else ():
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(entry.name, dir_fd=fd)
+            is_open = status.st_mode & 0o006 == 0o006
             if stat.S_ISDIR(status.st_mode) and (status.st_uid in roots or status.st_mode & 0o005):
                 with tree.folder(fd, entry.name) as child:
                     if status.st_uid in roots and status.st_mode & 0o007 != 0o007:
                         tree.open_to_all(child)
                     _open_below(child, roots, since, depth - 1)
-            elif (
-                stat.S_ISREG(status.st_mode) and status.st_uid in roots and ~status.st_mode & 0o006
-            ):
+            elif stat.S_ISREG(status.st_mode) and status.st_uid in roots and not is_open:
                 with tree.open_file(fd, entry.name) as file:
                     os.fchmod(file.fileno(), 0o777 if status.st_mode & 0o100 else 0o666)

@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
+from warmcontainer.arguments.run_args import Flag
 from warmcontainer.config import config_files
-from warmcontainer.config.settings import Settings
+from warmcontainer.config.settings import Settings, SettingsLayer
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
 from warmcontainer.engine.reclaim import reclaim
@@ -15,22 +16,52 @@ from warmcontainer.errors import UsageError, WarmcontainerError
 from warmcontainer.gpu import detect
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import split_reference
-from warmcontainer.planner.run_args import Flag
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 
 
+class SetupMessage(TypedDict):
+    """A `Setup` as JSON, on its way to a background process."""
+
+    store: str
+    url: str
+    cli: Sequence[str]
+    settings: dict[str, Any]
+
+
 class Setup(NamedTuple):
+    """The store, the engine and the settings of one command."""
+
     store: Store
     engine: Engine
     settings: Settings
 
     @classmethod
-    def load(cls, image: str = "", flags: Sequence[Flag] = (), *, dry: bool = False) -> "Setup":
-        """Touches neither the engine nor the caches."""
+    def load(
+        cls,
+        image: str = "",
+        flags: Sequence[Flag] = (),
+        *,
+        dry: bool = False,
+        cli_options: Sequence[str] = (),
+    ) -> "Setup":
+        """Read the settings for `image`. This touches neither the engine nor the caches."""
         store = Store.locate(read_only=dry)
         settings = config_files.load(store, image, flags)
-        return cls(store, Engine(endpoint.locate(settings.engine)), settings)
+        found = endpoint.locate(settings.engine).with_options(cli_options)
+        return cls(store, Engine(found), settings)
+
+    def to_message(self, *setting_keys: str) -> SetupMessage:
+        """Describe this setup for a background process, with only the settings that it needs."""
+        settings = {key: self.settings.with_source(key)[0] for key in setting_keys}
+        url, cli = self.engine.endpoint
+        return SetupMessage(store=self.store.root, url=url, cli=cli, settings=settings)
+
+    @classmethod
+    def from_message(cls, message: SetupMessage) -> "Setup":
+        engine = Engine(endpoint.Endpoint(message["url"], tuple(message["cli"])))
+        settings = Settings([SettingsLayer("run", message["settings"])])
+        return cls(Store(message["store"]), engine, settings)
 
     def open(self) -> "Setup":
         """Create the store if need be, and clear what killed commands left in it."""

@@ -20,15 +20,19 @@ HOOK_RECORD = "hook-path"
 def with_store(facts: Facts, cache: CacheFolder, named: bool) -> Facts:
     signs = signs_of_use(facts, cache, named)
     is_full, is_noexec = paths.limits_of(cache.store.root)
-    problem = f"has less than {format_size(paths.ROOM_BYTES)} free" if is_full else ""
-    problem = problem or ("is mounted noexec" if is_noexec else "")
+    problem = ""
+    if is_full or is_noexec:
+        room = format_size(paths.ROOM_BYTES)
+        cause = f"has less than {room} free" if is_full else "is mounted noexec"
+        problem = (
+            f"the store at {cache.store.root} {cause}, so of the compile caches only the "
+            "driver's is kept; correct that, or set WARMCONTAINER_HOME to another folder"
+        )
     return facts._replace(
         bytecode_hook=_bytecode_hook(facts, cache),
         used_before=[name for name, folder in signs.items() if _holds_anything(folder)],
         store_is_full=is_full,
-        store_problem=problem
-        and f"the store at {cache.store.root} {problem}, so of the compile caches only the "
-        "driver's is kept; correct that, or set WARMCONTAINER_HOME to another folder",
+        store_problem=problem,
     )
 
 

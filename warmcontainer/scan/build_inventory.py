@@ -8,8 +8,14 @@ from dataclasses import replace
 
 from warmcontainer.binary import elf, fatbin
 from warmcontainer.binary.region import FormatError, Region
-from warmcontainer.cuda import frameworks, old_math, toolkit
-from warmcontainer.cuda.inventory import CompatDriver, Inventory, Library, Unreadable, follow_links
+from warmcontainer.cuda import frameworks, miscomputing, toolkit
+from warmcontainer.cuda.inventory import (
+    CompatDriver,
+    Inventory,
+    Library,
+    UnreadableFile,
+    follow_links,
+)
 
 START_BYTES = 64
 """How much of a file `is_worth_reading` needs."""
@@ -38,8 +44,8 @@ class Survey:
         self._links: dict[str, str] = {}
         self._clues: set[frameworks.Clue] = set()
         self._drivers: list[CompatDriver] = []
-        self._unreadable: list[Unreadable] = []
-        self._old_math: list[str] = []
+        self._unreadable: list[UnreadableFile] = []
+        self._miscomputing_libraries: list[str] = []
         self._uncompiled: Counter[str] = Counter()
 
     def add_name(self, path: str) -> None:
@@ -54,7 +60,7 @@ class Survey:
         self._links[path] = target
 
     def add_unreadable(self, path: str, reason: str) -> None:
-        self._unreadable.append(Unreadable(path, reason))
+        self._unreadable.append(UnreadableFile(path, reason))
 
     def add_binary(self, path: str, file: Region) -> None:
         try:
@@ -67,8 +73,8 @@ class Survey:
             return
         if all(module.is_stub for module in modules + relocatable):
             modules = relocatable = ()
-        if outdated := old_math.found_in(path, file, modules):
-            self._old_math.append(outdated)
+        if outdated := miscomputing.found_in(path, file, modules):
+            self._miscomputing_libraries.append(outdated)
         if driver := _DRIVER.search(path):
             # The driver's own kernels are not the workload's.
             self._drivers.append(CompatDriver(path, driver[1], toolkit.host_branches(file)))
@@ -96,7 +102,7 @@ class Survey:
             frameworks=versions,
             compat_drivers=tuple(sorted(self._drivers)),
             unreadable=tuple(sorted(self._unreadable)),
-            old_math=" and ".join(sorted(self._old_math)),
+            miscomputing_libraries=" and ".join(sorted(self._miscomputing_libraries)),
             uncompiled={
                 f: count for f, count in self._uncompiled.items() if count >= _MANY_MODULES
             },

@@ -26,6 +26,7 @@ from warmcontainer.scan.build_inventory import (
     is_worth_reading,
 )
 from warmcontainer.store.root import Store
+from warmcontainer.store.scan_summary import ScanSummary, memo_key
 from warmcontainer.system import locks
 
 _IN_MEMORY_BYTES = 16 << 20
@@ -61,10 +62,10 @@ def scan_image(
                     files.let_go()
                 inventory = scan_tar(reader, spool, on_read, on_library)
             store.remember(key, stored.to_json(inventory))
-    # `run` reads this on every start, and has no time for the whole inventory.
-    store.remember(
-        f"scanned-{build}", [inventory.frameworks, inventory.old_math, inventory.server_plugin]
+    summary = ScanSummary(
+        inventory.frameworks, inventory.miscomputing_libraries, inventory.server_plugin
     )
+    store.remember(memo_key(build), summary)
     return inventory
 
 
@@ -101,7 +102,8 @@ def scan_tar(
         elif member.size_bytes > _IN_MEMORY_BYTES:  # A model's weights can take a minute to pass.
             for passed_bytes in itertools.accumulate(map(len, reader.content())):
                 on_read(total_bytes + passed_bytes)
-        on_read(total_bytes := total_bytes + member.size_bytes)
+        total_bytes += member.size_bytes
+        on_read(total_bytes)
     return dataclasses.replace(survey.inventory(), server_plugin=plugin)
 
 

@@ -9,7 +9,7 @@ from warmcontainer.binary.tar import FILE, FOLDER
 from warmcontainer.cuda.library_choice import DEFAULT_PATH
 from warmcontainer.engine.image_files import ImageFiles
 from warmcontainer.planner.container import clean_path
-from warmcontainer.planner.facts import DRIVER_ENTRIES, FILES, NOT_A_CACHE
+from warmcontainer.planner.facts import Shipped
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 from warmcontainer.store import driver_cache
@@ -54,9 +54,9 @@ def _classify(files: ImageFiles, path: str, whole: bool) -> str:
             if member.kind == FOLDER or below == driver_cache.INDEX:
                 continue
             if member.kind != FILE or not below or total_bytes > DRIVER_MAX_BYTES:
-                return NOT_A_CACHE
+                return Shipped.NOT_A_CACHE
             is_entry = driver_cache.ENTRY_PATH.fullmatch(below)
-            holds = DRIVER_ENTRIES if is_entry and holds != FILES else FILES
+            holds = Shipped.DRIVER_ENTRIES if is_entry and holds != Shipped.FILES else Shipped.FILES
             if not whole:
                 break
     return holds

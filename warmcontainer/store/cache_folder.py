@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, folder_name
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.paths import STAMP_BYTES, append_stamp
@@ -63,28 +64,20 @@ class CacheFolder:
 
     def hold(self) -> int:
         """Create the cache, and keep it from being removed until the descriptor is closed."""
-        while True:
-            os.makedirs(self.path, 0o700, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                fd = locks.acquire(self.lock_path, shared=True)
-                assert fd is not None
-                try:
-                    write_json(os.path.join(self.path, "cache.json"), {"name": self.name})
-                except BaseException:
-                    os.close(fd)
-                    raise
-                return fd
+        fd = locks.wait_for(self.lock_path, shared=True, make_folder=True)
+        try:
+            write_json(os.path.join(self.path, "cache.json"), {"name": self.name})
+        except BaseException:
+            os.close(fd)
+            raise
+        return fd
 
     def part_lock_path(self, part: Part) -> str:
         return os.path.join(self.part_path(part), "lock")
 
     def hold_part(self, part: Part) -> int:
         """The same for one part, which the size limit may evict while others are in use."""
-        while True:
-            os.makedirs(self.part_path(part), 0o700, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):
-                if (fd := locks.acquire(self.part_lock_path(part), shared=True)) is not None:
-                    return fd
+        return locks.wait_for(self.part_lock_path(part), shared=True, make_folder=True)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -118,25 +111,25 @@ class CacheFolder:
             for subfolder in filter(None, subfolders):
                 with tree.folder(fd, subfolder, create=True) as child:
                     _keep_open(child)
-            if part.scope == kinds.DRIVER:
+            if part.scope == Scope.DRIVER:
                 driver_cache.prepare(fd, self.part_path(part))
 
     def is_filled(self, part: Part, subfolder: str = "") -> bool:
         try:
             with tree.folder(self.data_path(part), subfolder) as fd:
-                is_driver = part.scope == kinds.DRIVER
+                is_driver = part.scope == Scope.DRIVER
                 if is_driver and driver_cache.lists_entries(fd):
                     return True
                 shut: list[str] = []
                 files = tree.walk(fd, lambda path, error: shut.append(path))
-                return any(not is_driver or f.path != driver_cache.INDEX for f in files) or any(
-                    shut
-                )
+                has_entry = any(not is_driver or f.path != driver_cache.INDEX for f in files)
+                return has_entry or bool(shut)
         except OSError:
             return False
 
     def filled_kinds(self, slots: Iterable[Slot]) -> list[str]:
-        return list({s.kind.name: 0 for s in slots if self.is_filled(s.part, s.subfolder)})
+        names = (slot.kind.name for slot in slots if self.is_filled(slot.part, slot.subfolder))
+        return list(dict.fromkeys(names))
 
     def mark_used(self, parts: Iterable[Part]) -> None:
         now = time.time()

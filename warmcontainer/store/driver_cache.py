@@ -10,7 +10,7 @@ import re
 import stat
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from warmcontainer.system import tree
 
@@ -20,8 +20,28 @@ ENTRY_PATH = re.compile(r"[0-9a-f]/[0-9a-f]/[0-9a-f]{1,14}")
 _MAGIC = 0x41
 _INDEX_HEADER = struct.Struct("<IIQ")
 ENTRY_HEADER = struct.Struct("<IQQQ")
-"""The magic number, the lengths of the key and the cubin, and the cubin's checksum."""
 _MAX_KEY_BYTES = 1 << 30
+
+
+class EntryHeader(NamedTuple):
+    """The start of an entry's file. The key and the cubin follow it."""
+
+    magic: int
+    key_bytes: int
+    cubin_bytes: int
+    checksum: int
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> "EntryHeader | None":
+        """Return None for a file that is too short, or has a layout that we do not know."""
+        data = file.read(ENTRY_HEADER.size)
+        header = cls(*ENTRY_HEADER.unpack(data)) if len(data) == ENTRY_HEADER.size else None
+        return header if header and header.magic == _MAGIC else None
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the whole entry."""
+        return ENTRY_HEADER.size + self.key_bytes + self.cubin_bytes
 
 
 def index_bytes(entries: Iterable[tuple[str, int]] = ()) -> bytes:
@@ -86,14 +106,9 @@ def rebuild_index(fd: int, workspace: str) -> None:
 
 def is_cut_short(entry: tree.File) -> bool:
     """False for a layout that we do not know."""
-    with (
-        contextlib.suppress(OSError, struct.error),
-        tree.open_file(entry.folder_fd, entry.name) as file,
-    ):
-        magic, key_bytes, cubin_bytes, _ = ENTRY_HEADER.unpack(file.read(ENTRY_HEADER.size))
-        return bool(
-            magic == _MAGIC and entry.status.st_size < file.tell() + key_bytes + cubin_bytes
-        )
+    with contextlib.suppress(OSError), tree.open_file(entry.folder_fd, entry.name) as file:
+        header = EntryHeader.read(file)
+        return header is not None and entry.status.st_size < header.file_bytes
     return False
 
 
@@ -119,17 +134,14 @@ def read_source(entry: tree.File) -> Source | None:
     """
     try:
         with tree.open_file(entry.folder_fd, entry.name) as file:
-            magic, key_bytes, cubin_bytes, _ = ENTRY_HEADER.unpack(file.read(ENTRY_HEADER.size))
-            whole = ENTRY_HEADER.size + key_bytes + cubin_bytes == entry.status.st_size
-            # The second limit keeps a sparse file from costing more memory than disk.
-            if (
-                magic != _MAGIC
-                or not whole
-                or key_bytes > min(_MAX_KEY_BYTES, 50 * entry.disk_bytes)
-            ):
+            header = EntryHeader.read(file)
+            if header is None or header.file_bytes != entry.status.st_size:
                 return None
-            key = file.read(key_bytes)
-    except (OSError, struct.error):
+            # The second limit keeps a sparse file from costing more memory than disk.
+            if header.key_bytes > min(_MAX_KEY_BYTES, 50 * entry.disk_bytes):
+                return None
+            key = file.read(header.key_bytes)
+    except OSError:
         return None
     target = re.search(rb"HOST64sm_(\d{2,3})[af]?", key[:256])
     return Source(int(target[1]), *key[target.end() :].split(b"\0", 1)) if target else None

@@ -9,9 +9,23 @@ from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import tree
+from warmcontainer.text.enums import TextEnum
 
-NATIVE, GUESSED, DONE = "native", "guessed", "done"
-MAX_ATTEMPTS = 3
+_MAX_ATTEMPTS = 3
+
+
+class LedgerState(TextEnum):
+    """How far precompiling has got for one image."""
+
+    OPEN = "open"
+    """It has not run yet, or some modules failed and will be tried again."""
+    NATIVE = "native"
+    """The image has nothing to compile."""
+    GUESSED = "guessed"
+    """Only libraries are left that the workload may never call."""
+    DONE = "done"
+    GAVE_UP = "gave-up"
+    """Some modules have failed too often."""
 
 
 class Ledger:
@@ -35,16 +49,19 @@ class Ledger:
             file.write(f"{path} {size_bytes} {module_id} {cpu_s:.2f}\n")
 
     @property
-    def state(self) -> object:
-        """NATIVE or DONE if precompiling has nothing more to give this image.
+    def state(self) -> LedgerState:
+        """The file holds a state's value, or the number of attempts in which modules failed."""
+        match read_json(self.state_path):
+            case int(attempts) if attempts >= _MAX_ATTEMPTS:
+                return LedgerState.GAVE_UP
+            case str(value) if value in tuple(LedgerState):
+                return LedgerState(value)
+        return LedgerState.OPEN
 
-        GUESSED if only libraries are left that the workload may never call. Where modules
-        failed, the number of attempts so far.
-        """
-        return read_json(self.state_path)
-
-    def settle(self, state: str, failures: Sequence[object] = ()) -> None:
-        attempts = earlier + 1 if isinstance(earlier := self.state, int) else 1
+    def settle(self, state: LedgerState, failures: Sequence[object] = ()) -> None:
+        """Record how a round of precompiling ended. With `failures`, it counts as an attempt."""
+        earlier = read_json(self.state_path)
+        attempts = earlier + 1 if isinstance(earlier, int) else 1
         write_json(self.state_path, attempts if failures else state)
         self.note_shortfall(0, 0)
 

@@ -38,7 +38,8 @@ def truncated_jax_entries(fd: int, since: float) -> list[str]:
                     and entry.stat(follow_symlinks=False).st_ctime > since
                 ):
                     with tree.open_file(fd, entry.name) as file:
-                        found += [entry.name] if _is_cut_short(file) else []
+                        if _is_cut_short(file):
+                            found.append(entry.name)
     return found
 
 

@@ -9,8 +9,8 @@ import errno
 import os
 import stat
 
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder
@@ -57,10 +57,10 @@ def _merge_waiting(cache: CacheFolder) -> None:
             tree.folder(source, "data", create=True) as source_fd,
             tree.folder(cache.data_path(part)) as target_fd,
         ):
-            if part.scope != kinds.DRIVER:
+            if part.scope != Scope.DRIVER:
                 _note_origin(cache, part, source_fd, os.path.exists(os.path.join(source, PRIVATE)))
             move_entries(source_fd, target_fd)
-            if part.scope == kinds.DRIVER:
+            if part.scope == Scope.DRIVER:
                 driver_cache.rebuild_index(target_fd, waiting)
     tree.remove(waiting)
 

@@ -14,7 +14,7 @@ _NETWORK = re.compile(
 )
 
 
-class _Mount(NamedTuple):
+class _MountRow(NamedTuple):
     device: str
     root: str
     """The folder of that device which is mounted."""
@@ -22,7 +22,7 @@ class _Mount(NamedTuple):
     filesystem: str
 
 
-def _table(process: str) -> Iterator[_Mount]:
+def _table(process: str) -> Iterator[_MountRow]:
     with contextlib.suppress(OSError), open(f"/proc/{process}/mountinfo", "rb") as file:
         for line in file:
             fields = line.split(b" ")
@@ -30,10 +30,12 @@ def _table(process: str) -> Iterator[_Mount]:
                 os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), field))
                 for field in fields[3:5]
             )
-            yield _Mount(fields[2].decode(), root, point, fields[fields.index(b"-") + 1].decode())
+            yield _MountRow(
+                fields[2].decode(), root, point, fields[fields.index(b"-") + 1].decode()
+            )
 
 
-def _holding(path: str) -> _Mount | None:
+def _holding(path: str) -> _MountRow | None:
     above = [mount for mount in _table("self") if is_within(path, mount.point)]
     return max(reversed(above), key=lambda mount: len(mount.point), default=None)
 

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 from warmcontainer.errors import StoreError, in_words
 from warmcontainer.planner.keys import folder_name
@@ -17,6 +17,16 @@ _FILL_BYTES_PER_S = 20 << 20
 _MAX_FAILURES = 20
 _FOLDERS = ("caches", "memos", "scratch")
 _FIX = "free some space, or set WARMCONTAINER_HOME to a folder you can write to"
+
+_Record = TypeVar("_Record")
+
+
+class _Tidying(NamedTuple):
+    """When the store was last measured, its size then, and the CPU time that measuring took."""
+
+    measured_at: float
+    size_bytes: int
+    took_s: float
 
 
 def write_atomically(path: str, data: bytes) -> None:
@@ -41,8 +51,20 @@ def read_json(path: str) -> Any:
 
 
 def write_json(path: str, value: Any) -> None:
-    if read_json(path) != value:
-        write_atomically(path, json.dumps(value, sort_keys=True).encode())
+    text = json.dumps(value, sort_keys=True)
+    if read_json(path) != json.loads(text):
+        write_atomically(path, text.encode())
+
+
+def read_record(path: str, record_type: type[_Record]) -> _Record | None:
+    """Read a NamedTuple that `write_json` stored. Return None unless each field has its type."""
+    values = read_json(path)
+    types: list[Any] = [
+        get_origin(field) or field for field in record_type.__annotations__.values()
+    ]
+    if not isinstance(values, list) or len(values) != len(types):
+        return None
+    return record_type(*values) if all(map(isinstance, values, types)) else None
 
 
 def _claim_if_shared(root: str) -> None:
@@ -88,9 +110,8 @@ class Store:
             )
         with contextlib.suppress(OSError):
             is_open = os.access(self.root, os.X_OK)
-            if (
-                owner := os.stat(self.caches_path if is_open else self.root).st_uid
-            ) != os.geteuid():
+            owner = os.stat(self.caches_path if is_open else self.root).st_uid
+            if owner != os.geteuid():
                 raise StoreError(
                     f"the store at {self.root} belongs to uid {owner}",
                     fix="run as that user, remove it as them, or set WARMCONTAINER_HOME elsewhere",
@@ -134,6 +155,10 @@ class Store:
         """What was remembered under `key`, or None. Callers must check its shape."""
         return read_json(self.memo_path(key))
 
+    def recall_record(self, key: str, record_type: type[_Record]) -> _Record | None:
+        """Return the NamedTuple that was remembered under `key`, if it is whole."""
+        return read_record(self.memo_path(key), record_type)
+
     def remember(self, key: str, value: Any) -> None:
         """Keep a result that can be worked out again, if the store lets us."""
         if not self.read_only:
@@ -161,14 +186,15 @@ class Store:
         return []
 
     def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
-        write_json(self._tidied_path, [time.time(), size_bytes, float(took_s)])
+        write_json(self._tidied_path, _Tidying(time.time(), size_bytes, float(took_s)))
 
     def tidy_due_at(self, max_bytes: int) -> float:
         """When the room left could be full. Measuring gets at most a hundredth of the time."""
-        match read_json(self._tidied_path):
-            case [float(measured_at), int(size_bytes), float(took_s)] if measured_at <= time.time():
-                return measured_at + max(100 * took_s, (max_bytes - size_bytes) / _FILL_BYTES_PER_S)
-        return 0
+        last = read_record(self._tidied_path, _Tidying)
+        if last is None or last.measured_at > time.time():
+            return 0
+        filling_s = (max_bytes - last.size_bytes) / _FILL_BYTES_PER_S
+        return last.measured_at + max(100 * last.took_s, filling_s)
 
     def claim_tidying(self, max_bytes: int) -> bool:
         """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it."""

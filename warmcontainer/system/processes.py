@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import NoReturn
 
+REQUEST_FD = 3
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -45,37 +46,46 @@ def _leads_here(path: str) -> bool:
     return start.startswith(b"#!") and b"warmcontainer" in start.partition(b"\n")[2]
 
 
-def start_detached(command: Sequence[str], watch_fd: int | None = None) -> None:
+def start_detached(
+    command: Sequence[str], input_fd: int | None = None, *, lends_stderr: bool = False
+) -> None:
     """Start a process that is nobody's child, and whose own streams lead nowhere.
 
-    `watch_fd` becomes its descriptor 3, and our stderr then its descriptor 4.
+    `input_fd` becomes its descriptor 3. With `lends_stderr`, our stderr is its descriptor 4.
     """
-    keep = "" if watch_fd is None else "exec 3<&0; command exec 4>&2;"
+    keep = "" if input_fd is None else "exec 3<&0;"
+    keep += "command exec 4>&2;" if lends_stderr else ""
     shell = ["/bin/sh", "-c", f'{keep} exec </dev/null >/dev/null 2>&1; "$@" &', "sh", *command]
-    actions = [] if watch_fd is None else [(os.POSIX_SPAWN_DUP2, watch_fd, 0)]
+    actions = [] if input_fd is None else [(os.POSIX_SPAWN_DUP2, input_fd, 0)]
     try:
         pid = os.posix_spawn(shell[0], shell, os.environ, file_actions=actions, setsid=True)
     except NotImplementedError:  # A Python built for old C libraries, as conda's is.
         import subprocess
 
-        subprocess.run(shell, stdin=watch_fd, start_new_session=True)
+        subprocess.run(shell, stdin=input_fd, start_new_session=True)
     else:
         os.waitpid(pid, 0)
 
 
-def start_companion(request: bytes, command: Sequence[str]) -> int:
-    """Start `precompile.companion`. Returns the descriptor whose closing it watches for."""
-    # Cut to fit a pipe's buffer. The words only serve a guess.
-    message = b"\0".join([request, *(os.fsencode(word)[:200] for word in command[:20])])
+def start_background(module: str, request: bytes, *, lends_stderr: bool = False) -> int:
+    """Run a module's `main` in a detached process, which gets `request` from `read_request`.
+
+    Return our end of the pipe that carries it. The process can see when that end is closed.
+    """
     theirs, ours = os.pipe()
     try:
-        os.set_blocking(ours, False)
-        os.write(ours, message)
-        start_detached(python_command("warmcontainer.precompile.companion", "main"), theirs)
-    except OSError:
-        pass  # The container runs just as well without it.
+        os.set_blocking(ours, False)  # A request fits the pipe's buffer.
+        os.write(ours, request)
+        start_detached(python_command(module, "main"), theirs, lends_stderr=lends_stderr)
+    except OSError as error:
+        trace.failure(error)  # The container runs just as well without it.
     os.close(theirs)
     return ours
+
+
+def read_request() -> bytes:
+    """In a background process, return what `start_background` was given."""
+    return os.read(REQUEST_FD, 1 << 17)
 
 
 def become(command: Sequence[str]) -> NoReturn:

@@ -3,19 +3,20 @@
 import os
 from collections.abc import Sequence
 
+from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine import temporary_images
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import InputError, UsageError
-from warmcontainer.planner import kinds
+from warmcontainer.planner import bake_label, kinds
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.records import BAKE, HOOK_FOLDER, Purpose, Slot
-from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare.plan_container import Planned, plan_container, require_image
-from warmcontainer.prepare.ready_cache import Prepared, local_warmth
+from warmcontainer.planner.records import HOOK_FOLDER, Purpose, Slot, Use
+from warmcontainer.prepare.plan_container import plan_container, require_image
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.prepare.ready_cache import Prepared
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.transfer import bake_label, cache_access, cache_image, load_image
+from warmcontainer.transfer import cache_access, cache_image, load_image
 from warmcontainer.transfer.layer_writer import Layer, LayerWriter, place_in
 from warmcontainer.transfer.read_cache import Outgoing
 
@@ -42,7 +43,7 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
     earlier = _earlier_bakes(warmed)
     # The new image must be warm with no flags, and must carry no value from this command line.
     container = Container(facts.container.image, facts.container.user)
-    purpose = Purpose(BAKE, same_hardware=same_hardware)
+    purpose = Purpose(Use.BAKE, same_hardware=same_hardware)
     planned = plan_container(setup, container, facts.image, purpose)
     for warning in planned.plan.warnings:
         if warning not in warmed.plan.warnings:
@@ -66,7 +67,7 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
             facts.image,
             layer,
             lambda config: bake_label.changed_config(
-                config, planned.plan, slots, [*earlier, record], planned.facts.account.name
+                config, planned.plan, slots, [*earlier, record]
             ),
         )
     host = f" for {record.arch} with driver {record.driver}" if record.arch else ""
@@ -89,10 +90,8 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
         slots = (slot for slot in of.plan.slots if slot.kind.variable or slot.hook)
         return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
-    slots, left_out = (
-        filled(planned),
-        {r.kind: r.reason for r in planned.plan.left_out if not r.is_hint},
-    )
+    slots = filled(planned)
+    left_out = {row.kind: row.reason for row in planned.plan.left_out if not row.is_hint}
     left_out.pop(kinds.BYTECODE.name, "")
     left_out |= {slot.kind.name: "" for slot in planned.plan.slots if slot not in slots}
     for kind, part, path, *_ in filled(warmed):
@@ -104,7 +103,7 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
     if slots and left_out:
         say(f"left out {', '.join(left_out)}: empty; give a --warm-up that fills them")
     if not slots and not outgoing.withheld.summary():
-        warmth = local_warmth(planned)
+        warmth = planned.storage.warmth(planned)
         raise UsageError(
             f"there is no cache to bake{'' if warmth.warm else f' ({warmth.detail})'}",
             fix="give the GPU with --gpus all, and a workload that compiles with --warm-up",
@@ -116,7 +115,7 @@ def _layer(
     planned: Planned, slots: Sequence[Slot], outgoing: Outgoing, workspace: str
 ) -> tuple[Layer, list[Slot]]:
     """The layer, and the slots for which it has more than the base."""
-    store, engine, _ = planned.setup
+    store, engine = planned.setup.store, planned.setup.engine
     with files_of(engine, store, planned.facts.image.id) as below:
         places = [place_in(below, slot.path) for slot in slots]
         hooks = {slot.hook: place_in(below, slot.hook) for slot in slots if slot.hook}

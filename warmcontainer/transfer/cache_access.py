@@ -33,19 +33,19 @@ class Wanted(NamedTuple):
     name: str
     machine: Machine
     key: dict[str, str]
-    shared: Mapping[str, str] = {}
+    current_key: Mapping[str, str] = {}
     """The Python ID and build digest that replace the tag and image ID, if the image is here."""
 
     def keys(self) -> list[dict[str, str]]:
         """The one that `run` uses comes first."""
-        return [self.key | {field: v for field, v in self.shared.items() if v}, self.key]
+        return [self.key | {field: v for field, v in self.current_key.items() if v}, self.key]
 
-    def in_todays_terms(self, part: Part) -> Part:
+    def with_current_key(self, part: Part) -> Part:
         if part.field("image") != self.key["image"]:
             return part
         return cache_image.rekeyed(part, "image", self.keys()[0]["image"])
 
-    def tags(self, *scopes: str) -> list[str]:
+    def tags(self, *scopes: Scope) -> list[str]:
         pairs = itertools.product(scopes or cache_image.SCOPES_HELD, self.keys())
         return list(dict.fromkeys(cache_image.tag_for(self.name, k, scope) for scope, k in pairs))
 
@@ -54,8 +54,8 @@ class Wanted(NamedTuple):
         repository, tag = split_reference(reference, image)
         if chosen := setup.settings.name:
             return cls(chosen, machine, wanted_key(machine, "", image.id), {"image": image.build})
-        shared = {"tag": python_of(setup, image), "image": image.build}
-        return cls(repository, machine, wanted_key(machine, tag, image.id), shared)
+        current_key = {"tag": python_of(setup, image), "image": image.build}
+        return cls(repository, machine, wanted_key(machine, tag, image.id), current_key)
 
     @classmethod
     def here(cls, setup: Setup, reference: str) -> "Wanted":
@@ -83,7 +83,7 @@ def reading(
     already_sent: Names = (),
 ) -> Iterator[Outgoing]:
     """Hold a cache and make all of it readable. Says at the end what was left out."""
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
 
     def make_ready() -> None:
         merge.finish(cache)
@@ -125,7 +125,7 @@ def unpacking(store: Store) -> Iterator[unpack.Incoming]:
 
 
 def add_to(setup: Setup, unpacked: unpack.Incoming, cache: CacheFolder) -> None:
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     with cache.held():
         reclaiming(engine, store, cache.path, lambda: merge.hand_over(cache, unpacked.path))
         reclaiming(engine, store, cache.path, lambda: merge.finish(cache))

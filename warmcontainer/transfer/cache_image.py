@@ -10,24 +10,25 @@ from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import Part, digest, machine_key
+from warmcontainer.planner.kinds import Scope
 
 LABEL = "io.warmcontainer.manifest"
 
 # What each tag is derived from. The image under the `tag` scope's tag holds only caches that
 # check their own entries, so it is the one to copy from where nothing can look at the host.
 _TAG_FIELDS = {
-    kinds.DRIVER: ("driver", "arch"),
-    kinds.TAG: ("tag", "driver", "arch"),
-    kinds.IMAGE: ("image", "gpu"),
-    kinds.CPU: ("tag", "arch", "cpu"),
-    kinds.NATIVE: ("image", "gpu", "cpu"),
+    Scope.DRIVER: ("driver", "arch"),
+    Scope.TAG: ("tag", "driver", "arch"),
+    Scope.IMAGE: ("image", "gpu"),
+    Scope.CPU: ("tag", "arch", "cpu"),
+    Scope.NATIVE: ("image", "gpu", "cpu"),
 }
 SCOPES_HELD = {
-    kinds.DRIVER: (kinds.DRIVER,),
-    kinds.TAG: (kinds.DRIVER, kinds.TAG),
-    kinds.IMAGE: (kinds.IMAGE,),
-    kinds.CPU: (kinds.CPU,),
-    kinds.NATIVE: (kinds.NATIVE,),
+    Scope.DRIVER: (Scope.DRIVER,),
+    Scope.TAG: (Scope.DRIVER, Scope.TAG),
+    Scope.IMAGE: (Scope.IMAGE,),
+    Scope.CPU: (Scope.CPU,),
+    Scope.NATIVE: (Scope.NATIVE,),
 }
 
 _HOST = r"(?:[a-zA-Z0-9][a-zA-Z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?"
@@ -59,7 +60,7 @@ def wanted_key(machine: Machine, image_tag: str, image_id: str = "") -> dict[str
     return machine_key(machine) | {"tag": image_tag, "image": image_id.removeprefix("sha256:")}
 
 
-def tag_for(name: str, key: Mapping[str, str], scope: str = kinds.TAG) -> str:
+def tag_for(name: str, key: Mapping[str, str], scope: Scope = Scope.TAG) -> str:
     """Readable, and different for different keys. `key` needs only the fields of that scope."""
     fields = {field: key[field] for field in _TAG_FIELDS[scope]}
     words = [name.rpartition("/")[2], scope, *fields.values()]
@@ -69,7 +70,7 @@ def tag_for(name: str, key: Mapping[str, str], scope: str = kinds.TAG) -> str:
 
 def path_of(part: Part) -> str:
     """Where a part lies in a cache image: where the plan mounts it."""
-    if part.scope == kinds.DRIVER:
+    if part.scope == Scope.DRIVER:
         return kinds.CUDA.path
     return part.field("path") or f"{kinds.ROOT}/{part.scope}"
 

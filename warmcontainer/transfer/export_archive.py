@@ -40,21 +40,24 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
 def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Part]:
     """A tag narrows the export to what that image can use, on whichever host."""
     repository, tag = split_reference(image)
-    wanted, shared, found = {}, ["", ""], None
+    wanted: dict[str, str] = {}
+    found = None
     if image != name and image.endswith(tag):
         wanted = {"tag": tag} if name == repository else {}
         with contextlib.suppress(EngineError):
-            if found := setup.engine.image(image):
-                wanted["image"] = found.id.removeprefix("sha256:")
-                shared = [python_of(setup, found), found.build]
+            found = setup.engine.image(image)
+    if found:
+        wanted["image"] = found.id.removeprefix("sha256:")
+    current_keys = [python_of(setup, found), found.build] if found else []
+
+    def fits(value: str) -> bool:
+        """Without the image, its Python is unknown, so the part of any Python may be its own."""
+        return not value or value in current_keys or (not found and value.startswith("python"))
+
     return [
         part
-        for part in stored
-        if can_travel(part)
-        and not any(
-            has and has not in shared and not (not found and has.startswith("python"))
-            for has, _ in differences(part, wanted).values()
-        )
+        for part in filter(can_travel, stored)
+        if all(fits(value) for value, _ in differences(part, wanted).values())
     ]
 
 
@@ -82,11 +85,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
     """The temporary name is always the same, so the next export takes over a killed one's file."""
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name[:200]}.partial")
-    fd = None
-    while fd is None:
-        with contextlib.suppress(FileNotFoundError):
-            fd = locks.acquire(partial)
-        os.stat(folder)
+    fd = locks.wait_for(partial)
     with open(fd, "wb") as file:
         try:
             if not os.path.samestat(os.fstat(fd), os.lstat(partial)):

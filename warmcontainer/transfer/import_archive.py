@@ -20,8 +20,9 @@ def import_archive(setup: Setup, path: str, say: Reporter) -> None:
             manifest = archive.read(file.fileno(), incoming)
             if not incoming.parts:
                 raise Refused("holds no cache entries")
-            for part in incoming.parts if manifest.has_private else ():
-                incoming.mark_private(part)
+            if manifest.has_private:
+                for part in incoming.parts:
+                    incoming.mark_private(part)
             cache_access.add_to(setup, incoming, CacheFolder(store, manifest.name))
         except Refused as error:
             raise InputError(

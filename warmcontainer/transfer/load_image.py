@@ -19,6 +19,7 @@ from warmcontainer.binary.tar import FILE, Member, Reader, chunks_of
 from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, Refused
+from warmcontainer.planner.bake_label import MADE_BY
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.transfer.cache_image import parse_reference
@@ -81,7 +82,7 @@ def load_on_top(
         except (LookupError, ValueError) as error:
             raise Refused("has no configuration") from error
         config["config"] = change(config.get("config") or {})
-        yield from _image(config, listing["Layers"] or [], [layer], reference, "warmcontainer bake")
+        yield from _image(config, listing["Layers"] or [], [layer], reference, MADE_BY)
 
     with setup.engine.save_image(base) as reply:
         try:

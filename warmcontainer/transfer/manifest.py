@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.errors import InputError, Refused
-from warmcontainer.planner import kinds
 from warmcontainer.planner.container import clean_path
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import Part, differences, machine_key
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.text.units import format_size
 
 FORMAT_VERSION = 1
@@ -85,7 +85,7 @@ def can_travel(part: Part) -> bool:
 
     A part for one command line is of no use elsewhere.
     """
-    return part.scope != kinds.DOWNLOADS and not part.field("engine") and not part.field("line")
+    return part.scope != Scope.DOWNLOADS and not part.field("engine") and not part.field("line")
 
 
 def misfits(parts: Iterable[Part], machine: Machine) -> list[str]:

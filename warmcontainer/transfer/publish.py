@@ -45,8 +45,7 @@ def publish(
             def may_move(tag: str, seen: dict[str, str] = seen) -> bool:
                 return is_whole() and registry.digest_of(setup.engine, repository, tag) == seen[tag]
 
-            for _ in push.push_each(setup, image, repository, quiet, may_move, published):
-                pass
+            list(push.push_each(setup, image, repository, quiet, may_move, published))
             failures.clear()
         except WarmcontainerError as error:
             # An error is taken to last only if it keeps coming, and nobody else gets through.

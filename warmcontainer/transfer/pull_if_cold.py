@@ -2,29 +2,18 @@
 
 import os
 import time
-from typing import NamedTuple
 
 from warmcontainer.errors import in_words
 from warmcontainer.planner.keys import Part, digest
-from warmcontainer.prepare.plan_container import Planned
-from warmcontainer.store.root import read_json, write_json
-from warmcontainer.system import locks, trace
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.store.attempts import Attempt, taking_turn
+from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
 
 FIRST_ANSWER_S, SILENCE_S, TOTAL_S = 10, 60, 900
 # After each failure in a row. The first retry is at once, since someone may just have logged in.
 _PAUSES_S = (0, 60, 300, 900, 3600)
-
-
-class _Attempt(NamedTuple):
-    ended: float = 0
-    failures: int = 0
-    problem: str = ""
-
-    def pause_left_s(self, now: float) -> float:
-        pause_s = _PAUSES_S[min(self.failures, len(_PAUSES_S)) - 1] if self.failures else 0
-        return self.ended + pause_s - now if self.ended <= now else 0
 
 
 def pull_if_cold(planned: Planned, say: Reporter) -> None:
@@ -42,12 +31,11 @@ def pull_if_cold(planned: Planned, say: Reporter) -> None:
 def _share_an_attempt(planned: Planned, source: str, say: Reporter) -> str:
     parts = sorted(part.folder_name for part in planned.plan.mounts.values())
     path = os.path.join(planned.cache.path, f"pulled-{digest([source, parts])}")
-    arrived = time.time()
-    with locks.holding(f"{path}.lock"):
-        last, now = _recall(path), time.time()
-        if arrived < last.ended <= now:
+    with taking_turn(path) as turn:
+        last, now = turn.last, time.time()
+        if turn.is_shared:
             return last.problem
-        if (pause_s := last.pause_left_s(now)) > 0:
+        if (pause_s := _pause_left_s(last, now)) > 0:
             return last.problem and f"(next try in {format_duration(pause_s)}) {last.problem}"
         problem = ""
         try:
@@ -57,15 +45,15 @@ def _share_an_attempt(planned: Planned, source: str, say: Reporter) -> str:
             problem = in_words(error)
         # A pull that is needed again so soon did not help, and counts as a failure.
         helped = not problem and now - last.ended > _PAUSES_S[-1]
-        write_json(path, list(_Attempt(time.time(), 0 if helped else last.failures + 1, problem)))
+        turn.record(0 if helped else last.failures + 1, problem)
         return problem
 
 
-def _recall(path: str) -> _Attempt:
-    match read_json(path):
-        case [float(ended), int(failures), str(problem)] if failures >= 0:
-            return _Attempt(ended, failures, problem)
-    return _Attempt()
+def _pause_left_s(last: Attempt, now: float) -> float:
+    """Return how long the next attempt must still wait, after the failures so far."""
+    if last.failures <= 0 or last.ended > now:
+        return 0
+    return last.ended + _PAUSES_S[min(last.failures, len(_PAUSES_S)) - 1] - now
 
 
 def _pull(planned: Planned, source: str) -> str:
@@ -73,7 +61,7 @@ def _pull(planned: Planned, source: str) -> str:
     from warmcontainer.transfer import pull_images
     from warmcontainer.transfer.cache_access import Wanted
     from warmcontainer.transfer.cache_image import rekeyed
-    from warmcontainer.transfer.registry import Patience
+    from warmcontainer.transfer.registry import Timeouts
 
     facts = planned.facts
 
@@ -83,5 +71,5 @@ def _pull(planned: Planned, source: str) -> str:
         return part if any(part in (s.part, *s.former) for s in planned.plan.slots) else None
 
     wanted = Wanted.of(planned.setup, facts.container.image, facts.image, facts.machine)
-    patience = Patience(FIRST_ANSWER_S, SILENCE_S, TOTAL_S)
-    return pull_images.pull(planned.setup, wanted, source, patience, adopt)
+    timeouts = Timeouts(FIRST_ANSWER_S, SILENCE_S, TOTAL_S)
+    return pull_images.pull(planned.setup, wanted, source, timeouts, adopt)

@@ -7,13 +7,13 @@ from warmcontainer.binary.tar import FOLDER
 from warmcontainer.engine import temporary_images
 from warmcontainer.engine.image_files import ImageFiles, files_of
 from warmcontainer.errors import EngineError, InputError, Refused
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, differences
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.transfer import cache_access, cache_image, registry
 from warmcontainer.transfer.manifest import Manifest, misfits
-from warmcontainer.transfer.registry import Missing, Patience
+from warmcontainer.transfer.registry import Missing, Timeouts
 from warmcontainer.transfer.unpack import Incoming, check_member
 
 Adopt = Callable[[Part], Part | None]
@@ -24,7 +24,7 @@ def pull(
     setup: Setup,
     wanted: cache_access.Wanted,
     source: str,
-    patience: Patience = Patience(),  # noqa: B008
+    timeouts: Timeouts = Timeouts(),  # noqa: B008
     adopt: Adopt = lambda part: part,
     names: set[tuple[str, str]] | None = None,
 ) -> str:
@@ -32,22 +32,22 @@ def pull(
 
     `names` gains the scope and path of each file.
     """
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     repository, version = cache_image.parse_reference(source)
     temporary_images.sweep(engine, store)
     with cache_access.unpacking(store) as incoming:
         incoming.names = names
-        puller = _Puller(setup, wanted, repository, patience, adopt, incoming)
+        puller = _Puller(setup, wanted, repository, timeouts, adopt, incoming)
         if version:
             if not puller.fetch(version):
                 raise Missing(f"there is no image {source}", fix="check its tag or digest")
-        elif puller.fetch_scope(kinds.TAG):
+        elif puller.fetch_scope(Scope.TAG):
             if wanted.key["image"]:
-                puller.fetch_scope(kinds.IMAGE)
-                puller.fetch_scope(kinds.NATIVE)
-            puller.fetch_scope(kinds.CPU)
+                puller.fetch_scope(Scope.IMAGE)
+                puller.fetch_scope(Scope.NATIVE)
+            puller.fetch_scope(Scope.CPU)
         else:
-            puller.fetch_scope(kinds.DRIVER)
+            puller.fetch_scope(Scope.DRIVER)
         if not incoming.parts:
             raise _nothing_fits(source, wanted, puller.unfit)
         cache_access.add_to(setup, incoming, CacheFolder(store, wanted.name))
@@ -63,31 +63,31 @@ class _Puller:
         setup: Setup,
         wanted: cache_access.Wanted,
         repository: str,
-        patience: Patience,
+        timeouts: Timeouts,
         adopt: Adopt,
         incoming: Incoming,
     ) -> None:
-        self._store, self._engine, _ = setup
+        self._store, self._engine = setup.store, setup.engine
         self._wanted = wanted
         self._repository = repository
-        self._patience = patience
-        self._deadline = time.monotonic() + patience.total_s
+        self._timeouts = timeouts
+        self._deadline = time.monotonic() + timeouts.total_s
         self._adopt = adopt
         self._incoming = incoming
         self.kinds: list[str] = []
         self.unfit: list[str] = []
 
-    def fetch_scope(self, scope: str) -> bool:
+    def fetch_scope(self, scope: Scope) -> bool:
         return any(map(self.fetch, self._wanted.tags(scope)))
 
     def fetch(self, version: str) -> bool:
         """Unpack what fits of one image. False if the registry does not have it."""
         engine, store = self._engine, self._store
         reference = cache_image.join_reference(self._repository, version)
-        patience = self._patience._replace(total_s=max(self._deadline - time.monotonic(), 1))
-        with temporary_images.passing(engine, store, reference, patience.silence_s):
+        timeouts = self._timeouts._replace(total_s=max(self._deadline - time.monotonic(), 1))
+        with temporary_images.borrowed(engine, store, reference, timeouts.silence_s):
             try:
-                registry.pull(engine, self._repository, version, patience)
+                registry.pull(engine, self._repository, version, timeouts)
             except Missing:
                 return False
             try:
@@ -120,7 +120,7 @@ class _Puller:
     def _target_of(self, part: Part) -> Part | None:
         """Another tag's entries are harmless, and are met only in an image that the user named."""
         key = self._wanted.keys()[0]
-        part = cache_image.rekeyed(self._wanted.in_todays_terms(part), "tag", key["tag"])
+        part = cache_image.rekeyed(self._wanted.with_current_key(part), "tag", key["tag"])
         self.unfit += misfits([part], self._wanted.machine)
         return None if differences(part, key) else self._adopt(part)
 

@@ -8,6 +8,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, differences
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.text.reporter import Reporter
@@ -40,44 +41,45 @@ def push_each(
     repository, chosen_tag = cache_image.parse_reference(target)
     if ":" in chosen_tag:
         raise UsageError("a digest cannot be pushed to", fix=f"give just {repository}")
-    store, engine, _ = setup.open()
+    setup.open()
+    store, engine = setup.store, setup.engine
     wanted = cache_access.Wanted.here(setup, image)
     temporary_images.sweep(engine, store)
-    cache, patience = CacheFolder(store, wanted.name), registry.Patience()
+    cache, timeouts = CacheFolder(store, wanted.name), registry.Timeouts()
     if not os.path.isdir(cache.path):
         raise _nothing_to_push(image)
     with scratch(store) as space:
         with cache_access.reading(setup, cache, say, already_sent=already_sent) as outgoing:
             parts = choose(outgoing, wanted)
             if chosen_tag:
-                main = cache_image.SCOPES_HELD[kinds.TAG]
+                main = cache_image.SCOPES_HELD[Scope.TAG]
                 parts = {part: held for part, held in parts.items() if part.scope in main}
             if not parts and outgoing.withheld.summary():
                 say.warn(f"nothing was pushed; {cache_access.ALL_STAYED}")
                 return
             if not parts:
                 raise _nothing_to_push(image)
-            scopes = [kinds.TAG] if chosen_tag else _scopes_to_push(parts)
+            scopes = [Scope.TAG] if chosen_tag else _scopes_to_push(parts)
             # The main image always has the driver's folders, so that a copy of it is usable.
             driver_key = tuple((field, wanted.key[field]) for field in ("arch", "driver"))
-            parts = {Part(kinds.DRIVER, driver_key, kinds.CUDA.name): ()} | parts
+            parts = {Part(Scope.DRIVER, driver_key, kinds.CUDA.name): ()} | parts
             layers = {part: _layer(outgoing, part, space.path) for part in parts}
         for scope in scopes:
             held = {p: k for p, k in parts.items() if p.scope in cache_image.SCOPES_HELD[scope]}
             # The driver's image serves every tag, and must not change when the tag does.
-            listed = {wanted.in_todays_terms(part): names for part, names in held.items()}
-            served = wanted.name if scope == kinds.DRIVER else image
+            listed = {wanted.with_current_key(part): names for part, names in held.items()}
+            served = wanted.name if scope == Scope.DRIVER else image
             manifest = Manifest(wanted.name, served, listed, outgoing.withheld.sends_private(held))
             tags = [chosen_tag] if chosen_tag else wanted.tags(scope)
             tags = tags[:1] if scope in kinds.PER_BUILD else tags
             labels = {cache_image.LABEL: manifest.to_text()}
             for tag in [_STAGING_TAG, *tags] if may_move else tags:
                 reference = cache_image.join_reference(repository, tag)
-                with temporary_images.passing(engine, store, reference, patience.total_s):
+                with temporary_images.borrowed(engine, store, reference, timeouts.total_s):
                     load_image.load_new(setup, reference, [layers[p] for p in held], labels)
                     if may_move and tag != _STAGING_TAG and not may_move(tag):
                         return
-                    pushed = registry.push(engine, repository, tag, patience)
+                    pushed = registry.push(engine, repository, tag, timeouts)
             yield pushed
 
 
@@ -103,14 +105,14 @@ def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[
     return {part: held for part, held in parts.items() if part.field("user") in users}
 
 
-def _scopes_to_push(parts: Mapping[Part, object]) -> list[str]:
+def _scopes_to_push(parts: Mapping[Part, object]) -> list[Scope]:
     """The main image goes last: a pull that finds it looks for the others."""
     filled = {part.scope for part in parts}
-    return [*(s for s in (kinds.DRIVER, *kinds.PER_BUILD, kinds.CPU) if s in filled), kinds.TAG]
+    return [*(s for s in (Scope.DRIVER, *kinds.PER_BUILD, Scope.CPU) if s in filled), Scope.TAG]
 
 
 def _layer(outgoing: Outgoing, part: Part, workspace: str) -> Layer:
-    is_driver = part.scope == kinds.DRIVER
+    is_driver = part.scope == Scope.DRIVER
     with open(os.path.join(workspace, part.folder_name), "wb") as file:
         writer = LayerWriter(file)
         writer.add_cache(

@@ -10,6 +10,7 @@ from warmcontainer.binary.tar import CHUNK_BYTES, Member
 from warmcontainer.errors import Refused
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.store import driver_cache, leftovers
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import tree
@@ -25,7 +26,9 @@ Content = Iterable[bytes]
 
 def check_readable(cache: CacheFolder, parts: Iterable[Part]) -> None:
     """Raise PermissionError if another uid has shut us out. A stream cannot be started again."""
-    for part in parts if os.geteuid() else ():
+    if os.geteuid() == 0:
+        return
+    for part in parts:
         with contextlib.suppress(FileNotFoundError), tree.folder(cache.data_path(part)) as fd:
             for file in tree.walk(fd, tree.stop_if_shut_out):
                 needed = 0o400 if file.status.st_uid == os.geteuid() else 0o004
@@ -75,7 +78,7 @@ class Outgoing:
             for file in tree.walk(fd, self._leave_out):
                 if file.path in unwanted or self._stays(part, subfolder, file):
                     continue
-                if part.scope == kinds.DRIVER and driver_cache.is_cut_short(file):
+                if part.scope == Scope.DRIVER and driver_cache.is_cut_short(file):
                     continue
                 size_bytes = file.status.st_size
                 if size_bytes > max(_SPARSE_ABOVE_BYTES, _SPARSE_RATIO * file.disk_bytes):

@@ -25,7 +25,7 @@ _REFUSED = re.compile(
 _MISSING = re.compile(r"(manifest|name) unknown|not found|does not exist", re.I)
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     first_answer_s: float = 120
     silence_s: float = 600
     total_s: float = math.inf
@@ -39,24 +39,24 @@ class Missing(RegistryError):
     """The registry answered, and has no such image."""
 
 
-def pull(engine: Engine, repository: str, version: str, patience: Patience) -> None:
+def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> None:
     """`version` is a tag or a digest."""
 
     def start(api: docker.APIClient) -> Any:
         return api.pull(repository, version, stream=True, decode=True)
 
-    for _ in _follow(engine, start, f"cannot pull from {repository}", patience):
+    for _ in _follow(engine, start, f"cannot pull from {repository}", timeouts):
         pass
 
 
-def push(engine: Engine, repository: str, tag: str, patience: Patience) -> str:
+def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
     """Returns the reference, with its digest if the engine tells it."""
 
     def start(api: docker.APIClient) -> Any:
         return api.push(repository, tag, stream=True, decode=True)
 
     pinned = ""
-    for event in _follow(engine, start, f"cannot push to {repository}", patience):
+    for event in _follow(engine, start, f"cannot push to {repository}", timeouts):
         if found := re.search(r"digest: (sha256:[0-9a-f]{64})", str(event.get("status"))):
             pinned = f"@{found[1]}"
     return join_reference(repository, tag) + pinned
@@ -77,7 +77,7 @@ def _follow(
     engine: Engine,
     start: Callable[[docker.APIClient], Iterable[Event]],
     failure: str,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Iterator[Event]:
     """The SDK waits for ever on a pull, and on a credential helper, so it gets its own thread."""
     events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
@@ -95,16 +95,16 @@ def _follow(
             events.put(error)
 
     threading.Thread(target=listen, daemon=True).start()
-    started, wait_s = time.monotonic(), patience.first_answer_s
+    started, wait_s = time.monotonic(), timeouts.first_answer_s
     try:
         while (event := events.get(timeout=wait_s)) is not None:
             if isinstance(event, Exception):
                 raise _explain(failure, event) from event
             if problem := sdk.problem_in(event):
                 raise _judge(failure, problem)
-            if time.monotonic() - started > patience.total_s:
-                raise _judge(failure, f"it took more than {patience.total_s:.0f} s")
-            wait_s = patience.silence_s
+            if time.monotonic() - started > timeouts.total_s:
+                raise _judge(failure, f"it took more than {timeouts.total_s:.0f} s")
+            wait_s = timeouts.silence_s
             yield event
     except queue.Empty:
         raise _judge(failure, f"no answer within {wait_s:.0f} s") from None

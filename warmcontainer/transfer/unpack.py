@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from warmcontainer.binary.tar import FILE, FOLDER, Member
 from warmcontainer.errors import Refused
-from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.cache_folder import DESCRIPTION, WAITING
 from warmcontainer.store.root import write_json
@@ -60,7 +60,7 @@ class Incoming:
     def add(self, part: Part, path: str, member: Member, content: Iterable[memoryview]) -> None:
         """`path` is below the part's data, and `member` has passed `check_member`."""
         self.tally.add(path, member.size_bytes)
-        if member.kind == FOLDER or (path == driver_cache.INDEX and part.scope == kinds.DRIVER):
+        if member.kind == FOLDER or (path == driver_cache.INDEX and part.scope == Scope.DRIVER):
             return
         if self.names is not None:
             self.names.add((part.scope, path))

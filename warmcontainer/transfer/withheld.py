@@ -10,6 +10,7 @@ from typing import NamedTuple
 from warmcontainer.binary import unpacked
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.store import driver_cache, fingerprints, origins
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import tree
@@ -84,7 +85,7 @@ class Withheld:
         entries: dict[str, str] = {}
         has_private = False
         if not self._secrets.fingerprints and not (
-            known.has_private and part.scope != kinds.DRIVER
+            known.has_private and part.scope != Scope.DRIVER
         ):
             return _Survey(made, entries)
         with contextlib.suppress(FileNotFoundError), tree.folder(self._cache.data_path(part)) as fd:
@@ -123,7 +124,7 @@ def _split(part: Part, path: str) -> tuple[str, str]:
 
 
 def _never_leaves(part: Part, path: str) -> bool:
-    if part.scope == kinds.DRIVER:
+    if part.scope == Scope.DRIVER:
         return path == driver_cache.INDEX
     name, below = _split(part, path)
     if name == kinds.BYTECODE.name and not part.kind:

@@ -1,14 +1,14 @@
 """The workload for `--warm-up auto`."""
 
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.cuda.library_choice import DEFAULT_PATH
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.planner.container import clean_path, covering
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
-from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.templates import Templates
-from warmcontainer.text.warm_up_command import WarmUp
 from warmcontainer.workload import profiles
 
 

@@ -17,21 +17,21 @@ from warmcontainer.system import tree
 
 _HELPER = """
 import socket
-line = socket.socket(socket.AF_UNIX)
-line.connect("/link/socket")
-while family := line.recv(1):
+channel = socket.socket(socket.AF_UNIX)
+channel.connect("/link/socket")
+while family := channel.recv(1):
     try:
         with socket.socket(family[0]) as made:
-            socket.send_fds(line, [b"."], [made.fileno()])
+            socket.send_fds(channel, [b"."], [made.fileno()])
     except OSError:
-        line.send(b".")
+        channel.send(b".")
 """
 _HELPER_START_S = 30
 
 
 @contextlib.contextmanager
 def ports_of(setup: Setup, container: str) -> Iterator["Ports"]:
-    store, engine, _ = setup
+    store, engine = setup.store, setup.engine
     with (
         scratch(store, engine) as space,
         tree.folder(space.path) as fd,
@@ -45,21 +45,21 @@ def ports_of(setup: Setup, container: str) -> Iterator["Ports"]:
         network = f"container:{container}"
         with (
             host_program(engine, command, user, {"/link": space.path}, network, space.labels),
-            listener.accept()[0] as line,
+            listener.accept()[0] as channel,
         ):
-            yield Ports(line)
+            yield Ports(channel)
 
 
 class Ports:
     """Both methods raise OSError if nothing answers."""
 
-    def __init__(self, line: socket.socket) -> None:
-        self._line = line
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
 
     def connect(self, port: int, timeout_s: float) -> socket.socket:
         for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-            self._line.send(bytes([family]))
-            for fd in socket.recv_fds(self._line, 1, 1)[1]:
+            self._channel.send(bytes([family]))
+            for fd in socket.recv_fds(self._channel, 1, 1)[1]:
                 made = socket.socket(fileno=fd)
                 made.settimeout(timeout_s)
                 if made.connect_ex((address, port)) == 0:

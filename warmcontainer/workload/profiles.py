@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.cuda.frameworks import TITLES
 from warmcontainer.errors import UsageError
-from warmcontainer.text.warm_up_command import WarmUp
 
 SHELL = "/bin/sh"
 _PYTHONS = ("python3", "python")

@@ -8,28 +8,30 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine.scratch import scratch
-from warmcontainer.errors import EngineError
-from warmcontainer.planner.run_args import RunArgs
+from warmcontainer.errors import EngineError, WorkloadFailed
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.system.resources import read_text
-from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
 from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, Server, ServerClient
+from warmcontainer.workload.timed_output import TimedOutput
 
-_TICK_S, _IDLE_S, _IDLE_SHARE = 0.05, 3, 0.03
-_TIMED_OUT, _UNSERVED = 124, 1
+_TICK_S = 0.05
+_TIMED_OUT = 124
 # The JIT's refusal, which a workload may swallow before it falls back to the CPU.
 _REFUSAL = re.compile(
     rb"JIT_COMPILATION_DISABLED|JitCompilationDisabled|JIT compilation was disabled"
 )
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
+    """A `docker run` line to run for our own ends, such as a warm-up."""
+
     args: RunArgs
     added: Sequence[str] = ()
+    """More flags for Docker."""
     server: Server | None = None
     shows_output: bool = True
     stop_when: Callable[[], bool] = lambda: False
@@ -38,10 +40,10 @@ class Job(NamedTuple):
     env: Mapping[str, str] | None = None
 
 
-class Outcome(NamedTuple):
-    status: int
-    problem: str = ""
-    """The end of a sentence about the workload, with its last lines."""
+class Result(NamedTuple):
+    """How a workload went."""
+
+    failure: WorkloadFailed | None
     seconds: float = 0
     """Until it exited, or until it had given its first answer."""
     ready_s: float | None = None
@@ -49,170 +51,177 @@ class Outcome(NamedTuple):
     tail: str = ""
     """The end of what it printed."""
 
+    @property
+    def status(self) -> int:
+        return self.failure.status if self.failure else 0
 
-def run_job(setup: Setup, job: Job, say: Reporter) -> Outcome:
-    """The container is removed however this ends."""
-    store, engine, _ = setup
-    args = job.args.anonymous()
-    if job.server:
+    def checked(self) -> "Result":
+        """Return this result, or raise its failure."""
+        if self.failure:
+            raise self.failure
+        return self
+
+
+def run_workload(setup: Setup, workload: Workload) -> Result:
+    """Run a workload to its end, or a server through its requests, and remove the container."""
+    with started(setup, workload) as running:
+        return running.finish()
+
+
+@contextlib.contextmanager
+def started(setup: Setup, workload: Workload) -> Iterator["RunningWorkload"]:
+    """Start the container, and remove it however the block ends."""
+    args = workload.args.anonymous()
+    if workload.server:
         # On a shared network it would take a live replica's port, and that replica would answer.
-        shared = [
-            f
-            for f in args.flags
-            if f.name == "--network" and re.match("host$|container:", f.value or "")
-        ]
-        args = args.with_flags(flag for flag in args.flags if flag not in shared)
-    with scratch(store, engine) as space, open(f"{space.path}/output", "ab+", 0) as output:
-        ours = [f"--label={name}={value}" for name, value in space.labels.items()]
+        args = args.with_flags(flag for flag in args.flags if not _shares_a_network(flag))
+    with (
+        scratch(setup.store, setup.engine) as space,
+        open(f"{space.path}/output", "ab+", 0) as file,
+    ):
+        ((name, value),) = space.labels.items()
+        ours = [f"--label={name}={value}"]
         # If a stop races with `--rm`, Docker 20.10 goes on listing the container that it removed.
-        ours += [] if job.server else ["--rm"]
-        command = [
-            *(job.program or engine.endpoint.command("run")),
-            *args.words([*job.added, *ours]),
-        ]
+        ours += [] if workload.server else ["--rm"]
+        program = workload.program or setup.engine.endpoint.command("run")
         # Its own session, so that a Ctrl-C reaches only us, and we remove the container.
         with subprocess.Popen(
-            command,
+            [*program, *args.words([*workload.added, *ours])],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=job.env,
+            env=workload.env,
             start_new_session=True,
         ) as cli:
-            watch = _Watch(setup, job, cli, space.labels, output)
-            try:
-                outcome, size = watch.until_done(say), os.fstat(output.fileno()).st_size
-                tail = os.pread(output.fileno(), 2000, max(0, size - 2000))
-                return outcome._replace(tail=tail.decode(errors="replace"))
-            finally:
-                cli.kill()
-                watch.copier.join(5)
+            running = RunningWorkload(setup, workload, cli, f"{name}={value}", TimedOutput(file))
+            with contextlib.closing(running):
+                yield running
 
 
-class _Watch:
+def _shares_a_network(flag: Flag) -> bool:
+    return flag.name == "--network" and bool(re.match("host$|container:", flag.value or ""))
+
+
+class RunningWorkload:
+    """A workload that `started` has begun. Its methods raise WorkloadFailed, except `finish`."""
+
     def __init__(
         self,
         setup: Setup,
-        job: Job,
+        workload: Workload,
         cli: "subprocess.Popen[bytes]",
-        labels: Mapping[str, str],
-        log: IO[bytes],
+        label: str,
+        output: TimedOutput,
     ) -> None:
-        self._setup, self._job, self._cli, self._log = setup, job, cli, log
-        ((name, value),) = labels.items()
-        self._label = f"{name}={value}"
-        self._started, self._ended = time.monotonic(), math.inf
-        self._timeout_s = setup.settings.timeout or (DEFAULT_TIMEOUT_S if job.server else math.inf)
-        self._read_to = 0
-        self.copier = threading.Thread(target=self._copy, daemon=True)
-        self.copier.start()
+        self.output = output
+        self._setup, self._workload, self._cli, self._label = setup, workload, cli, label
+        self._started, self._ended_s = time.monotonic(), math.inf
+        default_s = DEFAULT_TIMEOUT_S if workload.server else math.inf
+        self._timeout_s = setup.settings.timeout or default_s
+        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self._copier.start()
 
-    def until_done(self, say: Reporter) -> Outcome:
-        outcome = self._serve(self._job.server) if self._job.server else self._await_exit(say)
-        if (
-            self.copier.is_alive()
-            and not self._job.stop_when()
-            and (container := self._container())
-        ):
-            # The engine's own `--rm` can race with this. The container is removed either way.
-            with contextlib.suppress(EngineError):
-                self._setup.engine.stop(container)
-        self.copier.join(1)
-        self._log.seek(0)
-        refused = any(map(_REFUSAL.search, iter(lambda: self._log.readline(1 << 20), b"")))
-        last = os.pread(self._log.fileno(), 2000, max(0, self._log.tell() - 2000))
-        lines = " / ".join(last.decode(errors="replace").strip().splitlines()[-5:]) or "no output"
-        problem = outcome.problem and f"{outcome.problem}: {lines}"
-        return outcome._replace(problem=problem, was_refused_jit=refused)
+    @property
+    def seconds(self) -> float:
+        """The time since it was started."""
+        return time.monotonic() - self._started
 
-    def _copy(self) -> None:
-        assert self._cli.stdout
-        with contextlib.suppress(OSError, ValueError):
-            while data := os.read(self._cli.stdout.fileno(), 1 << 16):
-                self._log.write(data)
-                if self._job.shows_output:
-                    with contextlib.suppress(OSError):
-                        os.write(2, data)
-        self._cli.wait()
-        self._ended = time.monotonic()
-
-    def _new_lines(self) -> list[bytes]:
-        """An unfinished line is given again, since a server may say no more once it is ready."""
-        data = os.pread(self._log.fileno(), 1 << 24, self._read_to)
-        if b"\n" in data:
-            self._read_to += data.rfind(b"\n") + 1
-        elif len(data) > 1 << 16:
-            self._read_to += len(data)
-        return data.splitlines()
-
-    def _container(self) -> str:
+    def container_id(self) -> str:
+        """Return the ID of its container, or nothing while that is not running."""
         found = self._setup.engine.containers(self._label)
         return str(found[0]["Id"]) if found else ""
 
+    def finish(self) -> Result:
+        """Wait for its exit, or send a server its requests and stop it. Return how that went."""
+        try:
+            server = self._workload.server
+            result = self._serve(server) if server else Result(None, self.await_exit())
+        except WorkloadFailed as failure:
+            result = Result(failure)
+        self._stop()
+        tail = self.output.tail()
+        if result.failure:
+            last_lines = " / ".join(tail.strip().splitlines()[-5:]) or "no output"
+            result = Result(WorkloadFailed(f"{result.failure}: {last_lines}", result.status))
+        was_refused = any(_REFUSAL.search(line) for _, line in self.output.lines())
+        return result._replace(was_refused_jit=was_refused, tail=tail)
+
+    def await_exit(self) -> float:
+        """Wait until it has exited with 0. Return how many seconds it ran."""
+        for _ in self._ticks():
+            pass
+        if self._copier.is_alive():
+            raise self._cut_short("ended")
+        if status := self._cli.returncode:
+            raise WorkloadFailed(f"exited with status {status}", status)
+        return self._ended_s
+
+    @contextlib.contextmanager
+    def ready(self, server: Server) -> Iterator[ServerClient]:
+        """Wait until the server is ready, and yield a client for its running container."""
+        container = next(filter(None, (self.container_id() for _ in self._ticks())), "")
+        with ServerClient(self._setup, container, self.output.take_new_lines) as client:
+            if not any(client.is_ready(server.probe, self._left_s) for _ in self._ticks()):
+                raise self._cut_short("become ready")
+            yield client
+
+    def close(self) -> None:
+        """End the `docker run` process. `started` then removes the container."""
+        self._cli.kill()
+        self._copier.join(5)
+
+    def _serve(self, server: Server) -> Result:
+        """Send each request to the ready server, and time its readiness and first answer."""
+        answered_s = []
+        with self.ready(server) as client:
+            ready_s = self.seconds
+            for number, (request, body) in enumerate(server.requests, 1):
+                try:
+                    client.send(request, body, max(0.1, self._left_s))
+                except WorkloadFailed as failure:
+                    self._copier.join(1 if self._left_s > 0 else 0)
+                    if self._left_s <= 0 or not self._copier.is_alive():
+                        raise self._cut_short(f"answered request {number}") from failure
+                    problem = f"was ready, but request {number} {failure}; it said"
+                    raise WorkloadFailed(problem) from failure
+                answered_s.append(self.seconds)
+        return Result(None, answered_s[0] if answered_s else ready_s, ready_s)
+
+    def _stop(self) -> None:
+        """Give a container that still runs its own time to shut down, and to write its caches."""
+        is_running = self._copier.is_alive() and not self._workload.stop_when()
+        if is_running and (container := self.container_id()):
+            # The engine's own `--rm` can race with this. The container is removed either way.
+            with contextlib.suppress(EngineError):
+                self._setup.engine.stop(container)
+        self._copier.join(1)
+
+    def _copy_output(self) -> None:
+        """Record what it prints, and note when it ends. This runs on a thread of its own."""
+        assert self._cli.stdout
+        with contextlib.suppress(OSError, ValueError):
+            while data := os.read(self._cli.stdout.fileno(), 1 << 16):
+                self.output.append(data, self.seconds)
+                if self._workload.shows_output:
+                    with contextlib.suppress(OSError):
+                        os.write(2, data)
+        self._cli.wait()
+        self._ended_s = self.seconds
+
     @property
     def _left_s(self) -> float:
-        return self._started + self._timeout_s - time.monotonic()
+        return self._timeout_s - self.seconds
 
     def _ticks(self) -> Iterator[None]:
-        while self.copier.is_alive() and self._left_s > 0 and not self._job.stop_when():
+        """Yield at short intervals until it ends, times out or is no longer wanted."""
+        while self._copier.is_alive() and self._left_s > 0 and not self._workload.stop_when():
             yield
-            self.copier.join(_TICK_S)
+            self._copier.join(_TICK_S)
 
-    def _cut_short(self, before: str) -> Outcome:
-        if self.copier.is_alive():
+    def _cut_short(self, goal: str) -> WorkloadFailed:
+        """Return the failure of a workload that timed out or exited before its `goal`."""
+        if self._copier.is_alive():
             limit = format_duration(min(self._timeout_s, 1e9))
-            return Outcome(_TIMED_OUT, f"had not {before} when the timeout of {limit} passed")
+            return WorkloadFailed(f"had not {goal} when the timeout of {limit} passed", _TIMED_OUT)
         status = self._cli.returncode
-        return Outcome(status or _UNSERVED, f"exited with status {status} before it had {before}")
-
-    def _await_exit(self, say: Reporter) -> Outcome:
-        look_at, cpu_s = self._started + 1, -math.inf
-        for _ in self._ticks():
-            if time.monotonic() > look_at and (container := self._container()):
-                look_at, before_s = time.monotonic() + _IDLE_S, cpu_s
-                if port := self._listening_port(container):
-                    cpu_s = self._setup.engine.cpu_seconds(container)
-                    if cpu_s - before_s < _IDLE_S * _IDLE_SHARE:
-                        say.warn(
-                            f"it listens and is idle; if it is a server, add --ready tcp:{port}"
-                        )
-                        look_at = math.inf
-        if self.copier.is_alive():
-            return self._cut_short("ended")
-        status = self._cli.returncode
-        return Outcome(
-            status, f"exited with status {status}" if status else "", self._ended - self._started
-        )
-
-    def _listening_port(self, container: str) -> int:
-        """0 if there is none, or if the container's sockets cannot be told from the host's."""
-        store, engine, _ = self._setup
-        details = engine.container(container)
-        if (
-            not details
-            or not engine.info(store).local
-            or details["HostConfig"]["NetworkMode"] == "host"
-        ):
-            return 0
-        tables = "\n".join(
-            read_text(f"/proc/{details['State']['Pid']}/net", t) for t in ("tcp", "tcp6")
-        )
-        # The engine's own name server listens at 127.0.0.11.
-        found = re.search(r"\d: (?!0B00007F)\w+:(\w{4}) \w+:0000 0A ", tables)
-        return int(found[1], 16) if found else 0
-
-    def _serve(self, server: Server) -> Outcome:
-        container = next(filter(None, (self._container() for _ in self._ticks())), "")
-        with ServerClient(self._setup, container, self._new_lines) as client:
-            if not any(client.is_ready(server.probe, self._left_s) for _ in self._ticks()):
-                return self._cut_short("become ready")
-            times = [time.monotonic() - self._started]
-            for number, (request, body) in enumerate(server.requests, 1):
-                if problem := client.send(request, body, max(0.1, self._left_s)):
-                    self.copier.join(1 if self._left_s > 0 else 0)
-                    if self._left_s <= 0 or not self.copier.is_alive():
-                        return self._cut_short(f"answered request {number}")
-                    return Outcome(_UNSERVED, f"was ready, but request {number} {problem}; it said")
-                times.append(time.monotonic() - self._started)
-        first_answer_s = times[1] if server.requests else times[0]
-        return Outcome(0, "", first_answer_s, times[0])
+        return WorkloadFailed(f"exited with status {status} before it had {goal}", status or 1)

@@ -7,12 +7,18 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmcontainer.errors import EngineError, UsageError
+from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.config.server_options import (
+    Probe,
+    ProbeKind,
+    ServerRequest,
+    parse_probe,
+    parse_request,
+)
+from warmcontainer.errors import EngineError, UsageError, WorkloadFailed
 from warmcontainer.planner.facts import Image
-from warmcontainer.planner.run_args import RunArgs
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text import text_files
-from warmcontainer.text.server_words import Probe, Request, parse_probe, parse_request
 
 if TYPE_CHECKING:
     from warmcontainer.workload.ports import Ports
@@ -24,20 +30,20 @@ _PROBE_TIMEOUT_S = 10
 
 class Server(NamedTuple):
     probe: Probe
-    requests: tuple[tuple[Request, bytes], ...] = ()
+    requests: tuple[tuple[ServerRequest, bytes], ...] = ()
     """Each with its body."""
 
 
 def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
     """What the settings ask for, checked before anything starts."""
-    store, engine, settings = setup
+    store, engine, settings = setup.store, setup.engine, setup.settings
     if not settings.ready:
         if settings.requests:
             raise UsageError("a request needs a server that is ready", fix="add --ready")
         return None
     probe, requests = parse_probe(settings.ready), list(map(parse_request, settings.requests))
     is_checked = args.last("--health-cmd") or image.has_health_check
-    if probe.kind == "health" and (not is_checked or args.is_on("--no-healthcheck")):
+    if probe.kind == ProbeKind.HEALTH and (not is_checked or args.is_on("--no-healthcheck")):
         fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
         raise UsageError(f"--ready health: {args.image} has no HEALTHCHECK", fix=fix)
     if (probe.port or any(r.port for r in requests)) and not engine.info(store).local:
@@ -56,42 +62,45 @@ class ServerClient(contextlib.ExitStack):
 
     def __init__(self, setup: Setup, container: str, new_lines: Callable[[], Iterable[bytes]]):
         super().__init__()
-        self._setup, self._container, self._new_lines = setup, container, new_lines
+        self._setup, self.container, self._new_lines = setup, container, new_lines
 
     @functools.cached_property
     def _ports(self) -> "Ports":
         from warmcontainer.workload.ports import ports_of
 
-        return self.enter_context(ports_of(self._setup, self._container))
+        return self.enter_context(ports_of(self._setup, self.container))
 
     def is_ready(self, probe: Probe, left_s: float = _PROBE_TIMEOUT_S) -> bool:
         engine, timeout_s = self._setup.engine, max(0.1, min(left_s, _PROBE_TIMEOUT_S))
-        if probe.kind == "log":
+        if probe.kind == ProbeKind.LOG:
             lines = (line.decode(errors="replace").rstrip("\r\n") for line in self._new_lines())
             return any(re.search(probe.text, re.sub(r"^[\1\2]\0{3}.{4}", "", x)) for x in lines)
         try:
-            if probe.kind == "health":
-                how, *words = engine.container(self._container)["Config"]["Healthcheck"]["Test"]
+            if probe.kind == ProbeKind.HEALTH:
+                how, *words = engine.container(self.container)["Config"]["Healthcheck"]["Test"]
                 command = ["/bin/sh", "-c", *words] if how == "CMD-SHELL" else words
-                return engine.execute(self._container, command, timeout_s)[0] == 0
-            if probe.kind == "tcp":
+                return engine.execute(self.container, command, timeout_s)[0] == 0
+            if probe.kind == ProbeKind.TCP:
                 self._ports.connect(probe.port, timeout_s).close()
                 return True
             return self._ports.ask("GET", probe.port, probe.text, b"", timeout_s)[0] < 400
         except (ConnectionError, TimeoutError, KeyError):
             return False
         except EngineError:
-            if engine.container(self._container).get("State", {}).get("Running"):
+            if engine.container(self.container).get("State", {}).get("Running"):
                 raise
             return False
 
-    def send(self, request: Request, body: bytes, left_s: float) -> str:
-        """What went wrong, if anything did."""
+    def send(self, request: ServerRequest, body: bytes, left_s: float) -> None:
+        """Send one request. Raise WorkloadFailed unless the server answers it well."""
         try:
             if request.command:
-                status, said = self._setup.engine.execute(self._container, request.command, left_s)
-                return f"exited with status {status}: {said.strip()}" if status else ""
+                status, said = self._setup.engine.execute(self.container, request.command, left_s)
+                if status:
+                    raise WorkloadFailed(f"exited with status {status}: {said.strip()}")
+                return
             status, said = self._ports.ask(request.method, request.port, request.path, body, left_s)
-            return f"got status {status}: {said.strip()}" if status >= 400 else ""
         except (OSError, EngineError) as error:
-            return f"failed: {getattr(error, 'problem', error)}"
+            raise WorkloadFailed(f"failed: {getattr(error, 'problem', error)}") from error
+        if status >= 400:
+            raise WorkloadFailed(f"got status {status}: {said.strip()}")

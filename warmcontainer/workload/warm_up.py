@@ -1,33 +1,32 @@
 """Run the user's warm-up workload, once per cache and command."""
 
 import os
-import time
 from collections.abc import Callable
 
-from warmcontainer.errors import InputError, UsageError
+from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.config.warm_up_command import AUTO, WarmUp, parse_warm_up
+from warmcontainer.errors import InputError, UsageError, WorkloadFailed
 from warmcontainer.planner.keys import digest, machine_key
-from warmcontainer.planner.run_args import RunArgs
-from warmcontainer.prepare.plan_container import Planned
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.store.attempts import taking_turn
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.store.root import read_json, write_json
-from warmcontainer.system import locks
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.text.warm_up_command import AUTO, WarmUp, parse_warm_up
 
-Runner = Callable[[Planned, WarmUp], str]
-"""Starts a container like the user's on another command. Returns what went wrong, if anything."""
+Runner = Callable[[Planned, WarmUp], None]
+"""Starts a container like the user's on another command. Raises WorkloadFailed."""
 
 
-def cli_runner(args: RunArgs, say: Reporter) -> Runner:
-    def run(planned: Planned, warm_up: WarmUp) -> str:
-        from warmcontainer.workload.runner import Job, run_job
+def cli_runner(args: RunArgs) -> Runner:
+    def run(planned: Planned, warm_up: WarmUp) -> None:
+        from warmcontainer.workload.runner import Workload, run_workload
         from warmcontainer.workload.server import server_for
 
         # A built-in warm-up replaces the entrypoint, and is no server.
         is_own = warm_up.entrypoint is None
         server = server_for(planned.setup, args, planned.facts.image) if is_own else None
         like = args.with_command(warm_up.command, warm_up.entrypoint)
-        return run_job(planned.setup, Job(like, planned.docker_flags(), server), say).problem
+        run_workload(planned.setup, Workload(like, planned.docker_flags(), server)).checked()
 
     return run
 
@@ -54,39 +53,35 @@ def is_done(planned: Planned, warm_up: WarmUp) -> bool:
     )
 
 
-def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Reporter) -> bool:
-    """Returns whether the warm-up has succeeded. Those who start together share one attempt."""
-    if is_done(planned, warm_up):
-        return True
-    arrived = time.time()
-    record_path = _record_path(planned, warm_up)
-    with locks.holding(f"{record_path}.lock"):
-        failed_at = read_json(f"{record_path}.failed")
+def run_once(planned: Planned, warm_up: WarmUp, runner: Runner, say: Reporter) -> None:
+    """Run the warm-up unless it is done, and warn if it fails. Concurrent starts share one try."""
+    with taking_turn(f"{_record_path(planned, warm_up)}.failed") as turn:
         if is_done(planned, warm_up):
-            return True
-        if isinstance(failed_at, float) and arrived < failed_at <= time.time():
+            return
+        if turn.is_shared:
             say.warn("the warm-up failed in another run just now; it will be tried again")
-            return False
+            return
         try:
-            problem = run_now(planned, warm_up, runner)
+            run_now(planned, warm_up, runner)
+            return
+        except WorkloadFailed as failure:
+            problem = str(failure)
         except (InputError, UsageError) as error:
             problem = f"did not start: {error}"
-        if problem:
-            write_json(f"{record_path}.failed", time.time())
-            say.warn(f"the warm-up {problem}; the next run tries it again")
-        return not problem
+        turn.record(turn.last.failures + 1, "")  # Its output may hold secrets.
+        say.warn(f"the warm-up {problem}; the next run tries it again")
 
 
-def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> str:
+def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> None:
+    """Run the warm-up, and mark it as done in each part that it filled. Raises WorkloadFailed."""
     cache = planned.cache
     cache.log(FILLS)
-    if not (problem := runner(planned, warm_up)):
-        parts = planned.plan.mounts.values()
-        filled = [part for part in parts if not planned.info.local or cache.is_filled(part)]
-        for part in filled:
-            write_json(os.path.join(cache.part_path(part), _marker(planned, warm_up)), True)
-        write_json(_record_path(planned, warm_up), sorted({part.scope for part in filled}))
-    return problem
+    runner(planned, warm_up)
+    parts = planned.plan.mounts.values()
+    filled = [part for part in parts if planned.storage.may_hold_entries(cache, part)]
+    for part in filled:
+        write_json(os.path.join(cache.part_path(part), _marker(planned, warm_up)), True)
+    write_json(_record_path(planned, warm_up), sorted({part.scope for part in filled}))
 
 
 def _marker(planned: Planned, warm_up: WarmUp) -> str:

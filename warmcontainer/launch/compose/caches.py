@@ -7,8 +7,10 @@ import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.engine.env_files import read_env_files
-from warmcontainer.errors import EngineError, in_words
+from warmcontainer.errors import EngineError, WorkloadFailed, in_words
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.compose.existing import Additions
 from warmcontainer.launch.compose.line import ComposeLine
@@ -17,10 +19,10 @@ from warmcontainer.planner import container as containers
 from warmcontainer.planner import secrets
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.records import Purpose
-from warmcontainer.planner.run_args import Flag, RunArgs
 from warmcontainer.prepare import privacy
 from warmcontainer.prepare.container_mounts import Mount
-from warmcontainer.prepare.plan_container import Planned, plan_container
+from warmcontainer.prepare.plan_container import plan_container
+from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.system import trace
 from warmcontainer.text.quoting import for_compose
@@ -73,8 +75,6 @@ def _plans(project: Project, names: Collection[str], say: Reporter) -> dict[str,
             setup, image = setup_for(container.image), project.image_of(name)
             if image is None:
                 raise EngineError(f"the engine has no image {container.image}", fix="pull it")
-            if not setup.engine.info(setup.store).local:
-                raise EngineError("the engine is on another host", fix="use `generate compose`")
             is_watched = bool(project.services[name].get("develop"))
             purpose = Purpose(outlives_build=is_watched)
             plans[name] = plan_container(setup, container, image, purpose, scans=False)
@@ -97,21 +97,28 @@ def _prepare(
     names = list(group)
     title = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
     is_quiet = first.setup.settings.quiet
-    ready = ready_to_start(
+    preparing = ready_to_start(
         first,
-        lambda *_: "is left to `warmcontainer warm`",
+        _refuse_warm_up,
         Reporter(lambda text: None if is_quiet else say(f"{title}: {text}"), say.warn),
         detached=line.is_on("-d", "--detach", "--wait") or line.subcommand in ("create", "scale"),
         later=True,
         has_companion=first.plan.name in accompanied,
-        starts=len(group),
     )
-    planned = held.enter_context(ready).planned
+    ready = held.enter_context(preparing)
+    ready.do_tasks(starts=len(group))
+    for fd in ready.lock_fds:
+        os.set_inheritable(fd, True)  # Compose goes on holding them.
+    planned = ready.planned
     accompanied.add(first.plan.name)
     for other in group.values():
         if other is not first and secrets.has_private_input(other.facts):
             privacy.record_inputs(_with_plan(other, planned), [])
     return planned
+
+
+def _refuse_warm_up(_planned: Planned, _warm_up: WarmUp) -> None:
+    raise WorkloadFailed("is left to `warmcontainer warm`")
 
 
 def _with_plan(planned: Planned, prepared: Planned) -> Planned:

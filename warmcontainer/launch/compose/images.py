@@ -72,7 +72,9 @@ def _policy(project: Project, name: str) -> str:
     service = project.services[name]
     if project.line.is_on("--build") and "build" in service:
         return "build"
-    return str([service.get("pull_policy") or "missing", *project.line.values("--pull")][-1])
+    if by_flag := project.line.values("--pull"):
+        return by_flag[-1]
+    return str(service.get("pull_policy") or "missing")
 
 
 def _must_pull(project: Project, name: str, policy: str) -> bool:

@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from warmcontainer.arguments.docker_flags import flags_in_help
+from warmcontainer.arguments.run_args import Flag, is_true
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.launch.compose import flags as known_flags
-from warmcontainer.planner.docker_flags import flags_in_help
-from warmcontainer.planner.run_args import Flag, is_true
 
 OWN_FLAGS = {"--warm-service": True, "--warm-enable": True}
 # Go's garbage collector takes a good part of the time of a command that only reads the project.
@@ -144,7 +144,7 @@ class ComposeLine(NamedTuple):
 
 def parse(program: Sequence[str], words: Sequence[str]) -> ComposeLine:
     """Our flags may stand anywhere, except in the command of a `run` or `exec`."""
-    reader = _Reader(program, words)
+    reader = _WordReader(program, words)
     options = reader.take_flags(known_flags.GLOBAL)
     subcommand = reader.take_word() if reader.is_understood else ""
     reader.typed = [subcommand] if subcommand else []
@@ -168,7 +168,7 @@ def parse(program: Sequence[str], words: Sequence[str]) -> ComposeLine:
     )
 
 
-class _Reader:
+class _WordReader:
     """Reads flags as Go's pflag does."""
 
     def __init__(self, program: Sequence[str], words: Sequence[str]) -> None:

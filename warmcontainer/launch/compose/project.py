@@ -30,8 +30,9 @@ class Project:
 
     def reference_of(self, name: str) -> str:
         """Compose names an image that it builds after the project and the service."""
-        is_old_style = self.line.is_on("--compatibility") or os.environ.get("COMPOSE_COMPATIBILITY")
-        built = f"{self.name}{'_' if is_old_style in (True, '1', 'true') else '-'}{name}"
+        is_old_style = self.line.is_on("--compatibility")
+        is_old_style = is_old_style or os.environ.get("COMPOSE_COMPATIBILITY") in ("1", "true")
+        built = f"{self.name}{'_' if is_old_style else '-'}{name}"
         return _text(self._all_services[name].get("image")) or built
 
     def image_of(self, name: str) -> Image | None:

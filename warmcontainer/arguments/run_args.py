@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from warmcontainer.arguments.docker_flags import ALIASES, TAKES_VALUE
 from warmcontainer.errors import UsageError
-from warmcontainer.planner.docker_flags import ALIASES, TAKES_VALUE
 
 OWN_PREFIX = "--warm-"
 _TRUE = ("1", "t", "true")

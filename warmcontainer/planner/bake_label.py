@@ -4,10 +4,13 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from warmcontainer.planner.kinds import INDUCTOR
 from warmcontainer.planner.records import CachePlan, Slot
 
 LABEL = "io.warmcontainer.baked"
 FORMAT_VERSION = 1
+MADE_BY = "warmcontainer bake"
+"""What an image's history says of a layer that `bake` added."""
 
 
 class Bake(NamedTuple):
@@ -45,18 +48,14 @@ def changed_config(
     plan: CachePlan,
     slots: Iterable[Slot],
     bakes: Sequence[Bake],
-    user_name: str,
 ) -> dict[str, Any]:
     """Only the baked kinds' variables are set: moving an empty cache could only do harm."""
     baked = [slot.kind for slot in slots]
     names = {n for k in baked for n in (k.variable, *k.settings, *k.subfolders)}
+    if INDUCTOR in baked:
+        names.add("USER")
     added = {name: value for name, value in plan.environment.items() if name in names}
     kept = [line for line in config.get("Env") or () if line.partition("=")[0] not in added]
-    # Under a uid that the image does not know, Inductor crashes unless something names the user.
-    if any(kind.name == "inductor" for kind in baked) and not any(
-        line.startswith(("USER=", "LOGNAME=")) for line in kept
-    ):
-        added["USER"] = plan.environment.get("USER", user_name)
     label = json.dumps({"format": FORMAT_VERSION, "bakes": [bake._asdict() for bake in bakes]})
     return {
         **config,

@@ -30,7 +30,7 @@ def found_in(path: str, file: Region, modules: Sequence[Module]) -> str:
 def warnings(
     libraries: str, gpus: Mapping[int, str], frameworks: Mapping[str, str]
 ) -> Iterator[str]:
-    """`libraries` is `Inventory.old_math`, and `gpus` gives names by architecture."""
+    """`libraries` is `Inventory.miscomputing_libraries`, and `gpus` gives names by architecture."""
     gpu = next((name for arch, name in gpus.items() if arch >= FIRST_AFFECTED_ARCH), "")
     opt_in = "; WARMCONTAINER_ENABLE=tensorflow-no-autotune helps some models, so check yours"
     helps = "tensorflow" in frameworks and "the cuBLAS" not in libraries

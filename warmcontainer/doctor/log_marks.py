@@ -8,7 +8,7 @@ from warmcontainer.doctor.findings import Finding
 from warmcontainer.doctor.log_phases import PHASES
 
 
-class Timeline:
+class PhaseMarks:
     def __init__(self, lines: Sequence[str]) -> None:
         lowered = [line.lower() for line in lines]
         self.lower = "\n".join(lowered)

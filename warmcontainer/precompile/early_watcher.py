@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from warmcontainer.cuda import library_choice
 from warmcontainer.cuda.inventory import Library
 from warmcontainer.precompile import schedule
-from warmcontainer.precompile.follow_workload import TICK_S, Sighting
+from warmcontainer.precompile.follow_workload import TICK_S, NewEntry
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
-from warmcontainer.precompile.precompiler import GUESSED, Precompiler
+from warmcontainer.precompile.precompiler import Precompiler, Rank
 
 _MANY_MODULES = 3
 
 
-class Opening:
+class EarlyWatcher:
     def __init__(
         self,
         entries: NewEntries,
@@ -26,14 +26,14 @@ class Opening:
     ) -> None:
         self._entries, self._lease, self._get_compiler = entries, lease, get_compiler
         self._archs, self._env = archs, env
-        self.seen: list[Sighting] = []
-        self._staples: list[Library] = []
+        self.seen: list[NewEntry] = []
+        self._sure_libraries: list[Library] = []
         self._ours: Collection[str] = ()
-        self._looked_at, self._is_held = 0.0, False
+        self._polled_at, self._is_held = 0.0, False
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """An old framework is stopped at once: its next module could take minutes alone."""
-        if time.monotonic() - self._looked_at < TICK_S:
+        if time.monotonic() - self._polled_at < TICK_S:
             return
         for source in self._entries.take(self._ours):
             self.seen.append(source)
@@ -43,9 +43,9 @@ class Opening:
         self._lease.set(is_waiting)
         if is_waiting:
             self._use_idle_cores()
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
 
-    def shows_much_to_come(self) -> bool:
+    def expects_many_modules(self) -> bool:
         return len(self.seen) >= _MANY_MODULES or any(
             source is None or schedule.predates_lazy_loading(source.ptx) for source in self.seen
         )
@@ -53,16 +53,16 @@ class Opening:
     def note_library(self, library: Library) -> None:
         """The scan has just passed it."""
         if (
-            library_choice.is_a_staple(library)
+            library_choice.is_nearly_always_loaded(library)
             and schedule.jit_entries(library, self._archs)
             and schedule.loads_eagerly(library, self._archs, self._env)
         ):
-            self._staples.append(library)
+            self._sure_libraries.append(library)
 
     def _use_idle_cores(self) -> None:
         """One library at a time, since only the whole scan tells which copy the workload loads."""
         compiler = self._get_compiler()
         self._ours = compiler.written
-        if self._staples and len(compiler.unfinished) < compiler.budget.cores:
-            compiler.add([self._staples.pop(0)], GUESSED)
+        if self._sure_libraries and len(compiler.unfinished) < compiler.budget.cores:
+            compiler.add([self._sure_libraries.pop(0)], Rank.GUESSED)
         compiler.step(0)

@@ -1,0 +1,55 @@
+"""How each cache's starts went, and what they are known to have saved."""
+
+import os
+import time
+from typing import NamedTuple
+
+from warmcontainer.planner.warmth import CacheState
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.paths import read_count
+from warmcontainer.store.root import Store
+
+_PREFIX = "starts-"
+
+
+class Starts(NamedTuple):
+    counts: dict[str, int]
+    """By the value of the `CacheState` that each start found."""
+    saved_s: float | None
+    method: str
+
+    @property
+    def misses(self) -> dict[str, int]:
+        no_misses = (CacheState.WARM.value, CacheState.NOTHING_TO_CACHE.value)
+        return {state: count for state, count in self.counts.items() if state not in no_misses}
+
+
+class _Benchmark(NamedTuple):
+    """What `bench` last measured for a cache."""
+
+    measured_at: float
+    plain_s: float
+    warm_s: float
+
+
+def counter_path(cache: CacheFolder, state: CacheState) -> str:
+    return os.path.join(cache.path, _PREFIX + state.value)
+
+
+def note_bench(store: Store, name: str, plain_s: float, warm_s: float) -> None:
+    store.remember(f"bench-{name}", _Benchmark(time.time(), plain_s, warm_s))
+
+
+def starts_of(cache: CacheFolder) -> Starts:
+    names = sorted(name for name in os.listdir(cache.path) if name.startswith(_PREFIX))
+    counts = {name[len(_PREFIX) :]: read_count(os.path.join(cache.path, name)) for name in names}
+    timed = cache.store.recall_record(f"bench-{cache.name}", _Benchmark)
+    if timed is None:
+        return Starts(counts, None, "unknown until `warmcontainer bench` has timed this image")
+    day = time.strftime("%Y-%m-%d", time.localtime(timed.measured_at))
+    method = (
+        f"each warm start, {timed.plain_s:.2f} s less {timed.warm_s:.2f} s "
+        f"as `bench` measured on {day}"
+    )
+    saved_s = counts.get(CacheState.WARM.value, 0) * (timed.plain_s - timed.warm_s)
+    return Starts(counts, saved_s, method)

@@ -1,0 +1,172 @@
+"""Keep a cache's parts in folders of the store, which containers mount."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+from warmcontainer.engine import cache_users
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.planner import warmth
+from warmcontainer.planner.container import is_within
+from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.keys import Part, cache_name, digest
+from warmcontainer.planner.records import Slot
+from warmcontainer.planner.warmth import Warmth
+from warmcontainer.prepare import (
+    container_mounts,
+    image_facts,
+    mounted_files,
+    privacy,
+    repairs,
+    store_facts,
+)
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.prepare.storage import Storage
+from warmcontainer.store import driver_cache, merge
+from warmcontainer.store.cache_folder import RUNS, CacheFolder
+from warmcontainer.store.paths import has_room
+from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system import locks, tree
+
+_KEPT_VARIANTS = 32
+
+
+class HostFolders(Storage):
+    """The storage of an engine that runs on this host."""
+
+    is_on_host = True
+
+    def complete(self, facts: Facts) -> Facts:
+        setup = self.setup
+        places = image_facts.places_on_host(facts, setup.settings.selected_kinds())
+        filled = [place for place, path in places.items() if image_facts.may_be_filled(path)]
+        facts = facts._replace(
+            filled_by_user=filled, holds_library=mounted_files.holds_library(facts)
+        )
+        if mounted_files.are_part_of_a_key(setup, facts):
+            facts = facts._replace(sources=mounted_files.sources_digest(setup, facts))
+        return self.refresh(facts)
+
+    def refresh(self, facts: Facts) -> Facts:
+        chosen = self.setup.settings.name
+        cache = CacheFolder(self.setup.store, cache_name(facts, chosen))
+        return store_facts.with_store(facts, cache, bool(chosen))
+
+    def source_of(self, cache: CacheFolder, part: Part) -> str:
+        return cache.data_path(part)
+
+    def repair(self, planned: Planned) -> tuple[Planned, bool]:
+        if not has_room(self.setup.store.root):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        are_pending, damaged = repairs.clear_leftovers(planned)
+        if damaged:
+            planned = planned.with_facts(planned.facts._replace(damaged=damaged))
+        return planned, are_pending
+
+    def make_ready(self, planned: Planned, lock_fds: list[int]) -> None:
+        _drop_old_variants(planned)
+        inherited = privacy.close_periods(planned)
+        lock_fds.extend(map(planned.cache.hold_part, planned.plan.mounts.values()))
+        _make_folders(planned)
+        take_in_former_parts(planned)
+        _seed(planned)
+        repairs.open_roots_files(planned)
+        privacy.record_inputs(planned, inherited)
+
+    def may_hold_entries(self, cache: CacheFolder, part: Part) -> bool:
+        return cache.is_filled(part)
+
+    def warmth(self, planned: Planned) -> Warmth:
+        cache, plan = planned.cache, planned.plan
+
+        def filled_elsewhere() -> Iterator[Part]:
+            for part in filter(None, cache.parts().values()):
+                if part not in plan.mounts.values() and cache.is_filled(part):
+                    yield part
+
+        filled = cache.filled_kinds(plan.slots)
+        record = read_json(planned.image_record_path)
+        # Another build may compile what the last one did not.
+        is_known = isinstance(record, dict) and record.get("id") == planned.facts.image.id
+        return warmth.judge(
+            plan,
+            planned.facts.env,
+            filled,
+            filled_elsewhere(),
+            is_known and cache.count(RUNS) > 0,
+            planned.has_gpu,
+            planned.ledger.shortfall() if planned.ledger else None,
+        )
+
+
+def _drop_old_variants(planned: Planned) -> None:
+    """Each edit of mounted sources adds a part, as does each API call. The latest are kept."""
+    cache = planned.cache
+    if all(os.path.isdir(cache.part_path(part)) for part in planned.plan.mounts.values()):
+        return
+    parts = filter(None, cache.parts().values())
+    variants = [part for part in parts if part.field("sources") or part.field("line")]
+    if len(variants) <= 2 * _KEPT_VARIANTS:
+        return
+    with contextlib.suppress(OSError):
+        users = cache_users.find(planned.setup.engine, cache.store)
+        if users.stopped is None:
+            return
+        mounted = users.running | users.stopped
+        variants.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
+        for part in variants[:-_KEPT_VARIANTS]:
+            with locks.holding(cache.part_lock_path(part), wait=False) as is_free:
+                if is_free and cache.data_path(part) not in mounted:
+                    cache.forget(part)
+
+
+def _make_folders(planned: Planned) -> None:
+    """The engine would make the points of nested mounts too, but as root's."""
+    plan = planned.plan
+    paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
+    for target, part in plan.mounts.items():
+        planned.cache.prepare(part, [p[len(target) :] for p in paths if is_within(p, target)])
+    if planned.mounts_through_links:
+        container_mounts.make_links(planned.direct_mounts(), planned.cache)
+
+
+def take_in_former_parts(planned: Planned) -> None:
+    """Also what a killed import had still to merge."""
+    cache = planned.cache
+    merge.finish(cache)
+    for slot in planned.plan.slots:
+        for part in slot.former:
+            merge.take_in(cache, part, slot)
+
+
+def _seed(planned: Planned) -> None:
+    """Copy in what the image holds at each mounted path, once an image."""
+    store, engine = planned.setup.store, planned.setup.engine
+    cache, image_id = planned.cache, planned.facts.image.id
+    markers = {
+        os.path.join(cache.part_path(slot.part), f"seeded-{digest([image_id, slot.seed])}"): slot
+        for slot in planned.plan.slots
+        if slot.seed
+    }
+    if all(map(os.path.exists, markers)):
+        return
+    from warmcontainer.engine.image_files import files_of
+    from warmcontainer.scan.shipped import copy_folder
+
+    with (
+        locks.holding(os.path.join(cache.path, "seed.lock")),
+        scratch(store) as space,
+        files_of(engine, store, image_id) as files,
+    ):
+        for marker, slot in markers.items():
+            if not os.path.exists(marker):
+                with _opened(planned, slot) as fd:
+                    copy_folder(files, slot.seed, fd, space.path)
+                    if slot == planned.plan.driver_slot:
+                        driver_cache.rebuild_index(fd, space.path)
+                write_json(marker, slot.seed)
+
+
+def _opened(planned: Planned, slot: Slot) -> contextlib.AbstractContextManager[int]:
+    return tree.folder(planned.cache.data_path(slot.part), slot.subfolder)

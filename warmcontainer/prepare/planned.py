@@ -1,0 +1,115 @@
+"""A plan, with what it was made from and the mounts and flags that apply it."""
+
+import os
+from typing import NamedTuple
+
+from warmcontainer.engine.client import EngineInfo
+from warmcontainer.planner import container as containers
+from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.keys import digest
+from warmcontainer.planner.plan import make_plan
+from warmcontainer.planner.records import CachePlan, PlanOptions, Purpose
+from warmcontainer.prepare import container_mounts, explain, image_facts
+from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.prepare.storage import Storage
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.ledger import Ledger
+
+
+class Planned(NamedTuple):
+    setup: Setup
+    info: EngineInfo
+    storage: Storage
+    facts: Facts
+    plan: CachePlan
+    purpose: Purpose = Purpose()
+
+    @property
+    def cache(self) -> CacheFolder:
+        return CacheFolder(self.setup.store, self.plan.name)
+
+    @property
+    def image_record_path(self) -> str:
+        """The file that says with which image and user this cache was last used."""
+        return os.path.join(self.cache.path, f"used-{digest(self.facts.container.image)}.json")
+
+    @property
+    def ledger(self) -> Ledger | None:
+        slot = self.plan.driver_slot
+        return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
+
+    @property
+    def has_gpu(self) -> bool:
+        return containers.has_gpu(self.facts.container, self.facts.env, self.info.default_runtime)
+
+    @property
+    def has_toolkit_gpu(self) -> bool:
+        facts = self.facts
+        return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
+
+    def replan(self) -> "Planned":
+        """Plan anew, after the cache has gained bytecode."""
+        scan = image_facts.scan_of(self.setup, self.facts.image, may_wait=False)
+        return self.with_facts(self.storage.refresh(self.facts._replace(**scan._asdict())))
+
+    def with_facts(self, facts: Facts) -> "Planned":
+        return self._replace(facts=facts, plan=traced_plan(self.setup, facts, self.purpose))
+
+    def decisions(self) -> list[str]:
+        """Return one line for each kind, which says where it is kept or why it is not."""
+        found = explain.decisions(self.plan, plan_options(self.setup))
+        return [f"{name}: {decision}" for name, decision in found]
+
+    def strictly(self) -> "Planned":
+        """As the user's own container gets it."""
+        environment = {**self.plan.environment, **self.plan.strict_environment}
+        return self._replace(plan=self.plan._replace(environment=environment))
+
+    def sources(self) -> dict[str, str]:
+        """The host folder or engine volume for each path in the container."""
+        parts = self.plan.mounts.items()
+        return {target: self.storage.source_of(self.cache, part) for target, part in parts}
+
+    @property
+    def mounts_through_links(self) -> bool:
+        """See `container_mounts`. Only Docker's usual runtimes are known to follow the links."""
+        container = self.facts.container
+        runtime = container.runtime or self.info.default_runtime
+        uid = self.facts.account.uid
+        needs_them = uid.isdigit() and uid != "0" and not container.is_removed_at_exit
+        is_usual = runtime in ("runc", "nvidia") and not self.info.rootless
+        return needs_them and is_usual and self.storage.is_on_host and not self.purpose.nonce
+
+    def direct_mounts(self) -> list[Mount]:
+        return container_mounts.direct(self.plan, self.sources())
+
+    def mounts(self) -> list[Mount]:
+        if self.mounts_through_links:
+            return container_mounts.through_links(
+                self.direct_mounts(), self.cache, self.facts.account.uid
+            )
+        return self.direct_mounts()
+
+    def docker_flags(self) -> list[str]:
+        mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
+        return [*(word for words in mounts for word in words), *self.environment_flags()]
+
+    def environment_flags(self) -> list[str]:
+        return [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
+
+
+def traced_plan(setup: Setup, facts: Facts, purpose: Purpose) -> CachePlan:
+    """Make the plan, and write its facts and decisions to the trace."""
+    options = plan_options(setup)
+    plan = make_plan(facts, options, purpose)
+    explain.trace_plan(facts, options, plan)
+    return plan
+
+
+def plan_options(setup: Setup) -> PlanOptions:
+    """Return the settings that a plan depends on."""
+    settings = setup.settings
+    return PlanOptions(
+        settings.selected_kinds(), settings.name, settings.enabled_kinds, settings.strict
+    )
