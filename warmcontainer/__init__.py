@@ -14,6 +14,7 @@ __all__ = ["Plan", "WarmcontainerError", "__version__", "plan", "run"]
 
 
 def __getattr__(name: str) -> object:
+    """Load a name of the API on its first use."""
     # The API needs the Docker SDK, which is too slow to import for `warmcontainer run`.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ import sys
 
 
 def main() -> None:
+    """Hand over to Docker, replay an earlier run, or else load the full command line."""
     if sys.argv[1:2] == ["docker"]:
         del sys.argv[0]
     if is_docker := sys.argv[0].rpartition("/")[2] == "docker":

@@ -110,6 +110,7 @@ def plan(
 
 
 def _connect(image: str | SdkImage) -> docker.DockerClient:
+    """Return a client for the engine that the settings choose."""
     try:
         return sdk.connect(Setup.load(_reference(image)).engine.endpoint)
     except (InputError, StoreError, UsageError):  # These are met again, and handled, later.
@@ -117,6 +118,7 @@ def _connect(image: str | SdkImage) -> docker.DockerClient:
 
 
 def _reference(image: str | SdkImage) -> str:
+    """Return the name by which an image's settings and cache are found."""
     return image if isinstance(image, str) else next(iter(image.tags), str(image.id))
 
 
@@ -127,6 +129,7 @@ def _setup(
     warm_up: str | None,
     enable: str | Iterable[str],
 ) -> Setup:
+    """Load the setup, with the `warm_` arguments as flags and the caller's client as the engine."""
     options = {"--warm-name": name, "--warm-up": warm_up}
     flags = [Flag(flag, value) for flag, value in options.items() if value is not None]
     enabled = [enable] if isinstance(enable, str) else enable

@@ -42,5 +42,5 @@ class Refused(ValueError):
 
 
 def in_words(error: Exception) -> str:
-    """For work that must go on whatever went wrong, even by a fault of ours."""
+    """Return an error as one line of a warning, for work that must go on whatever went wrong."""
     return str(error) if isinstance(error, WarmcontainerError | OSError) else repr(error)

@@ -45,7 +45,7 @@ ALIASES = {
 
 
 def flags_in_help(text: str) -> dict[str, bool]:
-    """Read the same table out of `run --help`, where a type follows each flag that takes one."""
+    """Return each flag that a `--help` text lists, and whether it takes a value."""
     found = {}
     for short, long, value in re.findall(r"(?m)^ {2,6}(?:(-\w), )?(--[\w-]+)( \S)?", text):
         for name in filter(None, (short, long)):

@@ -20,14 +20,19 @@ _IDENTITY = (
 
 
 class Flag(NamedTuple):
+    """One option. A switch has no value."""
+
     name: str
     value: str | None = None
 
     def words(self) -> list[str]:
+        """Return the flag as it stands on a command line."""
         return [self.name if self.value is None else f"{self.name}={self.value}"]
 
 
 class RunArgs(NamedTuple):
+    """A `docker run` line, taken apart."""
+
     options: tuple[str, ...]
     """Docker's options as the user typed them, less ours."""
     flags: tuple[Flag, ...]
@@ -47,36 +52,45 @@ class RunArgs(NamedTuple):
         return self._positional()[1:]
 
     def _positional(self) -> tuple[str, ...]:
+        """Return the image and the command, without a leading `--`."""
         return self.operands[1:] if self.operands[:1] == ("--",) else self.operands
 
     def values(self, name: str) -> list[str]:
+        """Return each value that the flag was given, in order."""
         return [flag.value or "" for flag in self.flags if flag.name == name]
 
     def last(self, name: str) -> str | None:
+        """Return the flag's last value, which is the one that Docker takes, or None."""
         return next(reversed(self.values(name)), None)
 
     def is_on(self, name: str) -> bool:
+        """Return whether a switch is given and not set to false."""
         return self.last(name) is not None and is_true(self.last(name) or None)
 
     def words(self, added: Iterable[str] = ()) -> list[str]:
-        """The line after `run`. What we add comes last, where a repeated `-e` wins."""
+        """Return the line after `run`. The `added` flags come last, where a repeated `-e` wins."""
         return [*self.options, *added, *self.operands]
 
     def with_flags(self, flags: Iterable[Flag]) -> "RunArgs":
+        """Return the line with these options in place of the user's."""
         flags = tuple(flags)
         return self._replace(flags=flags, options=tuple(w for f in flags for w in f.words()))
 
     def with_command(self, command: Sequence[str], entrypoint: str | None = None) -> "RunArgs":
+        """Return the line with another command, and with another entrypoint if one is given."""
         override = [] if entrypoint is None else [Flag("--entrypoint", entrypoint)]
         return self.with_flags([*self.flags, *override])._replace(operands=(self.image, *command))
 
     def anonymous(self) -> "RunArgs":
-        """The same user, GPUs, environment and mounts, fit to run beside the real container."""
+        """Return the line without its name, ports and terminal, so that it can run beside the real
+        one.
+        """
         kept = (flag for flag in self.flags if flag.name not in _IDENTITY)
         return self.with_flags(_without_addresses(flag) for flag in kept)
 
 
 def is_true(switch_value: str | None) -> bool:
+    """Read a switch's value as Docker does. No value means true."""
     return switch_value is None or switch_value.lower() in _TRUE
 
 
@@ -119,6 +133,7 @@ def parse(
 
 
 def _own_flag(name: str, value: str | None, takes_value: bool, rest: Iterator[str]) -> Flag:
+    """Read one of our options, taking the next word if that is its value."""
     if takes_value and value is None:
         value = next(rest, None)
         if value is None:
@@ -127,6 +142,7 @@ def _own_flag(name: str, value: str | None, takes_value: bool, rest: Iterator[st
 
 
 def _unknown_option(name: str, own: Iterable[str]) -> UsageError:
+    """Return the error for a misspelt option of ours, with the nearest right one."""
     from difflib import get_close_matches
 
     near = get_close_matches(name, list(own), n=1, cutoff=0.7)
@@ -172,6 +188,7 @@ def _docker_flags(
 
 
 def _without_addresses(flag: Flag) -> Flag:
+    """Return a `--network` flag without its fixed addresses, and any other flag as it is."""
     if flag.name != "--network" or not flag.value:
         return flag
     taken = ("ip=", "ip6=", "alias=", "mac-address=", "link-local-ip=")

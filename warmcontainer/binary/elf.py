@@ -27,6 +27,8 @@ _DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 1, 14, 15, 29
 
 
 class Elf(NamedTuple):
+    """What matters here of one ELF file."""
+
     fatbins: tuple[Region, ...] = ()
     relocatable_fatbins: tuple[Region, ...] = ()
     soname: str = ""
@@ -43,7 +45,9 @@ class _Section(NamedTuple):
 
 
 def is_host_code(start: bytes) -> bool:
-    """Whether a file that begins so is ELF for a CPU that CUDA runs on, and not a lone cubin."""
+    """Return whether a file that begins so is ELF for a CPU that CUDA runs on, and not a lone
+    cubin.
+    """
     if not start.startswith(MAGIC):
         return False
     if len(start) < _HEADER.size:
@@ -52,6 +56,7 @@ def is_host_code(start: bytes) -> bool:
 
 
 def read_elf(file: Region) -> Elf:
+    """Find a file's CUDA sections and the libraries that it needs. Raises FormatError."""
     sections, names_index = _read_sections(file)
     if not sections:
         return Elf()
@@ -85,7 +90,7 @@ def read_elf(file: Region) -> Elf:
 
 
 def sections(file: Region) -> Iterator[tuple[bytes, Region]]:
-    """Each section that has bytes in the file, with its name."""
+    """Yield each section that has bytes in the file, with its name."""
     found, names_index = _read_sections(file)
     names = _read_table(file, _linked(found, names_index), "the table of section names")
     for section in found:
@@ -95,6 +100,7 @@ def sections(file: Region) -> Iterator[tuple[bytes, Region]]:
 
 
 def _read_sections(file: Region) -> tuple[list[_Section], int]:
+    """Return the section headers, and the index of the one that holds their names."""
     header = file.read(0, _HEADER.size, "the ELF header")
     _, table_offset, entry_size, count, names_index = _HEADER.unpack(header)
     if table_offset == 0:
@@ -113,18 +119,21 @@ def _read_sections(file: Region) -> tuple[list[_Section], int]:
 
 
 def _linked(sections: list[_Section], index: int) -> _Section:
+    """Return the section at an index that the file gives, which may be wrong."""
     if index >= len(sections):
         raise FormatError(f"it refers to section {index} of {len(sections)}")
     return sections[index]
 
 
 def _read_table(file: Region, section: _Section, what: str) -> bytes:
+    """Return a section's bytes, unless it claims to be too large."""
     if section.size > MAX_TABLE_BYTES:
         raise FormatError(f"{what} claims to be {section.size} bytes long")
     return file.read(section.offset, section.size, what)
 
 
 def _read_dynamic_strings(file: Region, sections: list[_Section]) -> dict[int, list[str]]:
+    """Return the file's own name, the libraries that it needs and its search path, by tag."""
     found: dict[int, list[str]] = {_DT_NEEDED: [], _DT_SONAME: [], _DT_RPATH: [], _DT_RUNPATH: []}
     dynamic = next((section for section in sections if section.type == _SHT_DYNAMIC), None)
     if dynamic is None:
@@ -147,6 +156,7 @@ def _read_dynamic_strings(file: Region, sections: list[_Section]) -> dict[int, l
 
 
 def _read_string(strings: Region, offset: int) -> str:
+    """Return the text at an offset of a string table."""
     for attempt_bytes in (256, MAX_STRING_BYTES):
         size = max(0, min(attempt_bytes, strings.size - offset))
         text, end, _ = strings.read(offset, size, "a library name").partition(b"\0")

@@ -78,6 +78,7 @@ def read_modules(sections: Iterable[Region]) -> tuple[Module, ...]:
 
 
 def _is_stub(container: Region, entries: tuple[Entry, ...]) -> bool:
+    """Return whether a module is a tiny cubin without any kernel."""
     if any(e.kind == PTX or max(e.size, e.stored_size) > _MAX_STUB_BYTES for e in entries):
         return False
     try:
@@ -89,6 +90,7 @@ def _is_stub(container: Region, entries: tuple[Entry, ...]) -> bool:
 
 
 def _skip_padding(section: Region, position: int) -> int:
+    """Return the position of the first byte that is not zero."""
     limit, step = position + _MAX_PADDING_BYTES, 64
     while position < section.size:
         block = section.read(position, min(step, section.size - position), "padding")
@@ -105,6 +107,7 @@ def _skip_padding(section: Region, position: int) -> int:
 def _read_entries(
     container: Region, position: int, records_left: int
 ) -> tuple[tuple[Entry, ...], int]:
+    """Return a module's entries, and how many more records the file may have."""
     entries = []
     while records_left >= 0 and position < container.size:
         records_left -= 1
@@ -147,11 +150,12 @@ def _first_set(flags: int, names: dict[int, str]) -> str:
 
 
 def read_ptx(container: bytes, entry: Entry) -> bytes:
-    """The PTX text of `entry`, without the zero bytes that end it. Raises `FormatError`."""
+    """Return the PTX text of `entry`, without the zero bytes that end it. Raises `FormatError`."""
     return _unpack(Region.of_bytes(container), entry).rstrip(b"\0")
 
 
 def _unpack(container: Region, entry: Entry) -> bytes:
+    """Return an entry's code, decompressed."""
     payload = container.read(entry.offset, entry.stored_size, "a module's code")
     if entry.compression == "lz4":
         payload = _unpack_lz4(payload, entry.size)

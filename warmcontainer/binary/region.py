@@ -20,11 +20,13 @@ class Region(NamedTuple):
         return cls(lambda size, offset: data[offset : offset + size], 0, len(data))
 
     def part(self, offset: int, size: int, what: str) -> "Region":
+        """Return a region inside this one. `what` names it in the error if it does not fit."""
         if offset + size > self.size:
             raise FormatError(f"{what} is cut short")
         return Region(self.pread, self.start + offset, size)
 
     def read(self, offset: int, size: int, what: str) -> bytes:
+        """Return bytes of the region. `what` names them in the error if they are not all there."""
         data = self.pread(size, self.start + offset) if offset + size <= self.size else None
         if data is None or len(data) != size:
             raise FormatError(f"{what} is cut short")

@@ -36,6 +36,8 @@ class Unreadable(Refused):
 
 
 class Member(NamedTuple):
+    """The header of one file in a tar."""
+
     path: str
     size_bytes: int = 0
     mode: int = 0o644
@@ -47,7 +49,7 @@ class Member(NamedTuple):
 
 
 def header(member: Member) -> bytes:
-    """A ustar header, after a pax one for whatever ustar cannot say."""
+    """Return a ustar header, after a pax one for whatever ustar cannot say."""
     path, link = os.fsencode(member.path), os.fsencode(member.link)
     size, uid, gid = member.size_bytes, member.uid, member.gid
     seconds, nanoseconds = divmod(max(member.mtime_ns, 0), NS)
@@ -70,10 +72,12 @@ def header(member: Member) -> bytes:
 
 
 def padding(size_bytes: int) -> bytes:
+    """Return the zeros that fill a file's last block."""
     return bytes(-size_bytes % _BLOCK)
 
 
 def small_file(path: str, content: bytes, mode: int = 0o644) -> bytes:
+    """Return a whole member: header, content and padding."""
     return header(Member(path, len(content), mode)) + content + padding(len(content))
 
 
@@ -82,7 +86,7 @@ def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _record(text: bytes) -> bytes:
-    """Its length comes first, and counts its own digits."""
+    """Return one pax record. Its length comes first, and counts its own digits."""
     length = len(text) + 2
     return b"%d %s\n" % (length + len(str(length + len(str(length)))), text)
 
@@ -90,17 +94,22 @@ def _record(text: bytes) -> bytes:
 def _block(
     path: bytes, mode: int, uid: int, gid: int, size: int, seconds: int, kind: bytes, link: bytes
 ) -> bytes:
+    """Return one header block, with its checksum."""
     numbers = (b"%07o" % mode, b"%07o" % uid, b"%07o" % gid, b"%011o" % size, b"%011o" % seconds)
     block = _HEADER.pack(path, *numbers, b" " * 8, kind, link, _USTAR, b"")
     return b"%s%06o\0%s" % (block[:148], _sum(block), block[155:])
 
 
 def _sum(block: bytes) -> int:
-    """Adler-32's low half is the sum of the bytes, and half a block cannot make it wrap."""
+    """Return the sum of a block's bytes.
+
+    Adler-32's low half is the sum of the bytes, and half a block cannot make it wrap.
+    """
     return (zlib.adler32(block[:256], 0) & 0xFFFF) + (zlib.adler32(block[256:], 0) & 0xFFFF)
 
 
 def _number(field: bytes) -> int:
+    """Read a header's number, in octal or in GNU's base 256."""
     if field[0] == 0x80:
         return int.from_bytes(field[1:], "big")
     return int(field.strip(b" \0") or b"0", 8)
@@ -132,6 +141,7 @@ class Reader:
             self._take(-member.size_bytes % _BLOCK)
 
     def content(self) -> Iterator[memoryview]:
+        """Yield what is left of the present member's bytes."""
         while self._unread_bytes:
             if self._position == len(self._chunk):
                 self._advance()
@@ -141,18 +151,20 @@ class Reader:
             yield piece
 
     def _advance(self) -> None:
+        """Move on to the next chunk of the stream."""
         self._chunk, self._position = next(self._chunks, b""), 0
         if not self._chunk:
             raise Unreadable("is cut short")
 
     def read(self, count: int) -> bytes:
-        """The next bytes of the member's content, or as many as it has."""
+        """Return the next bytes of the member's content, or as many as it has."""
         count = min(count, self._unread_bytes)
         rest_bytes, data = self._unread_bytes - count, self._take(count)
         self._unread_bytes = rest_bytes
         return data
 
     def _take(self, count: int) -> bytes:
+        """Return the next bytes of the stream, across chunks."""
         data = self._chunk[self._position : self._position + count]
         self._position += len(data)
         if len(data) == count:
@@ -161,6 +173,7 @@ class Reader:
         return b"".join((data, *self.content()))
 
     def _next_member(self) -> Member | None:
+        """Read a header and its extensions. Return None at the end of the archive."""
         extended: dict[bytes, bytes] = {}
         for _ in range(_MAX_EXTENSIONS + 1):
             block = self._take(_BLOCK)
@@ -203,6 +216,7 @@ class Reader:
 
 
 def _records(text: bytes) -> dict[bytes, bytes]:
+    """Return the keys and values of a pax header."""
     records = {}
     while text:
         digits = text[:8].partition(b" ")[0]
@@ -215,6 +229,7 @@ def _records(text: bytes) -> dict[bytes, bytes]:
 
 
 def _time_ns(text: bytes) -> int:
+    """Read a pax time without rounding it."""
     match = _TIME.fullmatch(text)
     if not match:
         raise ValueError
@@ -237,7 +252,7 @@ class HashingReader(Reader):
         super()._advance()
 
     def sha256(self) -> str:
-        """Of every byte that has been read."""
+        """Return the hash of every byte that has been read."""
         while self._hashing:
             self._hashing.popleft().result()
         so_far = self._hash.copy()

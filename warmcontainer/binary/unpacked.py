@@ -49,6 +49,7 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _inflated(file: BinaryIO) -> Iterator[bytes]:
+    """Yield what a zlib stream holds."""
     inflater = zlib.decompressobj()
     while not inflater.eof and (packed := inflater.unconsumed_tail or file.read(_CHUNK_BYTES)):
         yield inflater.decompress(packed, _CHUNK_BYTES)

@@ -45,6 +45,7 @@ add_examples(app)
 
 
 def _print_version(wanted: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
     if wanted:
         print(f"warmcontainer {__version__}")
         raise typer.Exit

@@ -38,6 +38,7 @@ def ls(as_json: AsJson = False) -> None:
 
 
 def _row(cache: CacheUsage) -> list[str]:
+    """Return a cache's line of the table."""
     last_run = "-"
     if cache.compiled:
         last_run = "compiled" if cache.compiled[-1] else "no compiling"
@@ -52,6 +53,7 @@ def _row(cache: CacheUsage) -> list[str]:
 
 
 def _record(cache: CacheUsage) -> dict[str, Any]:
+    """Return a cache as JSON."""
     return {
         "name": cache.name,
         "size_bytes": cache.size_bytes,

@@ -51,6 +51,7 @@ def show(
 
 
 def _text(key: str, value: Any) -> str:
+    """Return a setting's value as the table shows it."""
     if key == "max_size":
         return format_size(value)
     if isinstance(value, bool):

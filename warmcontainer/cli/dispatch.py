@@ -15,6 +15,7 @@ _DOCKERS_OWN_ERROR = 125
 
 
 def dispatch(is_docker: bool) -> NoReturn:
+    """Run the command on `sys.argv`, and exit. An error becomes one line and a status."""
     words, cli_options = _take_docker_options(sys.argv[1:])
     if words[:2] in (["--", "run"], ["--", "create"], ["--", "compose"]):
         del words[0]
@@ -53,7 +54,7 @@ def dispatch(is_docker: bool) -> NoReturn:
 
 
 def _run(words: list[str], cli_options: list[str]) -> bool:
-    """False if the user asked for help instead."""
+    """Handle `run` or `create`. Return False if the user asked for help instead."""
     from warmcontainer.config.settings import RUN_OPTIONS
     from warmcontainer.engine import docker_cli
     from warmcontainer.launch.run import run
@@ -84,7 +85,7 @@ def _take_docker_options(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _explain(error: Exception) -> WarmcontainerError:
-    """Anything else is a fault of ours, and keeps its traceback."""
+    """Return an error with its fix. A fault of ours is raised again, and keeps its traceback."""
     if isinstance(error, WarmcontainerError):
         return error
     if "docker" in sys.modules:

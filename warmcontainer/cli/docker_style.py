@@ -32,15 +32,16 @@ _SETTINGS = (*RUN_OPTIONS, "--ready", "--request", "--timeout", "--include-priva
 
 
 class DockerStyleCommand(TyperCommand):
-    """Typer's parser would drop `--`, and take `-v` and the command's `--help` for itself.
+    """A command whose line is split as Docker splits it. Typer sees only the options it declares.
 
-    So the line is split as Docker splits it, and Typer sees only the options that it declares.
+    Typer's parser would drop `--`, and take `-v` and the command's `--help` for itself.
     """
 
     takes_command = True
     """If false, our options may also follow the image."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Keep the `docker run` line for `run_args`, and hand Typer our own options."""
         if ctx.resilient_parsing:
             return super().parse_args(ctx, [word for word in args if word.startswith(OWN_PREFIX)])
 
@@ -75,10 +76,13 @@ class DockerStyleCommand(TyperCommand):
 
 
 class ImageLastCommand(DockerStyleCommand):
+    """A command that takes an image but no command after it."""
+
     takes_command = False
 
 
 def run_args(ctx: typer.Context) -> RunArgs:
+    """Return the `docker run` line that the command was given."""
     args: RunArgs = ctx.meta["run_args"]
     return args
 

@@ -37,6 +37,8 @@ _PROGRESS_AFTER_S = 1.0
 
 
 class DoctorRequest(NamedTuple):
+    """The options of `doctor`."""
+
     image: str | None
     path: str | None
     log: str | None
@@ -47,6 +49,8 @@ class DoctorRequest(NamedTuple):
 
 
 class _Answer(NamedTuple):
+    """One examination's result, as JSON and as text."""
+
     document: dict[str, Any]
     lines: Iterator[str]
     findings: Sequence[Finding]
@@ -54,7 +58,7 @@ class _Answer(NamedTuple):
 
 
 def answer(request: DoctorRequest) -> int:
-    """Returns the exit status."""
+    """Examine what the request names, print the result, and return the exit status."""
     fail_on = {word.lower() for word in _split(request.fail_on)}
     _check(request, fail_on)
     if request.log:
@@ -76,10 +80,12 @@ def answer(request: DoctorRequest) -> int:
 
 
 def _split(values: Sequence[str]) -> list[str]:
+    """Return the words of a repeatable option whose values may hold commas."""
     return [word.strip() for value in values for word in value.split(",")]
 
 
 def _check(request: DoctorRequest, fail_on: set[str]) -> None:
+    """Raise UsageError for options that do not go together."""
     given = [value for value in (request.image, request.path, request.log) if value is not None]
     if len(given) > 1:
         raise UsageError("doctor examines one thing at a time", fix="give IMAGE, --path or --log")
@@ -104,6 +110,7 @@ def _check(request: DoctorRequest, fail_on: set[str]) -> None:
 
 
 def _code(request: DoctorRequest) -> _Answer:
+    """Examine an image or a path, for each GPU architecture."""
     try:
         archs = [parse_architecture(text) for text in _split(request.archs)]
     except ValueError as error:
@@ -129,7 +136,7 @@ def _code(request: DoctorRequest) -> _Answer:
 
 @contextlib.contextmanager
 def _progress(name: str) -> Iterator[OnProgress]:
-    """Silent for a quick scan. Then a bar on a terminal, and one line anywhere else."""
+    """Yield a callback that shows a slow scan: as a bar on a terminal, and else as one line."""
     title, due_at = f"scanning {printable(name)}", time.monotonic() + _PROGRESS_AFTER_S
 
     def show(done_bytes: int, total_bytes: int | None) -> None:

@@ -153,6 +153,7 @@ def k8s(
 
 
 def _check_source(image: str, source: str, only_for_image: dict[str, object]) -> None:
+    """Raise UsageError unless exactly one of IMAGE and --from is given, with flags that suit it."""
     if bool(image) == bool(source):
         raise UsageError("exactly one of IMAGE and --from FILE is needed", fix="give one of them")
     for flag, value in only_for_image.items():
@@ -163,6 +164,7 @@ def _check_source(image: str, source: str, only_for_image: dict[str, object]) ->
 def _options(
     framework: str, cache_image: str, tools_image: str, folder: str | None, enable: list[str] | None
 ) -> "Options":
+    """Check the options that every `generate` command has."""
     from warmcontainer.generate.common import Options
     from warmcontainer.text.templates import Templates
 

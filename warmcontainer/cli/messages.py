@@ -8,6 +8,7 @@ from warmcontainer.text.reporter import Reporter
 
 
 def line(text: str) -> bytes:
+    """Return a message as its line on stderr."""
     return f"warmcontainer: {printable(text)}\n".encode()
 
 

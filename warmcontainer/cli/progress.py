@@ -13,7 +13,7 @@ _LOG_EVERY_S = 10
 
 
 def bar(share: float, width: int = _WIDTH) -> str:
-    """At least a sliver for any share above zero, in characters that the stream can encode."""
+    """Draw a share as a bar, in characters that stdout can encode. Any share above 0 shows."""
     is_unicode = "utf" in (sys.stdout.encoding or "").lower()
     eighths = max(1, round(share * width * 8)) if share > 0 else 0
     if not is_unicode:
@@ -29,6 +29,7 @@ def redraw(text: str) -> bool:
 
 
 def precompile_bar() -> Watch:
+    """Return a callback that shows precompiling's progress."""
     logged_at = time.monotonic()
 
     def show(progress: Progress) -> None:

@@ -50,6 +50,7 @@ def stats(
 
 
 def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
+    """Return a cache's counts as JSON."""
     starts = starts_of(cache)
     return {
         "name": cache.name,
@@ -63,6 +64,7 @@ def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
 
 
 def _row(record: dict[str, Any]) -> list[str]:
+    """Return a record's line of the table."""
     misses = ", ".join(f"{reason} {count}" for reason, count in record["misses"].items())
     saved_s, saved = record["saved_seconds"], record["saved_method"]
     if saved_s is not None:
@@ -72,6 +74,7 @@ def _row(record: dict[str, Any]) -> list[str]:
 
 
 def _metrics(records: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Yield the records in Prometheus's text format."""
     for name, kind, field, meaning in _METRICS:
         yield f"# HELP warmcontainer_{name} {meaning}\n# TYPE warmcontainer_{name} {kind}\n"
         for record in records:
@@ -85,4 +88,5 @@ def _metrics(records: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 
 def _quoted(text: str) -> str:
+    """Quote a Prometheus label's value."""
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

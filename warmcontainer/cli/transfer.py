@@ -66,11 +66,13 @@ def pull(
 
 
 def _setup(image: str, name: str | None = None, *, include_private: bool = False) -> Setup:
+    """Load the setup, with these options as flags."""
     flags = [] if name is None else [Flag("--warm-name", name)]
     flags += [Flag("--include-private", None)] if include_private else []
     return Setup.load(image, flags)
 
 
 def register(app: typer.Typer) -> None:
+    """Add the four commands to `cache`."""
     for command in (export, import_, push, pull):
         app.command(command.__name__.rstrip("_"))(command)

@@ -82,6 +82,7 @@ def warm(
 
 
 def _warm_one(args: RunArgs, options: WarmOptions, repository: str | None) -> dict[str, Any]:
+    """Warm one image, push its cache if asked, and return its JSON record."""
 
     setup = Setup.load(args.image, args.own)
     result = warm_image(setup, args, options, say, precompile_bar())

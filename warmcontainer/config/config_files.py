@@ -28,7 +28,10 @@ class _Parsed(NamedTuple):
 
 
 def load(store: Store, image: str = "", flags: Iterable[Flag] = ()) -> Settings:
-    """Flags beat the environment, which beats the project's file, which beats the user's."""
+    """Return the settings for an image.
+
+    Flags beat the environment, which beats the project's file, which beats the user's.
+    """
     layers = [*settings.flag_layers(flags), *settings.environment_layers(os.environ)]
     warnings = []
     for path, is_users_own in _files().items():
@@ -49,34 +52,38 @@ def load(store: Store, image: str = "", flags: Iterable[Flag] = ()) -> Settings:
 
 
 def image_patterns(store: Store) -> list[str]:
-    """The names of the files' per-image sections."""
+    """Return the names of the files' per-image sections."""
     documents = (_document(store, text_files.read_bytes(p, MAX_BYTES), p) for p in _files())
     return list(dict.fromkeys(name for found in documents for name in found.get("images", {})))
 
 
 def _files() -> dict[str, bool]:
-    """The strongest first, and for each whether the user put it there or named it."""
+    """Return the config files, the strongest first, and whether the user put each there or named
+    it.
+    """
     named = os.environ.get("WARMCONTAINER_CONFIG")
     found = [(named or project_file(), bool(named)), (user_file(), True)]
     return {path: is_users_own for path, is_users_own in found if path}
 
 
 def project_file() -> str | None:
-    """The nearest one, in the working folder or above it."""
+    """Return the nearest warmcontainer.yaml, in the working folder or above it."""
     return next(filter(os.path.isfile, _project_places()), None)
 
 
 def user_file() -> str | None:
+    """Return the config file in the user's own config folder, if there is one."""
     return next(filter(os.path.isfile, _user_places()), None)
 
 
 def possible_files() -> list[str]:
-    """Every path whose presence or content `load` depends on."""
+    """Return every path whose presence or content `load` depends on."""
     found = list(_files())
     return [*found, *map(_trust_path, found), *_project_places(), *_user_places()]
 
 
 def _project_places() -> Iterator[str]:
+    """Yield each path at which a project's file could be, the nearest first."""
     with contextlib.suppress(OSError):  # The working folder may be gone.
         names = os.getcwd().rstrip("/").split("/")
         for depth in range(len(names), 0, -1):
@@ -106,6 +113,7 @@ def _config_folder() -> str:
 
 
 def _trust_path(path: str) -> str:
+    """Return where the trust in a file is recorded."""
     return os.path.join(_config_folder(), "trusted", digest(os.path.abspath(path)))
 
 
@@ -114,11 +122,15 @@ def _trust_record(path: str, data: bytes) -> dict[str, Any]:
 
 
 def _is_trusted(path: str, data: bytes) -> bool:
+    """Return whether the user has trusted the file with exactly this content."""
     return bool(_config_folder()) and read_json(_trust_path(path)) == _trust_record(path, data)
 
 
 def _document(store: Store, data: bytes, path: str) -> dict[str, Any]:
-    """Remembered by content, because importing the YAML parser would slow every start."""
+    """Return a config file as checked data.
+
+    It is remembered by content, because importing the YAML parser would slow every start.
+    """
     key = f"config-{__version__}-{hashlib.sha256(data).hexdigest()}"
     memo = store.recall_record(key, _Parsed)
     if memo and memo.checksum == digest(memo.document):

@@ -17,22 +17,27 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_document(data: bytes, path: str) -> dict[str, Any]:
+    """Return a config file as plain data. Raise InputError, with the line, for any fault."""
     nodes = yaml_files.parse(text_files.decode(data, path), path)
     documents = [node for node in nodes if node.tag != _NULL]
-    reader = _Reader(path)
+    reader = _ConfigReader(path)
     if len(documents) > 1:
         raise reader.error(documents[1], "a second YAML document starts here", "merge the two")
     return reader.top(documents[0]) if documents else {}
 
 
-class _Reader:
+class _ConfigReader:
+    """Reads the nodes of one config file."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     def error(self, node: yaml.Node, problem: str, fix: str) -> InputError:
+        """Return an error that names the node's line."""
         return InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}", fix=fix)
 
     def top(self, node: yaml.Node) -> dict[str, Any]:
+        """Read the top level: the version, the settings and the per-image sections."""
         # The version comes first: a newer file's keys would only give misleading errors.
         for key, _, value in self.pairs(node):
             if key.lower() == "version" and self.text(value) not in (f"{FORMAT_VERSION}", ""):
@@ -54,6 +59,7 @@ class _Reader:
         return document
 
     def pairs(self, node: yaml.Node) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
+        """Yield a mapping's keys, each with its node and its value's, with merge keys applied."""
         if node.tag == _NULL:
             return
         if not isinstance(node, yaml.MappingNode):
@@ -73,6 +79,7 @@ class _Reader:
         yield from ((self.text(key).strip(), key, value) for key, value in merged.value)
 
     def fields(self, node: yaml.Node, known: Collection[str]) -> Iterator[tuple[str, yaml.Node]]:
+        """Yield a mapping's keys in our spelling, with their values. An unknown key is an error."""
         for text, key_node, value in self.pairs(node):
             key = re.sub(r"[- ]", "_", text.lower())
             if key.startswith("x_"):  # A place for anchors, as in compose files.
@@ -86,11 +93,13 @@ class _Reader:
                 yield key, value
 
     def text(self, node: yaml.Node) -> str:
+        """Return a single value as text."""
         if not isinstance(node, yaml.ScalarNode):
             raise self.error(node, "expected a single value", "put it in quotes")
         return "" if node.tag == _NULL else str(node.value)
 
     def setting(self, key: str, node: yaml.Node) -> Any:
+        """Read the value of one setting."""
         read = SETTINGS[key].read
         if read is None:
             return dict(self.kind(*pair) for pair in self.pairs(node))
@@ -106,6 +115,7 @@ class _Reader:
             raise self.error(node, f"{key}: {error}", "correct that value") from error
 
     def kind(self, name: str, key: yaml.Node, node: yaml.Node) -> tuple[str, dict[str, Any]]:
+        """Read one row of the user's own `kinds`."""
         name = name.lower().replace("_", "-")
         if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}", name):
             raise self.error(

@@ -29,6 +29,8 @@ class Probe(NamedTuple):
 
 
 class ServerRequest(NamedTuple):
+    """A parsed `--request`: a command to run in the container, or an HTTP request."""
+
     command: tuple[str, ...] = ()
     """Empty for one over HTTP."""
     method: str = ""
@@ -38,6 +40,7 @@ class ServerRequest(NamedTuple):
 
 
 def parse_probe(text: str) -> Probe:
+    """Read a `--ready` value."""
     kind, _, rest = text.strip().partition(":")
     kind = kind.lower()
     if kind == "health" and not rest:
@@ -55,6 +58,7 @@ def parse_probe(text: str) -> Probe:
 
 
 def parse_request(text: str) -> ServerRequest:
+    """Read a `--request` value."""
     http = re.fullmatch(r"(?i)(?:(GET|POST|PUT)\s+)?(https?://\S*)\s*(.*)", text.strip(), re.DOTALL)
     if not http:
         return ServerRequest(parse_warm_up(text).command)

@@ -21,6 +21,7 @@ _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 def read_switch(text: str) -> bool:
+    """Read true or false, in any of the usual spellings."""
     if text.strip().lower() not in _YES + _NO:
         raise ValueError(f"{text!r} is not true or false")
     return text.strip().lower() in _YES
@@ -74,11 +75,15 @@ def _read_engine(text: str) -> str:
 
 
 def read_kind_names(text: str) -> list[str]:
+    """Read a list of kinds, separated by commas or spaces."""
     return text.lower().replace("_", "-").replace(",", " ").split()
 
 
 class Setting(Generic[_T]):
-    """`read` raises ValueError, and is None for a setting that only a file can give."""
+    """One setting, as an attribute of `Settings`.
+
+    `read` raises ValueError, and is None for a setting that only a file can give.
+    """
 
     def __init__(
         self,
@@ -88,7 +93,7 @@ class Setting(Generic[_T]):
         per_image: bool = True,
         harmless: bool = False,
     ) -> None:
-        """A project's file may give a `harmless` one before the user has trusted that file."""
+        """Define a setting. A project's file may give a `harmless` one before it is trusted."""
         self.read, self.default, self.per_image, self.harmless = read, default, per_image, harmless
 
     def __set_name__(self, _owner: type, name: str) -> None:
@@ -135,11 +140,15 @@ RUN_OPTIONS = {flag: bool(value) for flag, (value, _) in RUN_HELP.items()}
 
 
 class SettingsLayer(NamedTuple):
+    """The settings from one source, such as a flag or a file."""
+
     source: str
     values: Mapping[str, Any]
 
 
 class Settings:
+    """Every setting, each taken from the strongest layer that has it."""
+
     name = Setting(_read_name, "")
     warm_up = Setting(_read_command, "")
     from_ = Setting(_read_name, "")
@@ -162,19 +171,24 @@ class Settings:
     engine = Setting(_read_engine, "auto", per_image=False)
 
     def __init__(self, layers: Sequence[SettingsLayer] = (), warnings: Sequence[str] = ()) -> None:
-        """The strongest layer comes first."""
+        """Take the layers, the strongest first."""
         self.layers, self.warnings = layers, warnings
 
     def with_source(self, key: str) -> tuple[Any, str]:
+        """Return a setting's value, and the name of the source that gave it."""
         found = ((layer.values[key], layer.source) for layer in self.layers if key in layer.values)
         return next(found, (SETTINGS[key].default if key in SETTINGS else [], "default"))
 
     @property
     def enabled_kinds(self) -> list[str]:
-        """Those of the `enable` setting, and of each `--warm-enable`."""
+        """The kinds that the `enable` setting and each `--warm-enable` name."""
         return [*self.enable, *self.with_source(_ALSO_ENABLE)[0]]
 
     def selected_kinds(self) -> tuple[Kind, ...]:
+        """Return the kinds that a plan considers.
+
+        Raise UsageError if a setting names an unknown one.
+        """
         custom: dict[str, Kind] = {}
         for layer in reversed(self.layers):
             for name, row in layer.values.get("kinds", {}).items():
@@ -194,12 +208,14 @@ class Settings:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
+    """Return the known word that is most like a misspelt one."""
     from difflib import get_close_matches
 
     return get_close_matches(word[:100], list(known), n=1, cutoff=0)[0]
 
 
 def flag_layers(flags: Iterable[Flag]) -> list[SettingsLayer]:
+    """Return a layer for each of our flags, the last one first."""
     layers = []
     requests: list[str] = []
     enabled: list[str] = []
@@ -220,6 +236,7 @@ def flag_layers(flags: Iterable[Flag]) -> list[SettingsLayer]:
 
 
 def environment_layers(environ: Mapping[str, str]) -> list[SettingsLayer]:
+    """Return a layer for each WARMCONTAINER_* variable that is set."""
     variables = {f"WARMCONTAINER_{key.upper()}": key for key, s in SETTINGS.items() if s.read}
     return [
         SettingsLayer(variable, {key: _read(key, environ[variable], variable)})
@@ -229,7 +246,7 @@ def environment_layers(environ: Mapping[str, str]) -> list[SettingsLayer]:
 
 
 def file_layers(path: str, document: Mapping[str, Any], image: str) -> list[SettingsLayer]:
-    """The sections of a checked config file that apply to `image`; the closest match first."""
+    """Return the sections of a config file that apply to `image`, the closest match first."""
     sections = document.get("images", {})
     matching = [pattern for pattern in sections if image and _matches(pattern, image)]
     matching.sort(key=lambda pattern: -len(pattern.replace("*", "")))
@@ -240,6 +257,7 @@ def file_layers(path: str, document: Mapping[str, Any], image: str) -> list[Sett
 
 
 def _matches(pattern: str, image: str) -> bool:
+    """Return whether a section's pattern covers the image. One without a tag covers every tag."""
     repository, tag = split_reference(image)
     wanted_repository, wanted_tag = split_reference(pattern)
     any_tag = wanted_tag == "latest" and not pattern.endswith(":latest")
@@ -247,12 +265,14 @@ def _matches(pattern: str, image: str) -> bool:
 
 
 def _read(key: str, text: str, source: str) -> Any:
+    """Read one setting's text. `source` is named in the error."""
     read = SETTINGS[key].read
     assert read
     return parsed(source, text, read)
 
 
 def parsed(source: str, text: str, read: Callable[[str], _T]) -> _T:
+    """Return `read(text)`, with a ValueError turned into a UsageError that names `source`."""
     try:
         return read(text)
     except ValueError as error:

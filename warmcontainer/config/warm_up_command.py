@@ -9,6 +9,8 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
 
 
 class WarmUp(NamedTuple):
+    """The command of a warm-up's container."""
+
     command: tuple[str, ...]
     entrypoint: str | None = None
     """None keeps the entrypoint that the real container has."""

@@ -50,7 +50,9 @@ def parse_architecture(text: str) -> int:
 
 
 def _with_series(words: str) -> tuple[str, ...]:
-    """People say 3090 for the RTX 3090."""
+    """Return a bare model number with each series before it, since people say 3090 for the RTX
+    3090.
+    """
     return (f"rtx {words}", f"gtx {words}") if re.match(r"\d{4}\b", words) else ()
 
 

@@ -60,6 +60,8 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Judgement:
+    """What the driver does with one library on one architecture."""
+
     library: Library
     verdict: Verdict
     modules: Counts
@@ -71,6 +73,7 @@ class Judgement:
 
 
 def runs_on(entry: Entry, arch: int) -> bool:
+    """Return whether a GPU of this architecture can use the entry."""
     if entry.target == "a":
         return entry.arch == arch
     if entry.kind == CUBIN or entry.target == "f":
@@ -79,11 +82,14 @@ def runs_on(entry: Entry, arch: int) -> bool:
 
 
 def is_native(module: Module, arch: int) -> bool:
+    """Return whether a module has machine code for the architecture."""
     return any(entry.kind == CUBIN and runs_on(entry, arch) for entry in module.entries)
 
 
 def jit_entry(module: Module, arch: int) -> Entry | None:
-    """The PTX that the driver compiles on `arch`, or None if the module is native or unusable."""
+    """Return the PTX that the driver compiles on `arch`, or None if the module is native or
+    unusable.
+    """
     if is_native(module, arch):
         return None
     fitting = [entry for entry in module.entries if entry.kind == PTX and runs_on(entry, arch)]
@@ -92,7 +98,7 @@ def jit_entry(module: Module, arch: int) -> Entry | None:
 
 
 def cuda_for_ptx(ptx_version: int) -> tuple[int, int]:
-    """The oldest CUDA version whose driver compiles this PTX version (604 for 6.4)."""
+    """Return the oldest CUDA version whose driver compiles this PTX version (604 for 6.4)."""
     if ptx_version < 500:
         return (7, 5)
     major, minor = divmod(ptx_version, 100)
@@ -100,7 +106,7 @@ def cuda_for_ptx(ptx_version: int) -> tuple[int, int]:
 
 
 def cuda_for_driver(driver: str) -> tuple[int, ...]:
-    """The newest CUDA version that a driver supports; () for a driver outside the table."""
+    """Return the newest CUDA version that a driver supports; () for a driver outside the table."""
     rows = [tuple(map(version_tuple, row.split("="))) for row in _DRIVER_BRANCHES.split()]
     branch = version_tuple(driver)[:1]
     if branch > rows[-1][0]:
@@ -109,6 +115,7 @@ def cuda_for_driver(driver: str) -> tuple[int, ...]:
 
 
 def judge(library: Library, arch: int) -> Judgement:
+    """Count a library's native, compiled and unusable modules, and give the verdict."""
     modules, version = _count(library.modules, arch)
     with_kernels = [module for module in library.modules if not module.is_stub]
     unusable = [module for module in with_kernels if not _is_usable(module, arch)]
@@ -136,7 +143,10 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def _predates_gpu(module: Module, arch: int) -> bool:
-    """Whether it was built for every GPU of its day. One that knows newer GPUs skips on purpose."""
+    """Return whether a module was built for every GPU of its day, and this one is newer.
+
+    One that knows newer GPUs skips this one on purpose.
+    """
     generations = {entry.arch // 10 for entry in module.entries}
     return len(generations) >= _GENERAL_PURPOSE_GENERATIONS and max(generations) < arch // 10
 
@@ -146,7 +156,7 @@ def _is_usable(module: Module, arch: int) -> bool:
 
 
 def _count(modules: Sequence[Module], arch: int) -> tuple[Counts, int]:
-    """The counts, and the newest PTX version among what is compiled."""
+    """Return the counts, and the newest PTX version among what is compiled."""
     native = sum(is_native(module, arch) for module in modules)
     compiled = [entry for module in modules if (entry := jit_entry(module, arch))]
     unusable = len(modules) - native - len(compiled)

@@ -34,6 +34,7 @@ _FILES = {
 
 
 def _any_of(patterns: dict[str, str]) -> str:
+    """Return one pattern with a named group for each of these."""
     return "|".join(f"(?P<{name}>{pattern})" for name, pattern in patterns.items())
 
 
@@ -53,7 +54,10 @@ class Clue(NamedTuple):
 
 
 def clue_in(path: str) -> Clue | None:
-    """Look at the path of one file or folder. A scan calls this for every one."""
+    """Return what a path shows to be installed, or None.
+
+    A scan calls this for every file and folder.
+    """
     folder, _, name = path.rpartition("/")
     if ".so" in name:
         match, is_package = _FILE.match(name), False
@@ -75,10 +79,10 @@ def clue_in(path: str) -> Clue | None:
 
 
 def detect_versions(clues: Iterable[Clue]) -> dict[str, str]:
-    """The version of each subject.
+    """Return the version of each subject.
 
-    Of several installations the oldest counts, and an unknown version is the oldest of all:
-    `run` sets flags by these versions, and an older TensorFlow dies on a flag that it lacks.
+    Of several installations the oldest counts, and an unknown version is the oldest of all: `run`
+    sets flags by these versions, and an older TensorFlow dies on a flag that it lacks.
     """
     found = set(clues)
     packages = [clue for clue in found if clue.is_package]
@@ -101,4 +105,5 @@ def detect_versions(clues: Iterable[Clue]) -> dict[str, str]:
 
 
 def describe(name: str, version: str) -> str:
+    """Return a framework's title with its version."""
     return f"{TITLES[name]} {version}".strip()

@@ -38,12 +38,16 @@ class CompatDriver(NamedTuple):
 
 
 class UnreadableFile(NamedTuple):
+    """A file that a scan had to leave out."""
+
     path: str
     reason: str
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """The CUDA code, frameworks and links of one image or folder."""
+
     libraries: tuple[Library, ...] = ()
     """Every file with CUDA code, by path."""
     dependents: tuple[Library, ...] = ()
@@ -65,7 +69,10 @@ class Inventory:
 
 
 def follow_links(path: str, links: Mapping[str, str], used: set[str] | None = None) -> str:
-    """`realpath` inside the image. Adds the links that it passes to `used`. A loop gives ''."""
+    """Resolve a path inside the image, as `realpath` does. A loop gives nothing.
+
+    `used` gains the links that it passes.
+    """
     pending = path.split("/")[::-1]
     resolved, hops = "", 0
     while pending:
@@ -99,7 +106,7 @@ def to_json(inventory: Inventory) -> dict[str, Any]:
 
 
 def from_json(stored: Any) -> Inventory | None:
-    """None for anything that this version of `to_json` did not write."""
+    """Read what `to_json` wrote. Return None for anything else, also from another version."""
     try:
         if stored["version"] != FORMAT_VERSION:
             return None

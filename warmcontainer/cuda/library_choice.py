@@ -30,22 +30,24 @@ _USUALLY_CALLED = re.compile(r"lib(cublas|cudnn)(-[0-9a-f]{8})?\.so")
 
 
 def is_a_frameworks_own(library: Library) -> bool:
+    """Return whether a library is a framework's core, such as libmxnet.so."""
     return any(re.search(pattern, library.path) for pattern in _OWN_FILES.values())
 
 
 def is_seldom_called(library: Library) -> bool:
+    """Return whether a library is one, such as cuFFT, that most networks never call."""
     return bool(_SELDOM_CALLED.match(library.name))
 
 
 def is_nearly_always_loaded(library: Library) -> bool:
-    """Whether next to every job of a framework loads it, or another copy of it."""
+    """Return whether next to every job of a framework loads it, or another copy of it."""
     return is_a_frameworks_own(library) or bool(_USUALLY_CALLED.match(library.name))
 
 
 def likely_libraries(
     inventory: Inventory, command: Sequence[str], env: Mapping[str, str], workdir: str
 ) -> list[Library]:
-    """The CUDA libraries that `command` (entrypoint included) or a detected framework loads."""
+    """Return the CUDA libraries that `command`, with its entrypoint, or a framework loads."""
     loader = _Loader(inventory, env.get("LD_LIBRARY_PATH", ""), workdir)
     # Any word may be the program: wrappers such as tini, env and `sh -c` come first.
     words = {piece for word in command for piece in (word, *_SHELL_PUNCTUATION.split(word))}
@@ -63,7 +65,7 @@ def likely_libraries(
 
 
 def related_libraries(inventory: Inventory, library: Library) -> list[Library]:
-    """The other CUDA libraries that `library` needs, or that need it, directly or not."""
+    """Return the other CUDA libraries that `library` needs, or that need it, directly or not."""
     loader = _Loader(inventory, "", "/")
     needed = loader.closure([library])
     return [
@@ -75,6 +77,8 @@ def related_libraries(inventory: Inventory, library: Library) -> list[Library]:
 
 
 class _Loader:
+    """Finds an inventory's files as the dynamic loader would."""
+
     def __init__(self, inventory: Inventory, library_path: str, workdir: str) -> None:
         self.files = {file.path: file for file in inventory.libraries + inventory.dependents}
         self._links = inventory.links
@@ -87,9 +91,11 @@ class _Loader:
                     self._by_name[name][file.path] = file
 
     def program(self, word: str, search_path: str) -> Library | None:
+        """Return the file that a command's word would start, or None."""
         return self._at(word) if "/" in word else self._first(word, search_path.split(":"))
 
     def find(self, name: str, user: Library | None = None) -> list[Library]:
+        """Return the files that a needed name may stand for. `user` is the file that needs it."""
         if "/" in name:
             return list(filter(None, [self._at(name)]))
         if name not in self._by_name:
@@ -104,6 +110,7 @@ class _Loader:
         return [found] if found else list(self._by_name[name].values())
 
     def closure(self, roots: Iterable[Library]) -> set[str]:
+        """Return the paths of the roots, and of all that they need."""
         pending, loaded = list(roots), set()
         while pending:
             file = pending.pop()
@@ -114,7 +121,9 @@ class _Loader:
         return loaded
 
     def _first(self, name: str, folders: Iterable[str]) -> Library | None:
+        """Return the file of that name in the first folder that has one."""
         return next(filter(None, (self._at(posixpath.join(f, name)) for f in folders)), None)
 
     def _at(self, path: str) -> Library | None:
+        """Return the file at a path, with links followed."""
         return self.files.get(follow_links(posixpath.join(self._workdir, path), self._links))

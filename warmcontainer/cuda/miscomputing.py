@@ -13,7 +13,10 @@ _NAMESPACE, _SMALL_BYTES = b"ZN5cudnn", 16 << 10
 
 
 def found_in(path: str, file: Region, modules: Sequence[Module]) -> str:
-    """Names the library, if this file is or holds one. MXNet's wheels hold cuDNN."""
+    """Name the miscomputing library that this file is or holds, if any.
+
+    MXNet's wheels hold cuDNN.
+    """
     entries = [(module, entry) for module in modules for entry in module.entries]
     if not entries or any(entry.arch >= FIRST_AFFECTED_ARCH for _, entry in entries):
         return ""
@@ -30,7 +33,10 @@ def found_in(path: str, file: Region, modules: Sequence[Module]) -> str:
 def warnings(
     libraries: str, gpus: Mapping[int, str], frameworks: Mapping[str, str]
 ) -> Iterator[str]:
-    """`libraries` is `Inventory.miscomputing_libraries`, and `gpus` gives names by architecture."""
+    """Yield a warning if the image has such libraries and the host has a newer GPU.
+
+    `libraries` is `Inventory.miscomputing_libraries`, and `gpus` gives names by architecture.
+    """
     gpu = next((name for arch, name in gpus.items() if arch >= FIRST_AFFECTED_ARCH), "")
     opt_in = "; WARMCONTAINER_ENABLE=tensorflow-no-autotune helps some models, so check yours"
     helps = "tensorflow" in frameworks and "the cuBLAS" not in libraries

@@ -19,7 +19,7 @@ _TESTS |= {">": operator.gt, ">=": operator.ge}
 
 
 def host_branches(library: Region) -> list[int] | None:
-    """The host drivers that a compat libcuda says it can stand on, if it says."""
+    """Return the host drivers that a compat libcuda says it can stand on, if it says."""
     with contextlib.suppress(ValueError, TypeError, KeyError):
         for name, note in elf.sections(library):
             if name == b".note.cuda.fwd_compatibility":
@@ -32,7 +32,7 @@ def host_branches(library: Region) -> list[int] | None:
 def compat_in_use(
     inventory: Inventory, env: Mapping[str, str], driver: str, by_toolkit: bool
 ) -> CompatDriver | None:
-    """The libcuda of the image that will stand in for the host's, if one will."""
+    """Return the libcuda of the image that will stand in for the host's, if one will."""
 
     def held_in(folder: str) -> list[CompatDriver]:
         real = follow_links(folder, inventory.links)
@@ -51,7 +51,10 @@ def compat_in_use(
 
 
 def unmet_requirements(env: Mapping[str, str], host: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """The variables for which `--gpus` is refused. What `host` does not know is taken to fit."""
+    """Return the variables for which `--gpus` is refused.
+
+    What `host` does not know is taken to fit.
+    """
 
     def holds(condition: str) -> bool:
         found = _CONDITION.fullmatch(condition)

@@ -41,17 +41,22 @@ class GpuTarget:
 
 
 class Estimate(NamedTuple):
+    """What compiling would cost."""
+
     ptx_bytes: int
     core_seconds: float
     cache_bytes: int
 
     @property
     def is_slight(self) -> bool:
+        """Whether it is too little to explain a slow start."""
         return self.core_seconds < 1
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The judgement of each library of a subject, for one GPU."""
+
     subject: Subject
     target: GpuTarget
     counted: tuple[Judgement, ...]
@@ -73,18 +78,21 @@ class Diagnosis:
         )
 
     def with_verdict(self, verdict: Verdict) -> list[Judgement]:
+        """Return the libraries behind the verdict that have this one."""
         return [judgement for judgement in self.counted if self.verdict_of(judgement) == verdict]
 
     def is_too_new(self, judgement: Judgement) -> bool:
+        """Return whether a library's PTX is newer than the host's driver."""
         return _is_too_old(self.target.driver_cuda, judgement)
 
     @property
     def compat_driver(self) -> CompatDriver | None:
-        """The one that is used under `--gpus`."""
+        """The image's own libcuda, if it replaces the host's under `--gpus`."""
         subject = self.subject
         return toolkit.compat_in_use(subject.inventory, subject.env, self.target.driver, True)
 
     def verdict_of(self, judgement: Judgement) -> Verdict:
+        """Return a library's verdict, taking the driver's version into account."""
         if self.is_too_new(judgement):
             own = self.compat_driver
             if not own or _is_too_old(compatibility.cuda_for_driver(own.version), judgement):
@@ -98,11 +106,15 @@ def _is_too_old(driver_cuda: tuple[int, ...], judgement: Judgement) -> bool:
 
 
 def all_ptx_bytes(judgement: Judgement) -> int:
+    """Return the PTX that the driver compiles of a library, its `-rdc` code included."""
     return judgement.modules.ptx_bytes + judgement.relocatable.ptx_bytes
 
 
 def diagnose(subject: Subject, target: GpuTarget) -> Diagnosis:
-    """Images hold libraries that nothing loads, so all count only where none is known to."""
+    """Judge each library for a GPU.
+
+    Images hold libraries that nothing loads, so all count only where none is known to.
+    """
     inventory = subject.inventory
     likely = likely_libraries(inventory, subject.command, subject.env, subject.workdir)
     paths = {library.path for library in likely or inventory.libraries}

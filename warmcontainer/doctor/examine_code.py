@@ -18,7 +18,10 @@ OnProgress = Callable[[int, int | None], None]
 
 
 def choose_targets(archs: Sequence[int], driver: str) -> list[GpuTarget]:
-    """This host's GPUs, unless `archs` names some. Those may be anywhere, with any driver."""
+    """Return this host's GPUs, unless `archs` names some.
+
+    Those may be anywhere, with any driver.
+    """
     if archs:
         return [
             GpuTarget(arch, cuda_for_driver(driver), 0, driver) for arch in dict.fromkeys(archs)
@@ -36,12 +39,14 @@ def choose_targets(archs: Sequence[int], driver: str) -> list[GpuTarget]:
 
 
 def examine_path(path: str, on_progress: OnProgress) -> Subject:
+    """Scan a file or folder of this host."""
     return Subject("path", path, scan_path(path, lambda done: on_progress(done, None)))
 
 
 def examine_image(
     name: str, archs: Sequence[int], driver: str, on_progress: OnProgress
 ) -> tuple[Subject, list[GpuTarget]]:
+    """Scan an image, and return it with the GPUs to judge it for."""
     setup = Setup.load()
     store, engine = setup.store, setup.engine
     if (image := engine.image(name)) is None:

@@ -25,6 +25,7 @@ _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
 def check_host() -> Host:
+    """Gather the state of the engine, the toolkit, the driver and the store."""
     engine, details = _engine_health()
     host = Host(engine, _toolkit(details), machine := detect.machine(), _store_health())
     host = replace(host, lacks_for_gpus_flag=lack_for_gpus_flag(details, _cdi_specs()))
@@ -40,6 +41,7 @@ def check_host() -> Host:
 
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
+    """Return the engine's state, and what `docker info` shows if it answers."""
     try:
         place = Setup.load(dry=True).engine.endpoint
     except StoreError:  # The store's own check reports this.
@@ -58,6 +60,7 @@ def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:
 
 
 def engine_state(error: EngineError, *, has_cli: bool) -> EngineState:
+    """Return the state that an error shows, by its cause."""
     match error.__cause__:
         case PermissionError():
             return EngineState.NO_PERMISSION
@@ -71,6 +74,7 @@ def engine_state(error: EngineError, *, has_cli: bool) -> EngineState:
 
 
 def _toolkit(engine_details: dict[str, Any]) -> str:
+    """Return the first sign that NVIDIA's toolkit is installed, or nothing."""
     signs = [
         *map(processes.find_program, _TOOLKIT_PROGRAMS),
         *_cdi_specs(),
@@ -84,7 +88,10 @@ def _cdi_specs() -> list[str]:
 
 
 def lack_for_gpus_flag(engine_details: dict[str, Any], cdi_specs: list[str]) -> str:
-    """Docker serves `--gpus` by a hook that calls another program, and from 29.2 on by CDI."""
+    """Name what `--gpus` needs and this host lacks, if anything.
+
+    Docker serves `--gpus` by a hook that calls another program, and from 29.2 on by CDI.
+    """
     if engine_details.get("Name") != os.uname().nodename:
         return ""  # Its programs are out of sight.
     has_cdi = version_tuple(engine_details.get("ServerVersion", "")) >= (29, 2)
@@ -100,6 +107,7 @@ def lack_for_gpus_flag(engine_details: dict[str, Any], cdi_specs: list[str]) -> 
 
 
 def _store_health() -> StoreHealth:
+    """Return the store's filesystem, free space and faults, without creating it."""
     try:
         store = Store.locate(read_only=True)
     except StoreError as error:
@@ -122,6 +130,10 @@ def _store_health() -> StoreHealth:
 
 
 def _store_error(store: Store, existing: str) -> StoreError | None:
+    """Return why the store cannot be used, or None.
+
+    `existing` is its deepest folder that exists.
+    """
     try:
         store.check()
     except StoreError as error:

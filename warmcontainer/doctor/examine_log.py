@@ -12,6 +12,7 @@ _PACKED = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh9"
 
 
 def examine_log(path: str) -> LogReport:
+    """Read a log file, or standard input for `-`, and report its silences and known messages."""
     data = text_files.read_bytes(path, MAX_LOG_BYTES)
     if data.startswith(_PACKED):
         raise InputError(

@@ -16,6 +16,8 @@ class Severity(TextEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that `doctor` has found, with its evidence and its fix."""
+
     code: str
     """Stable: scripts match on it, and docs/doctor.md explains each."""
     severity: Severity
@@ -33,6 +35,7 @@ def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def convolution_search(*evidence: str) -> Finding:
+    """Return the finding that MXNet searches its algorithms at every start."""
     return Finding(
         "convolution-search",
         Severity.WARNING,
@@ -47,6 +50,7 @@ def convolution_search(*evidence: str) -> Finding:
 
 
 def steady_state(*evidence: str) -> Finding:
+    """Return the finding that no cache changes the speed of running work."""
     return Finding(
         "steady-state-speed",
         Severity.INFO,
@@ -59,6 +63,7 @@ def steady_state(*evidence: str) -> Finding:
 
 
 def expose_fewer_gpus(why: str, *evidence: str) -> Finding:
+    """Return the advice to give a container fewer GPUs."""
     return Finding(
         "expose-fewer-gpus",
         Severity.INFO,
@@ -70,6 +75,7 @@ def expose_fewer_gpus(why: str, *evidence: str) -> Finding:
 
 
 def several_gpus(count: int) -> Finding:
+    """Return that advice for a host with `count` GPUs."""
     return expose_fewer_gpus(
         "Frameworks may set up every GPU that they can see, which takes seconds for each.",
         f"{count} GPUs in this host",
@@ -77,4 +83,5 @@ def several_gpus(count: int) -> Finding:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a phrase such as `1 file` or `3 files`."""
     return f"{number} {noun}{'' if number == 1 else 's'}"

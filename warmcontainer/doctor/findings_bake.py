@@ -8,7 +8,10 @@ from warmcontainer.planner.bake_label import LABEL, Bake, read_label
 
 
 def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Finding]:
-    """`driver` may be only the first numbers of a version, and is empty if unknown."""
+    """Yield whether the image's baked caches fit a GPU and driver.
+
+    `driver` may be only the first numbers of a version, and is empty if unknown.
+    """
     try:
         bakes = read_label(labels)
     except ValueError as error:
@@ -43,12 +46,14 @@ def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Find
 
 
 def _fits(bake: Bake, arch: str, driver: str) -> bool:
+    """Return whether a bake was made for this architecture and driver."""
     return arch in bake.arch.split("+") and (
         not driver or f"{bake.driver}.".startswith(f"{driver}.")
     )
 
 
 def _describe(bake: Bake) -> str:
+    """Return a bake as one line of evidence."""
     host = f"{bake.arch}, driver {bake.driver}" if bake.arch else "a host with no GPU"
     only = f"; run it only on {bake.hardware}" if bake.hardware else ""
     return f"{', '.join(bake.kinds)} for {host}, baked onto {bake.base}{only}"

@@ -25,6 +25,8 @@ class EngineState(TextEnum):
 
 @dataclass(frozen=True)
 class EngineHealth:
+    """The state of the container engine."""
+
     url: str
     state: EngineState
     version: str = ""
@@ -34,6 +36,8 @@ class EngineHealth:
 
 @dataclass(frozen=True)
 class StoreHealth:
+    """The state of the store."""
+
     path: str
     filesystem: str = ""
     is_on_network: bool = False
@@ -44,6 +48,8 @@ class StoreHealth:
 
 @dataclass(frozen=True)
 class Host:
+    """All that `doctor` has gathered of this host."""
+
     engine: EngineHealth
     toolkit: str
     """The sign that the NVIDIA Container Toolkit is installed; empty if there is none."""
@@ -56,11 +62,13 @@ class Host:
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
+    """Return the findings about a host, the worst first."""
     found = [*_engine(host), *_gpus(host.machine), *_store(host.store), *_precompiling(host)]
     return findings.worst_first(found)
 
 
 def _precompiling(host: Host) -> Iterator[Finding]:
+    """Report failed background work, and a driver that cannot split compiles."""
     if host.failures:
         summary = "Work in the background failed in the last week. No container was stopped by it."
         fix = "Put right what it names. `warmcontainer warm IMAGE` compiles in the foreground."
@@ -81,10 +89,12 @@ def _sentence(text: str) -> str:
 
 
 def _from_error(code: str, summary: str, error: WarmcontainerError) -> Finding:
+    """Return a finding with an error's problem and fix."""
     return Finding(code, Severity.ERROR, summary, (error.problem,), _sentence(error.fix))
 
 
 def _engine(host: Host) -> Iterator[Finding]:
+    """Report an engine that is out of reach or remote, and a missing toolkit."""
     engine = host.engine
     if engine.error:
         yield _from_error(f"engine-{engine.state}", "No container can start.", engine.error)
@@ -117,6 +127,7 @@ def _engine(host: Host) -> Iterator[Finding]:
 
 
 def _gpus(machine: Machine) -> Iterator[Finding]:
+    """Report a missing or failing driver, persistence mode, and several GPUs."""
     if machine.gpu_problem:
         yield Finding(
             "driver-failing",
@@ -149,6 +160,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
 
 
 def _store(store: StoreHealth) -> Iterator[Finding]:
+    """Report a store that is unusable, on the network, nearly full, or open to others."""
     if store.error:
         yield _from_error("store-unusable", "No cache can be kept.", store.error)
     if store.is_on_network:

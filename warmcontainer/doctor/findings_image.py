@@ -19,10 +19,12 @@ _DRIVER_DEFAULT_LIMIT_BYTES = 1 << 30
 
 
 def image_findings(diagnosis: Diagnosis) -> tuple[Finding, ...]:
+    """Return the findings of every check, the worst first."""
     return findings.worst_first(finding for check in _CHECKS for finding in check(diagnosis))
 
 
 def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report libraries and modules with no code at all for the GPU."""
     name = format_architecture(diagnosis.target.arch)
     fix = lasting_fix(diagnosis.subject.inventory.frameworks, diagnosis.target.arch)
     if broken := [j for j in diagnosis.counted if j.verdict == Verdict.CANNOT_RUN]:
@@ -48,6 +50,7 @@ def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report PTX that the driver is too old to compile."""
     if too_new := list(filter(diagnosis.is_too_new, diagnosis.counted)):
         needed = _dotted(max(j.needs_cuda for j in too_new))
         has_own_driver = Verdict.CANNOT_RUN not in map(diagnosis.verdict_of, too_new)
@@ -65,6 +68,7 @@ def _ptx_too_new(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report what the driver compiles at start, and the lasting fix."""
     compiled = diagnosis.with_verdict(Verdict.JIT)
     if not compiled:
         return
@@ -106,11 +110,13 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _baked(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report whether a baked cache fits."""
     target = diagnosis.target
     return findings_bake.findings(diagnosis.subject.labels, target.arch, target.driver)
 
 
 def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report variables of the image that disable the driver's cache, or are misspelt."""
     env = diagnosis.subject.env
     if setting := disabling_setting(env):
         yield Finding(
@@ -133,6 +139,7 @@ def _cache_settings(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report a cache that would outgrow the driver's limit."""
     needed = diagnosis.estimate.cache_bytes
     if disabling_setting(diagnosis.subject.env):
         return
@@ -160,6 +167,7 @@ def _cache_limit(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report math libraries that predate the GPU."""
     inventory, arch = diagnosis.subject.inventory, diagnosis.target.arch
     have, wanted = version_tuple(inventory.cudnn_version), first_cudnn(arch)
     # A bare 8, from a file name, may be any 8.x.
@@ -177,6 +185,7 @@ def _old_cudnn(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _compat_driver(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report a libcuda of the image that replaces the host's."""
     if driver := diagnosis.compat_driver:
         yield Finding(
             "compat-libcuda",
@@ -190,6 +199,7 @@ def _compat_driver(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _requirements(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report NVIDIA_REQUIRE_* variables that the host does not meet."""
     env, target = diagnosis.subject.env, diagnosis.target
     host = {"cuda": target.driver_cuda, "driver": version_tuple(target.driver)}
     if unmet := toolkit.unmet_requirements(env, host | {"arch": divmod(target.arch, 10)}):
@@ -205,6 +215,7 @@ def _requirements(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report the start-up costs that each framework has besides the driver's."""
     installed, gpus = diagnosis.subject.inventory.frameworks, diagnosis.target.gpu_count
     on_gpu = diagnosis.verdict != Verdict.NO_CUDA
     searches = diagnosis.subject.env.get("MXNET_CUDNN_AUTOTUNE_DEFAULT") != "0"
@@ -235,6 +246,7 @@ def _frameworks(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report Python packages without bytecode."""
     if folders := diagnosis.subject.inventory.uncompiled:
         yield Finding(
             "bytecode-missing",
@@ -248,6 +260,7 @@ def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report libraries that would compile or fail, but are not known to be loaded."""
     if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != Verdict.NATIVE]:
         yield Finding(
             "other-libraries",
@@ -265,6 +278,7 @@ def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _unreadable(diagnosis: Diagnosis) -> Iterator[Finding]:
+    """Report files that the scan had to leave out."""
     if files := diagnosis.subject.inventory.unreadable:
         yield Finding(
             "could-not-read",
@@ -276,6 +290,7 @@ def _unreadable(diagnosis: Diagnosis) -> Iterator[Finding]:
 
 
 def _built_for(judgement: Judgement) -> str:
+    """Return the architectures that a library has native code and PTX for, in words."""
     library = judgement.library
     targets = {
         (entry.kind, entry.arch, entry.target)

@@ -9,6 +9,8 @@ from warmcontainer.doctor.log_phases import PHASES
 
 
 class PhaseMarks:
+    """The lines of a log at which known phases begin and end."""
+
     def __init__(self, lines: Sequence[str]) -> None:
         lowered = [line.lower() for line in lines]
         self.lower = "\n".join(lowered)
@@ -23,7 +25,7 @@ class PhaseMarks:
         self._marks = sorted({*self.begins, *self.ends})
 
     def cause(self, start: int, end: int) -> Finding | None:
-        """Of the silence between two lines. Those in between have no time."""
+        """Return the finding that explains the silence between two lines, or None."""
         position = bisect.bisect_left(self._marks, end)
         mark = self._marks[position - 1] if position else -1
         opened = self.begins.get(mark)
@@ -37,6 +39,7 @@ class PhaseMarks:
         return opened.finding if opened else None
 
     def _lines_with(self, phrases: Sequence[str]) -> Iterator[int]:
+        """Yield the index of each line that holds one of the phrases."""
         for phrase in phrases:
             position = self.lower.find(phrase)
             while position >= 0:

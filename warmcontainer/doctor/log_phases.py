@@ -16,6 +16,8 @@ _WARM_IT = (
 
 
 class Phase(NamedTuple):
+    """One phase of a start, and the messages that mark it."""
+
     finding: Finding | None
     """None for work that is no part of a start, and only ends the phase before it."""
     begins: tuple[str, ...] = ()
@@ -28,10 +30,12 @@ class Phase(NamedTuple):
 
 
 def _cured(code: str, summary: str, fix: str = _WARM_IT, *, is_guess: bool = False) -> Finding:
+    """Return the finding of a phase that a cache removes."""
     return Finding(code, Severity.WARNING, summary, (), fix, cache_helps=True, is_guess=is_guess)
 
 
 def _not_compiling(code: str, summary: str, fix: str) -> Finding:
+    """Return the finding of a phase that no compile cache shortens."""
     return Finding(code, Severity.INFO, summary, (), fix, cache_helps=False)
 
 

@@ -51,6 +51,8 @@ _HAS_TIME = re.compile(r":\d\d:\d\d")
 
 
 class _Stamp(NamedTuple):
+    """The time that one line states. What it leaves out is 0 or None."""
+
     line: int
     seconds: float
     """Since midnight."""
@@ -61,7 +63,7 @@ class _Stamp(NamedTuple):
 
 
 def line_times(lines: Sequence[str]) -> list[tuple[int, float]]:
-    """The index and the time in seconds of each line that has one."""
+    """Return the index and the time in seconds of each line that has one."""
     stamps = [stamp for index, line in enumerate(lines) if (stamp := _read_stamp(index, line))]
     if not stamps:
         return []
@@ -87,7 +89,7 @@ def line_times(lines: Sequence[str]) -> list[tuple[int, float]]:
 
 
 def printed_seconds(line: str) -> float | None:
-    """A duration that the line states, as in `took 3m11.4s`, or a prompt's `[83.2s]`."""
+    """Return a duration that the line states, as in `took 3m11.4s`, or a prompt's `[83.2s]`."""
     if not (found := _DURATION.search(line[:_SEARCHED_CHARACTERS])):
         return None
     hours, minutes, seconds = (float(number or 0) for number in found.groups())
@@ -95,6 +97,7 @@ def printed_seconds(line: str) -> float | None:
 
 
 def _read_stamp(index: int, line: str) -> _Stamp | None:
+    """Return a line's time in the first format that fits, or None."""
     if not _HAS_TIME.search(line):
         return None
     start = line[:_SEARCHED_CHARACTERS]
@@ -120,6 +123,7 @@ def _read_stamp(index: int, line: str) -> _Stamp | None:
 
 
 def _zone_seconds(zone: str | None) -> int | None:
+    """Return a time zone's offset from UTC, or None if the line names none."""
     if not zone:
         return None
     if zone.isalpha():
@@ -128,6 +132,7 @@ def _zone_seconds(zone: str | None) -> int | None:
 
 
 def _day_number(year: int, month: int, day: int) -> int | None:
+    """Return a date's ordinal, or None if there is no such date."""
     try:
         return datetime.date(year, month, day).toordinal()
     except ValueError:
@@ -149,7 +154,7 @@ def _place(stamp: _Stamp, near: float) -> float:
 
 
 def _zone_shift(times: Iterable[tuple[float, bool]]) -> float:
-    """How far the lines that name a zone run ahead of those in local time.
+    """Return how far the lines that name a zone run ahead of those in local time.
 
     TensorFlow mixes both. The answer is the smallest zone offset under which time never runs
     backwards from one kind of line to the other.

@@ -28,7 +28,7 @@ _PROMPTS_DURATION = re.compile(r"\s*\[\d+\.\d+s\]")
 
 
 class _Message(NamedTuple):
-    """One that tells something wherever it stands."""
+    """A known message that gives a finding wherever it stands."""
 
     phrases: tuple[str, ...]
     """In lower case."""
@@ -80,12 +80,16 @@ _MESSAGES = (
 
 
 class LogLine(NamedTuple):
+    """One quoted line, numbered from 1."""
+
     number: int
     text: str
 
 
 @dataclass(frozen=True)
 class Stall:
+    """A silence in a log, with the lines around it."""
+
     seconds: float
     before: tuple[LogLine, ...]
     """Ends with the last line that has a time."""
@@ -96,6 +100,8 @@ class Stall:
 
 @dataclass(frozen=True)
 class LogReport:
+    """What `doctor --log` has found."""
+
     lines: int
     timed_lines: int
     stalls: tuple[Stall, ...]
@@ -103,12 +109,15 @@ class LogReport:
 
 
 class _Silence(NamedTuple):
+    """A gap between the lines at two indexes."""
+
     seconds: float
     start: int
     end: int
 
 
 def read_log(text: str) -> LogReport:
+    """Find a log's longest silences, their causes, and its known messages."""
     lines = _split(text)
     times = line_times(lines)
     marks = PhaseMarks(lines)
@@ -132,6 +141,7 @@ def read_log(text: str) -> LogReport:
 
 
 def _split(text: str) -> list[str]:
+    """Return a log's lines, without colour codes and odd spaces."""
     # Among line feeds, a lone carriage return is a progress bar redrawing its line.
     text = _ODD_SPACE.sub(" ", strip_escapes(text)).replace("\ufeff", "").rstrip()
     lines = text.split("\n" if "\n" in text else "\r") if text else []
@@ -139,6 +149,7 @@ def _split(text: str) -> list[str]:
 
 
 def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
+    """Yield each gap of MIN_STALL_SECONDS or more between timed lines."""
     if not times:
         return
     start, latest = times[0]
@@ -153,7 +164,7 @@ def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
 def _printed_silences(
     lines: Sequence[str], marks: PhaseMarks, times: Mapping[int, float]
 ) -> Iterator[_Silence]:
-    """Durations that the program states, where no two times show them."""
+    """Yield the durations that the program states, where no two times show them."""
     first, last = min(times, default=0), max(times, default=0)
     prompts = (i for i, line in enumerate(lines) if line.endswith("s]"))
     for index in {*marks.ends, *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i]))}:
@@ -168,6 +179,7 @@ def _printed_silences(
 def _known_messages(
     lines: Sequence[str], marks: PhaseMarks, causes: dict[_Silence, Finding | None]
 ) -> Iterator[Finding]:
+    """Yield a finding for each explained silence and known message, with its lines as evidence."""
     lower, evidence = marks.lower, defaultdict[Finding, list[str]](list)
     for silence, cause in causes.items():
         if cause and len(evidence[cause]) < _QUOTED_MATCHES:
@@ -193,12 +205,13 @@ def _known_messages(
 
 
 def _lines_with(lower: str, phrases: Sequence[str]) -> list[int]:
-    """The first line with each phrase."""
+    """Return the first line with each phrase."""
     positions = (lower.find(phrase) for phrase in phrases)
     return sorted({lower.count("\n", 0, position) for position in positions if position >= 0})
 
 
 def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) -> Iterator[Finding]:
+    """Report a log without times, and a long silence that nothing explains."""
     if timed_lines < 2 and not stalls:
         yield Finding(
             "no-timestamps",
@@ -220,6 +233,7 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
 
 
 def _quote(lines: Sequence[str], start: int, end: int) -> tuple[LogLine, ...]:
+    """Return a range of lines, shortened and safe to print."""
     return tuple(
         LogLine(index + 1, printable(lines[index][:_QUOTED_CHARACTERS]))
         for index in range(max(start, 0), min(end, len(lines)))
@@ -227,4 +241,5 @@ def _quote(lines: Sequence[str], start: int, end: int) -> tuple[LogLine, ...]:
 
 
 def _cite(lines: Sequence[str], index: int) -> str:
+    """Return one line with its number, as evidence."""
     return f"line {index + 1}: {printable(lines[index][:_QUOTED_CHARACTERS])}"

@@ -9,6 +9,8 @@ from warmcontainer.text.units import version_tuple
 
 
 class _Release(NamedTuple):
+    """The first version of a framework with native code for some architectures."""
+
     framework: str
     archs: range
     version: str
@@ -42,7 +44,7 @@ _FIRST_CUDNN = ((100, "9.0"), (90, "8.6"), (80, "8.0"), (75, "7.3"), (70, "7.0")
 
 
 def lasting_fix(frameworks: Mapping[str, str], arch: int) -> str:
-    """How to get native code for `arch`."""
+    """Return how to get native code for `arch`."""
     name = format_architecture(arch)
     upgrades = [
         f"{TITLES[release.framework]} {release.version} or later"
@@ -69,5 +71,5 @@ def lasting_fix(frameworks: Mapping[str, str], arch: int) -> str:
 
 
 def first_cudnn(arch: int) -> str:
-    """The oldest cuDNN that can be trusted on `arch`; empty if any can."""
+    """Return the oldest cuDNN that can be trusted on `arch`; empty if any can."""
     return next((version for oldest, version in _FIRST_CUDNN if arch >= oldest), "")

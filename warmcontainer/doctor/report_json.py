@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 
 def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Json:
+    """Return the report on an image or a path."""
     subject = reports[0][0].subject
     inventory = subject.inventory
     document = {
@@ -32,6 +33,7 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Json:
 
 
 def log(path: str, report: "LogReport") -> Json:
+    """Return the report on a log."""
     stalls = [
         {
             "seconds": stall.seconds,
@@ -52,6 +54,7 @@ def log(path: str, report: "LogReport") -> Json:
 
 
 def host(facts: "Host", findings: Sequence[Finding]) -> Json:
+    """Return the report on this host."""
     engine, store = facts.engine, facts.store
     gpus = [
         {"name": gpu.name, "arch": format_architecture(gpu.arch), "persistence": gpu.persistence}
@@ -73,6 +76,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Json:
 
 
 def _architecture(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Json:
+    """Return the part of a report that is about one GPU architecture."""
     estimate = diagnosis.estimate
     return {
         "arch": format_architecture(diagnosis.target.arch),

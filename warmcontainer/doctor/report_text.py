@@ -41,6 +41,7 @@ _SHOWN_STALLS = 3
 
 
 def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Iterator[str]:
+    """Yield the lines of the report on an image or a path."""
     subject = reports[0][0].subject
     for diagnosis, _ in reports:
         colour, meaning = _VERDICTS[diagnosis.verdict]
@@ -65,6 +66,7 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Iterator[str
 
 
 def log(report: "LogReport") -> Iterator[str]:
+    """Yield the lines of the report on a log."""
     if report.stalls:
         longest = report.stalls[0]
         note = _cache_note(longest.cause) if longest.cause else ""
@@ -82,6 +84,7 @@ def log(report: "LogReport") -> Iterator[str]:
 
 
 def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
+    """Yield the lines of the report on this host."""
     problems = sum(finding.severity != Severity.INFO for finding in findings)
     if problems:
         colour = _SEVERITY_COLOURS[findings[0].severity]
@@ -107,6 +110,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _libraries(diagnosis: Diagnosis) -> Iterator[str]:
+    """Yield the table of the libraries behind the verdict."""
     if not diagnosis.counted:
         return
     row = "  {:<10} {:>6} {:>6} {:>8} {:>10}  {}".format
@@ -121,6 +125,7 @@ def _libraries(diagnosis: Diagnosis) -> Iterator[str]:
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[str]:
+    """Yield each finding's title, summary, evidence and fix."""
     for finding in findings:
         title = f"{finding.severity}: {finding.code}{_cache_note(finding)}"
         yield from ("", _styled(title, _SEVERITY_COLOURS[finding.severity]))
@@ -132,16 +137,19 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _cache_note(finding: Finding) -> str:
+    """Return the words that say whether a cache fixes a finding."""
     if finding.is_guess:
         return " (a cache fixes the likely cause)"
     return _CACHE_NOTES[finding.cache_helps]
 
 
 def _more(hidden: int) -> list[str]:
+    """Return the line that counts what is not shown, if anything."""
     return [f"  ... and {hidden} more, which --json lists"] if hidden > 0 else []
 
 
 def _wrapped(text: str) -> list[str]:
+    """Return text as indented lines that fit the terminal."""
     width = max(40, min(shutil.get_terminal_size((_MAX_WIDTH, 0)).columns, _MAX_WIDTH)) - 2
     lines = textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
     return [f"  {line}" for line in lines]
@@ -153,4 +161,5 @@ def _seconds(seconds: float) -> str:
 
 
 def _styled(text: str, colour: str | None = None) -> str:
+    """Return a heading in bold, and in a colour if one is given."""
     return typer.style(printable(text), fg=colour, bold=True)

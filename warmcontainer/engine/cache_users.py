@@ -19,18 +19,20 @@ _AT_REST = ("created", "exited", "stopped", "dead", "removing")
 
 
 class Users(NamedTuple):
-    """Host paths and volume names."""
+    """The host paths and volume names that containers have mounted."""
 
     running: frozenset[str]
     stopped: frozenset[str] | None
     """None if the engine does not answer, so that any part may belong to a stopped container."""
 
     def are_running_on(self, cache: CacheFolder) -> bool:
+        """Return whether a running container has any part of the cache."""
         volumes = f"warmcontainer-{cache.folder_name}-"
         return any(is_within(s, cache.path) or s.startswith(volumes) for s in self.running)
 
 
 def of_engine(engine: Engine) -> Users:
+    """Ask the engine what its containers have mounted."""
     running: set[str] = set()
     stopped: set[str] = set()
     for container in engine.containers(stopped_too=True):
@@ -41,7 +43,10 @@ def of_engine(engine: Engine) -> Users:
 
 
 def find(engine: Engine, store: Store) -> Users:
-    """The kernel also knows other engines' containers, and those that outlive their engine."""
+    """Return what is mounted, according to the engine and to the kernel.
+
+    The kernel also knows other engines' containers, and those that outlive their engine.
+    """
     users = Users(frozenset(), None)
     with contextlib.suppress(EngineError):
         users = of_engine(engine)
@@ -49,7 +54,7 @@ def find(engine: Engine, store: Store) -> Users:
 
 
 def is_held(*lock_paths: str) -> bool:
-    """Whether a command is working on a cache or part, or about to start a container on it."""
+    """Return whether a command holds one of these locks of a cache or part."""
     for path in filter(os.path.exists, lock_paths):
         with contextlib.suppress(OSError), locks.holding(path, wait=False) as free:
             if not free:

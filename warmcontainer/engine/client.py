@@ -25,6 +25,8 @@ _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456
 
 
 class HttpRequest(NamedTuple):
+    """One request to the Engine API."""
+
     method: str
     target: str
     content_type: str
@@ -33,6 +35,8 @@ class HttpRequest(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The engine's answer, whose body is still to be read."""
+
     status: int
     headers: Mapping[str, str]
     """By lower-case name."""
@@ -40,6 +44,8 @@ class Reply(NamedTuple):
 
 
 class EngineInfo(NamedTuple):
+    """What a plan needs to know of the engine."""
+
     local: bool
     """Whether a path here means the same to the engine."""
     default_runtime: str = ""
@@ -51,7 +57,7 @@ class EngineInfo(NamedTuple):
 
 
 def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
-    """Tell apart not installed, not running, no permission and not answering."""
+    """Return the error for an engine that is not installed, not running, forbidden or silent."""
     url = endpoint.url
     if isinstance(error, PermissionError):
         return EngineError(
@@ -74,10 +80,12 @@ def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
 
 
 def quote(text: str) -> str:
+    """Escape text for a URL. Importing `urllib` would slow every start."""
     return "".join(chr(b) if b in _PLAIN else f"%{b:02X}" for b in os.fsencode(text))
 
 
 def _image_in(details: Any) -> Image | None:
+    """Return the image that an inspect reply describes, or None."""
     return Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
 
 
@@ -90,6 +98,8 @@ class _RememberedInfo(NamedTuple):
 
 
 class Engine:
+    """A connection to Docker's or Podman's API."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
 
@@ -102,7 +112,10 @@ class Engine:
         body: Any = None,
         timeout_s: float | None = TIMEOUT_S,
     ) -> Iterator[Reply]:
-        """`body` is JSON, or a tar archive as bytes. The caller judges the status."""
+        """Send a request, and yield the reply whatever its status.
+
+        `body` is JSON, or a tar as bytes.
+        """
         target = quote(path) + "?" + "&".join(f"{k}={quote(v)}" for k, v in (query or {}).items())
         kind = "application/x-tar" if isinstance(body, bytes) else "application/json"
         if not isinstance(body, bytes):
@@ -121,6 +134,7 @@ class Engine:
                 raise unreachable(self.endpoint, error) from error
 
     def _send(self, stack: contextlib.ExitStack, request: HttpRequest) -> Reply:
+        """Send the request on a connection that `stack` closes, and read the reply's head."""
         method, target, content_type, data, timeout_s = request
         connection = self._connect(stack)
         connection.settimeout(timeout_s)
@@ -136,6 +150,7 @@ class Engine:
         return Reply(status, headers, stream)
 
     def _connect(self, stack: contextlib.ExitStack) -> socket.socket:
+        """Open the engine's socket, or for a remote engine a tunnel through the CLI."""
         if path := self.endpoint.socket_path:
             if podman.is_on_demand(path):
                 podman.ensure_service(self.endpoint.cli, path)
@@ -166,7 +181,9 @@ class Engine:
         body: Any = None,
         timeout_s: float | None = TIMEOUT_S,
     ) -> Any:
-        """The reply's JSON: {} for an empty reply, and None for what does not exist."""
+        """Send a request and return its JSON: {} for an empty reply, and None for what does not
+        exist.
+        """
         with self.request(method, path, query, body, timeout_s) as reply:
             text = reply.body.read().decode(errors="replace")
         if reply.status == 404:
@@ -185,13 +202,17 @@ class Engine:
         return answer
 
     def details(self, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
+        """Return what `docker info` shows."""
         return dict(self.call("GET", "/info", timeout_s=timeout_s) or {})
 
     def version(self) -> dict[str, Any]:
         return dict(self.call("GET", "/version") or {})
 
     def image(self, reference: str, platform: str = "") -> Image | None:
-        """`reference` may be an `Image.id`."""
+        """Return an image, or None if the engine lacks it for that platform.
+
+        `reference` may be an `Image.id`.
+        """
         reference, _, within = reference.partition("#")
         platform, url = within or platform, f"/images/{reference}/json"
         usual = _image_in(self.call("GET", url))
@@ -203,7 +224,7 @@ class Engine:
         return usual if found.build == usual.build else found._replace(id=f"{usual.id}#{platform}")
 
     def history(self, image_id: str) -> list[str]:
-        """What made each step of an image, the latest first."""
+        """Return what made each step of an image, the latest first."""
         image_id, _, platform = image_id.partition("#")
         rows = self.call("GET", f"/images/{image_id}/history", platforms.query(platform))
         return [str(row["CreatedBy"]) for row in rows or ()]
@@ -213,25 +234,29 @@ class Engine:
         self.call("POST", url, {"repo": repository, "tag": tag})
 
     def save_image(self, image: Image) -> contextlib.AbstractContextManager[Reply]:
-        """Only its own platform, since the engine may lack the layers of the others."""
+        """Stream an image as `docker save` does.
+
+        It has only its own platform, since the engine may lack the layers of the others.
+        """
         image_id, _, platform = image.id.partition("#")
         query = platforms.query(platform or image.architecture)
         return self.request("GET", f"/images/{image_id}/get", query, timeout_s=None)
 
     def container(self, name: str) -> dict[str, Any]:
+        """Return what `docker inspect` shows of a container, or {} if it is gone."""
         return dict(self.call("GET", f"/containers/{name}/json") or {})
 
     def wait(self, container: str, timeout_s: float | None = None) -> int | None:
-        """Its exit status, or None if it is gone."""
+        """Wait for a container, and return its exit status, or None if it is gone."""
         ended = self.call("POST", f"/containers/{container}/wait", timeout_s=timeout_s)
         return int(ended["StatusCode"]) if ended else None
 
     def stop(self, container: str) -> None:
-        """With the container's own signal and time to finish."""
+        """Stop a container, with its own signal and time to finish."""
         self.call("POST", f"/containers/{container}/stop", timeout_s=None)
 
     def execute(self, container: str, command: Sequence[str], timeout_s: float) -> tuple[int, str]:
-        """As `docker exec`. Returns the exit status and the end of the output."""
+        """Run a command as `docker exec` does. Return its exit status and the end of its output."""
         body = {"Cmd": command, "AttachStdout": True, "AttachStderr": True, "Tty": True}
         if not (made := self.call("POST", f"/containers/{container}/exec", body=body)):
             return 125, "the container is gone"
@@ -250,19 +275,23 @@ class Engine:
         return 125 if status is None else status, last.decode(errors="replace")
 
     def logs(self, container: str) -> Iterator[bytes]:
-        """Each line so far, behind the engine's header if the container has no terminal."""
+        """Yield each line so far.
+
+        It follows the engine's header if the container has no terminal.
+        """
         query = {"stdout": "1", "stderr": "1"}
         with self.request("GET", f"/containers/{container}/logs", query) as reply:
             yield from iter(lambda: reply.body.readline(1 << 16), b"")
 
     def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
+        """List the containers, or those with a `NAME=VALUE` label."""
         query = {"all": "1" if stopped_too else "0"}
         if label:
             query["filters"] = json.dumps({"label": [label]})
         return list(self.call("GET", "/containers/json", query) or ())
 
     def remove_container(self, container: str) -> None:
-        """If it is removing itself already, which is a conflict to the engine, wait for that."""
+        """Remove a container by force. If it is removing itself already, wait for that."""
         url, deadline = f"/containers/{container}", time.monotonic() + TIMEOUT_S
         while time.monotonic() < deadline:
             with self.request("DELETE", url, {"force": "1", "v": "1"}) as reply:
@@ -271,7 +300,10 @@ class Engine:
             time.sleep(0.02)
 
     def info(self, store: Store) -> EngineInfo:
-        """Remembered for an hour, or until the engine makes a new socket."""
+        """Return the engine's traits.
+
+        They are remembered for an hour, or until it makes a new socket.
+        """
         identity: list[object] = [self.endpoint.url, os.uname().nodename]
         path = self.endpoint.socket_path
         if path and not podman.is_on_demand(path):

@@ -14,11 +14,13 @@ STDERR = 2
 
 
 def parse(words: Sequence[str], own: Mapping[str, bool]) -> RunArgs:
+    """Take a `docker run` line apart, asking the installed CLI about flags that we do not know."""
     return run_args.parse(words, own, _installed_flags)
 
 
 @functools.cache
 def _installed_flags() -> dict[str, bool]:
+    """Return the flags that the installed CLI lists for `run`, and whether each takes a value."""
     import subprocess
 
     cli = endpoint.find_cli(os.environ.get("WARMCONTAINER_ENGINE", "").lower() or "auto")

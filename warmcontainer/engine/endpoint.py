@@ -14,12 +14,15 @@ _DEFAULT = "unix:///var/run/docker.sock"
 
 
 class Endpoint(NamedTuple):
+    """An engine's address, and the CLI that talks to it."""
+
     url: str
     cli: tuple[str, ...]
     """The words before `run` or `pull`. Empty if no CLI is installed."""
 
     @property
     def socket_path(self) -> str | None:
+        """The engine's Unix socket, or None if it is reached another way."""
         return self.url.removeprefix("unix://") if self.url.startswith("unix://") else None
 
     def with_options(self, cli_options: Sequence[str]) -> "Endpoint":
@@ -27,18 +30,19 @@ class Endpoint(NamedTuple):
         return self._replace(cli=(*self.cli, *cli_options)) if self.cli else self
 
     def command(self, *words: str) -> list[str]:
-        """A CLI command. With no CLI, a stand-in takes `run` and `pull` through the SDK."""
+        """Return a CLI command. With no CLI, a stand-in takes `run` and `pull` through the SDK."""
         program = self.cli or processes.python_command("warmcontainer.engine.sdk_cli", "main")
         return [*program, *words]
 
 
 def find_cli(engine: str = "auto") -> tuple[str, ...]:
+    """Return the path of `docker` or `podman`, as a tuple of one or none."""
     names = ("docker", "podman") if engine == "auto" else (engine,)
     return tuple(filter(None, map(processes.find_program, names)))[:1]
 
 
 def locate(engine: str = "auto") -> Endpoint:
-    """`engine` is the setting of that name."""
+    """Return the engine that the user's CLI would use. `engine` is the setting of that name."""
     cli = find_cli(engine)
     if engine == "podman" and not cli:
         raise EngineError("Podman is not installed", fix="install it, or set `engine` to auto")
@@ -48,12 +52,13 @@ def locate(engine: str = "auto") -> Endpoint:
 
 
 def context_files() -> tuple[str, str]:
-    """The CLI's config file, and the description of the context in use."""
+    """Return the CLI's config file, and the description of the context in use."""
     hashed = hashlib.sha256(os.fsencode(_context_name())).hexdigest()
     return _in_config("config.json"), _in_config("contexts", "meta", hashed, "meta.json")
 
 
 def _in_config(*names: str) -> str:
+    """Return a path in the CLI's config folder."""
     return os.path.join(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), *names)
 
 
@@ -64,6 +69,7 @@ def _context_name() -> str:
 
 
 def _context_url() -> str:
+    """Return the address of the Docker context in use."""
     if (name := _context_name()) == "default":
         return _DEFAULT
     try:

@@ -20,6 +20,7 @@ def rereadable(args: RunArgs) -> RunArgs:
 
 
 def _copy(path: str) -> str:
+    """Return a path from which a pipe's content can be read again. Other paths stay as they are."""
     try:
         mode = os.stat(path).st_mode
     except OSError:
@@ -39,6 +40,7 @@ def _copy(path: str) -> str:
 
 
 def read_env_files(args: RunArgs) -> list[str]:
+    """Return the text of each `--env-file`, in order."""
     texts = []
     for path in args.values("--env-file"):
         try:

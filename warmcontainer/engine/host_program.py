@@ -21,7 +21,10 @@ def host_program(
     network: str = "none",
     labels: Mapping[str, str] | None = None,
 ) -> Iterator[str]:
-    """The ID of a started container. All but `writable`, the folders by target, is read-only."""
+    """Start one of the host's programs in an empty image, and yield the container's ID.
+
+    All is read-only there but `writable`, which gives host folders by their target.
+    """
     if engine.image(IMAGE) is None:
         repository, tag = IMAGE.split(":")
         query = {"fromSrc": "-", "repo": repository, "tag": tag}

@@ -23,17 +23,23 @@ _MAX_LINKS, _IS_FOLDER = 40, 1 << 31
 def files_of(
     engine: Engine, store: Store, image_id: str, host_config: Mapping[str, Any] | None = None
 ) -> Iterator["ImageFiles"]:
+    """Open an image's files, through a container that is never started."""
     with idle_container(engine, store, image_id, host_config) as container:
         yield ImageFiles(engine, container)
 
 
 class ImageFiles:
+    """Reads the files of one container."""
+
     def __init__(self, engine: Engine, container: str) -> None:
         self._engine, self._url = engine, f"/containers/{container}"
         self._found: dict[str, dict[str, Any] | None] = {"/": {}}
 
     def _status(self, path: str) -> dict[str, Any] | None:
-        """Asks about parents first: one missing parent answers for all the paths below it."""
+        """Return the engine's description of a path, or None if it is missing.
+
+        Asks about parents first: one missing parent answers for all the paths below it.
+        """
         if path not in self._found:
             self._found[path] = None
             if self.exists(posixpath.dirname(path)):
@@ -50,12 +56,12 @@ class ImageFiles:
         return int((self._status(self.real_path(path) or "/") or {}).get("size", 0))
 
     def link_target(self, path: str) -> str:
-        """Empty if `path` is no link. An archive need not show one: an engine may follow it."""
+        """Return where a link leads, or nothing if `path` is no link."""
         target = (self._status(path) or {}).get("linkTarget") or path
         return "" if (target := clean_path(target, posixpath.dirname(path))) == path else target
 
     def real_path(self, path: str) -> str:
-        """With its links followed. Empty if it lies below a file."""
+        """Return the path with its links followed, or nothing if it lies below a file."""
         real, steps, links = "/", path.split("/"), 0
         while steps:
             step = clean_path(steps.pop(0), real)
@@ -75,7 +81,10 @@ class ImageFiles:
 
     @contextlib.contextmanager
     def archive(self, path: str = "") -> Iterator[Reader]:
-        """`path` and all below it, named from its last step down. By default the whole image."""
+        """Yield a tar of `path`, named from its last step down.
+
+        By default it is the whole image.
+        """
         url, query = ("archive", {"path": path}) if path else ("export", None)
         with self._engine.request(
             "GET", f"{self._url}/{url}", query, None, _SILENCE_TIMEOUT_S

@@ -7,7 +7,7 @@ _ALIASES |= {"armhf": "arm", "armel": "arm"}
 
 
 def parse(text: str) -> dict[str, str]:
-    """Empty where it names no architecture."""
+    """Return a platform's OS, architecture and variant, or {} if it names no architecture."""
     words = text.lower().split("/")
     system = words.pop(0) if words[1:] or words[0] in ("linux", "windows") else "linux"
     if not words or not words[0]:
@@ -19,5 +19,8 @@ def parse(text: str) -> dict[str, str]:
 
 
 def query(text: str) -> dict[str, str]:
-    """Engines that hold one platform for each name ignore it."""
+    """Return the query that asks for a platform.
+
+    Engines that hold one platform for each name ignore it.
+    """
     return {"platform": json.dumps(wanted)} if (wanted := parse(text)) else {}

@@ -18,7 +18,7 @@ _SETTINGS = ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "HOME", "XDG_DATA_HOM
 
 
 def is_podman(program: str) -> bool:
-    """Also true of a `docker` that is a link to Podman, or the podman-docker package's script."""
+    """Return whether a program is Podman, a link to it, or the podman-docker package's script."""
     if os.path.basename(os.path.realpath(program)).startswith("podman"):
         return True
     try:
@@ -30,7 +30,7 @@ def is_podman(program: str) -> bool:
 
 
 def api_url() -> str:
-    """Where the `podman` command's own containers can be reached."""
+    """Return where the `podman` command's own containers can be reached."""
     if remote := os.environ.get("CONTAINER_HOST"):
         return remote
     # Not in the store, whose path may be too long for a socket.
@@ -46,6 +46,7 @@ def api_url() -> str:
 
 
 def is_on_demand(socket_path: str) -> bool:
+    """Return whether the socket is that of a service which we start ourselves."""
     return os.path.basename(socket_path).startswith(_PREFIX)
 
 
@@ -70,6 +71,7 @@ def _is_listening(socket_path: str) -> bool:
 
 
 def _no_folder(folder: str) -> EngineError:
+    """Return the error for a socket's folder that is missing or open to others."""
     return EngineError(
         f"{folder} is not a private folder of yours, so Podman's socket cannot go there",
         fix="set XDG_RUNTIME_DIR to one",

@@ -38,6 +38,7 @@ def reclaim(engine: Engine, store: Store, path: str) -> None:
 
 
 def _run_as_root(engine: Engine, path: str, program: str, *options: str) -> None:
+    """Run one of the host's programs on `path`, as root in a helper container."""
     command = [processes.find_program(program) or program, *options, "/reclaim"]
     try:
         with host_program(engine, command, "0", {"/reclaim": path}) as container:

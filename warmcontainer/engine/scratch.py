@@ -17,6 +17,8 @@ _TOKEN = re.compile(r"[0-9a-f]{24}")
 
 
 class Scratch(NamedTuple):
+    """One command's temporary folder and helper containers."""
+
     path: str
     """A private folder, on the store's filesystem if the store can be written."""
     labels: Mapping[str, str]
@@ -25,7 +27,10 @@ class Scratch(NamedTuple):
 
 @contextlib.contextmanager
 def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
-    """With an `engine`, containers that carry the labels are removed at the end too."""
+    """Yield a temporary folder, and remove it at the end.
+
+    With an `engine`, containers that carry the labels are removed at the end too.
+    """
     token = os.urandom(12).hex()
     with contextlib.ExitStack() as stack:
         try:
@@ -48,7 +53,7 @@ def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
 def idle_container(
     engine: Engine, store: Store, image: str, host_config: Mapping[str, Any] | None = None
 ) -> Iterator[str]:
-    """The ID of a container that is never started: the engine's way into an image's files."""
+    """Yield the ID of a container that is never started: the engine's way into an image's files."""
     image, _, platform = image.partition("#")
     with scratch(store, engine) as space:
         request = {
@@ -78,7 +83,10 @@ def sweep(store: Store, engine: Engine | None) -> None:
 
 
 def _clear(store: Store, engine: Engine | None, token: str) -> None:
-    """The lock file goes last, and only if all went well: while it is there, others try again."""
+    """Remove a scratch folder and its containers.
+
+    The lock file goes last, and only if all went well: while it is there, others try again.
+    """
     path = os.path.join(store.scratch_path, token)
     with contextlib.suppress(OSError, WarmcontainerError):
         if engine is None:

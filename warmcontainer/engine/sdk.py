@@ -20,6 +20,7 @@ FAILURES = (docker.errors.DockerException, requests.RequestException, urllib3.ex
 
 
 def connect(endpoint: Endpoint) -> docker.DockerClient:
+    """Return an SDK client for the endpoint."""
     if endpoint.socket_path:
         # Fails quickly and precisely, where the SDK would wait and then wrap the cause.
         version = Engine(endpoint).version()
@@ -38,7 +39,7 @@ def connect(endpoint: Endpoint) -> docker.DockerClient:
 
 
 def refusal_in(error: BaseException) -> str:
-    """The engine's words, if `error` is its refusal of a request."""
+    """Return the engine's words, if `error` is its refusal of a request."""
     if isinstance(error, docker.errors.APIError):
         return str(error.explanation or error)
     # Podman may answer with a progress event, on which the SDK fails as it looks for "message".
@@ -49,16 +50,17 @@ def refusal_in(error: BaseException) -> str:
 
 
 def problem_in(event: Mapping[str, Any]) -> str:
-    """What went wrong, by one event of a pull, push or load."""
+    """Return what went wrong, by one event of a pull, push or load."""
     return str(event.get("error") or event.get("errorDetail", {}).get("message") or "")
 
 
 def is_failure(error: BaseException) -> bool:
+    """Return whether the error comes from the SDK or the engine, and is no fault of ours."""
     return isinstance(error, FAILURES) or bool(refusal_in(error))
 
 
 def explain(error: BaseException) -> EngineError:
-    """An error that `is_failure`, in the user's terms."""
+    """Return an error that `is_failure` accepts, in the user's terms."""
     if refusal := refusal_in(error):
         return EngineError(
             f"the container engine refused: {refusal}",

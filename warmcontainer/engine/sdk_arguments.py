@@ -45,6 +45,7 @@ _INSTALL = "install the docker CLI, which takes every flag"
 
 
 def refuse_unsupported(args: RunArgs) -> None:
+    """Raise UsageError for a line that cannot be run without the CLI."""
     others = [flag.name for flag in args.flags if flag.name not in _SUPPORTED]
     if others or not args.understood:
         raise UsageError(
@@ -56,7 +57,7 @@ def refuse_unsupported(args: RunArgs) -> None:
 
 
 def create_arguments(args: RunArgs) -> dict[str, Any]:
-    """For `containers.create`."""
+    """Return a `docker run` line's options as the arguments of `containers.create`."""
     refuse_unsupported(args)
     wanted = containers.from_args(args, read_env_files(args), os.environ)
     found: dict[str, Any] = {key: args.last(flag) for flag, key in _TEXTS.items()}
@@ -85,6 +86,7 @@ def create_arguments(args: RunArgs) -> dict[str, Any]:
 
 
 def _mount(spec: str) -> Mount:
+    """Return a `--mount` value as the SDK takes it."""
     fields = containers.mount_fields(spec)
     if others := set(fields) - {"type", "source", "target", "readonly"}:
         raise ValueError(f"--mount with {', '.join(sorted(others))}")
@@ -97,6 +99,7 @@ def _mount(spec: str) -> Mount:
 
 
 def _gpu_request(spec: str) -> DeviceRequest:
+    """Return a `--gpus` value as the SDK takes it."""
     fields = {}
     for field in next(csv.reader([spec]), []):
         name, equals, value = field.partition("=")
@@ -113,7 +116,7 @@ def _gpu_request(spec: str) -> DeviceRequest:
 
 
 def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Container:
-    """What a call of `containers.run` asks for."""
+    """Return what a call of `containers.run` asks for."""
     entrypoint = arguments.get("entrypoint")
     container = Container(
         image=image,
@@ -139,6 +142,7 @@ def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Co
 
 
 def environment_from(arguments: Mapping[str, Any]) -> dict[str, str | None]:
+    """Return the SDK's `environment` argument as a mapping of texts."""
     given = arguments.get("environment") or {}
     if not isinstance(given, Mapping):
         pairs = (line.partition("=") for line in given)
@@ -160,6 +164,7 @@ def tmpfs_from(arguments: Mapping[str, Any]) -> dict[str, str]:
 
 
 def binds_from(arguments: Mapping[str, Any]) -> list[str]:
+    """Return the SDK's `volumes` argument as `-v` values."""
     from docker.utils import convert_volume_binds
 
     return list(convert_volume_binds(arguments.get("volumes") or []))

@@ -25,6 +25,7 @@ _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, sign
 
 
 def main() -> None:
+    """Run or pull through the SDK, and exit with the status that the CLI would give."""
     args = run_args.parse(sys.argv[2:], {})
     try:
         with sdk.explained():
@@ -51,6 +52,7 @@ def _must_pull(client: docker.DockerClient, args: RunArgs) -> bool:
 
 
 def _run(client: docker.DockerClient, args: RunArgs, arguments: dict[str, Any]) -> int:
+    """Create and start the container, and return the exit status."""
     detach = args.is_on("--detach")
     container = client.containers.create(
         args.image, list(args.command), auto_remove=detach and args.is_on("--rm"), **arguments
@@ -70,6 +72,7 @@ def _run(client: docker.DockerClient, args: RunArgs, arguments: dict[str, Any]) 
 
 @contextlib.contextmanager
 def _attached(container: Container, interactive: bool) -> Iterator[Any]:
+    """Yield the container's streams, before it starts."""
     stream = container.attach_socket(
         params={"stdin": int(interactive), "stdout": 1, "stderr": 1, "stream": 1}
     )
@@ -80,6 +83,8 @@ def _attached(container: Container, interactive: bool) -> Iterator[Any]:
 
 
 def _relay(container: Container, stream: Any, interactive: bool, terminal: bool) -> int:
+    """Start the container, and pass on its streams, signals and size until it exits."""
+
     def forward(number: int, _frame: object) -> None:
         with contextlib.suppress(*sdk.FAILURES):
             container.kill(number)
@@ -108,6 +113,7 @@ def _relay(container: Container, stream: Any, interactive: bool, terminal: bool)
 
 
 def _send_input(connection: socket.socket) -> None:
+    """Copy our stdin to the container, and then close the container's."""
     with contextlib.suppress(OSError):
         while data := os.read(0, 1 << 16):
             connection.sendall(data)

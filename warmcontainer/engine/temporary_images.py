@@ -35,6 +35,7 @@ def borrowed(engine: Engine, store: Store, reference: str, wait_s: float) -> Ite
 
 
 def sweep(engine: Engine, store: Store) -> None:
+    """Remove the images that killed commands left."""
     if store.read_only:
         return
     folder = os.path.join(store.root, _FOLDER)
@@ -47,6 +48,7 @@ def sweep(engine: Engine, store: Store) -> None:
 
 
 def _lock(path: str, reference: str, wait_s: float) -> int:
+    """Take an image's note, waiting at most `wait_s` for another command to finish with it."""
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
         if (fd := locks.acquire(path, wait=False, make_folder=True)) is not None:
@@ -56,7 +58,7 @@ def _lock(path: str, reference: str, wait_s: float) -> int:
 
 
 def _clear(engine: Engine, path: str) -> None:
-    """The note stays for as long as the image does."""
+    """Remove the image that a note names, and then the note."""
     with contextlib.suppress(OSError, WarmcontainerError):
         match read_json(path):
             case [url, _] if url != engine.endpoint.url:

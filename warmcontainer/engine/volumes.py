@@ -43,21 +43,24 @@ def prepare(engine: Engine, cache: CacheFolder, plan: CachePlan, image_id: str) 
 
 
 def sizes(engine: Engine) -> dict[str, int]:
+    """Return the bytes of each volume, by name."""
     listed = (engine.call("GET", "/system/df", {"type": "volume"}, None, 300) or {}).get("Volumes")
     return {v["Name"]: max(0, (v.get("UsageData") or {}).get("Size", 0)) for v in listed or ()}
 
 
 def remove(engine: Engine, name: str) -> bool:
-    """False if a container, even a stopped one, still has the volume."""
+    """Remove a volume. Return False if a container, even a stopped one, still has it."""
     with engine.request("DELETE", f"/volumes/{name}", timeout_s=300) as reply:
         return reply.status in (200, 204, 404)
 
 
 def _ready_path(cache: CacheFolder, slots: list[Slot]) -> str:
+    """Return the file that records which folders a volume has been given."""
     return os.path.join(cache.part_path(slots[0].part), "volume-folders.json")
 
 
 def _skeleton(slots: Iterable[Slot]) -> bytes:
+    """Return a tar of the slots' empty folders, open to every uid, and of the driver's index."""
     from warmcontainer.binary import tar
 
     folders, indexes = [], []

@@ -27,6 +27,8 @@ from warmcontainer.workload.built_in import programs_in
 
 
 class Options(NamedTuple):
+    """The options that every `generate` command has."""
+
     framework: str
     cache_image: str
     tools_image: str
@@ -36,6 +38,7 @@ class Options(NamedTuple):
     """Those that change settings."""
 
     def checked(self) -> "Options":
+        """Return these options. Raise UsageError for a wrong framework or image name."""
         if self.framework:
             profiles.named(self.framework)
         if self.tools_image:
@@ -67,6 +70,7 @@ class DeployedContainer(NamedTuple):
         return bool(self.seen.image.id or self.framework)
 
     def steps(self, options: Options, *, precompiles: bool = True) -> list[Step]:
+        """Return the steps that run before this container."""
         needs_tools = options.cache_image or not self.has_shell
         tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
         script = options.templates.read("prepare.sh")
@@ -87,7 +91,7 @@ class DeployedContainer(NamedTuple):
 def target_for_image(
     container: Container, options: Options, *, rebuilt: bool = False, shares_node: bool = False
 ) -> DeployedContainer:
-    """For the IMAGE argument. `rebuilt` is whether the file is for an image made from it."""
+    """Plan the container of the IMAGE argument. `rebuilt` is whether the file makes a new image."""
     cache_image.parse_reference(container.image)
     pinned = deployment.is_pinned(container.image) and not rebuilt
     return target_for(
@@ -111,7 +115,10 @@ def target_for(
     can_mount: bool = True,
     shares_node: bool = False,
 ) -> DeployedContainer:
-    """Looks into the image `reference` if the engine has it, and never pulls it."""
+    """Plan one container of a file, and print its notes.
+
+    This looks into the image `reference` if the engine has it, and never pulls it.
+    """
     setup = Setup.load(container.image, options.flags)
     image, problem = _find_image(setup, reference)
     if image is None:
@@ -152,6 +159,7 @@ def target_for(
 
 
 def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:
+    """Return the libraries that a precompile step should take, by path or pattern."""
     if not setup.settings.precompile or disabling_setting(facts.env):
         return ()
     if framework in ("tensorflow", "mxnet", "torch7", "cuda") and not facts.frameworks:
@@ -164,11 +172,13 @@ def _to_precompile(setup: Setup, facts: Facts, framework: str) -> Sequence[str]:
 
 
 def env_of_image(reference: str) -> Mapping[str, str] | None:
+    """Return an image's variables, or None if the engine lacks it."""
     image, _ = _find_image(Setup.load(reference), reference)
     return image.env if image else None
 
 
 def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
+    """Return the image, or else None and why."""
     try:
         cache_image.parse_reference(reference)
         return setup.engine.image(reference), "the engine does not have it"

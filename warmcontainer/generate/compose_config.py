@@ -13,7 +13,10 @@ _OPTIONS = ("--no-interpolate", "--no-normalize", "--no-consistency", "--format"
 
 
 def resolved(paths: Sequence[str]) -> dict[str, Any] | None:
-    """Needs no engine. None if Compose is not installed, or refuses. Every value is text."""
+    """Return the project with every value as text, or None if Compose is missing or refuses.
+
+    This needs no engine.
+    """
     if not (cli := endpoint.find_cli("docker")) or not all(map(os.path.isfile, paths)):
         return None
     files = [word for path in paths for word in ("-f", path)]
@@ -28,6 +31,7 @@ def resolved(paths: Sequence[str]) -> dict[str, Any] | None:
 
 
 def _as_text(value: Any) -> Any:
+    """Return JSON data with its numbers and switches as text."""
     if isinstance(value, dict):
         return {key: _as_text(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -36,6 +36,7 @@ _FILTERS = {"yaml": yaml_text, "words": yaml_words}
 def whole_file(
     image: str, name: str, user: str, command: str, warm_up: str | None, options: Options
 ) -> str:
+    """Return a compose file with one service for the image."""
     if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9._-]*", name):
         raise UsageError(
             f"--service: Compose does not accept the name {name!r}",
@@ -60,6 +61,7 @@ def whole_file(
 def override(
     project: ProjectFiles, names: Sequence[str], warm_up: str | None, options: Options
 ) -> str:
+    """Return an override that adds caches to the project's GPU services, or to the named ones."""
     services = []
     for service in _chosen(project, names):
         container, spellings = project.container_of(service)
@@ -104,6 +106,7 @@ def override(
 
 
 def _chosen(project: ProjectFiles, names: Sequence[str]) -> list[Service]:
+    """Return the named services, or else those that ask for a GPU."""
     for name in names:
         if name not in project.service_names:
             raise UsageError(
@@ -123,7 +126,7 @@ def _chosen(project: ProjectFiles, names: Sequence[str]) -> list[Service]:
 
 
 def _shared_with_steps(service: Service, image: str) -> dict[str, str]:
-    """What makes another service start the very same image, in the file's own spelling."""
+    """Return what makes another service start the very same image, in the file's own spelling."""
     shared = {key: service.spelled(key) for key in ("platform", "pull_policy")}
     if "build" in service.values:
         shared["pull_policy"] = "never"
@@ -131,6 +134,7 @@ def _shared_with_steps(service: Service, image: str) -> dict[str, str]:
 
 
 def _spelled_items(service: Service, key: str) -> list[str]:
+    """Return a list of the service's, with its variables left as they are."""
     service.texts(key)  # Refuses items that are not text.
     return service.items(key)
 
@@ -144,7 +148,7 @@ def _service(
     warm_up: str | None,
     options: Options,
 ) -> dict[str, Any]:
-    """What the templates show of one service. Every text in it is escaped for Compose."""
+    """Return what the templates show of one service. Every text in it is escaped for Compose."""
 
     def spell(path: str) -> str:
         return spellings.get(path) or for_compose(path)
@@ -191,7 +195,10 @@ def _service(
 
 
 def _mount(volume: str, target: str, has_colon: bool) -> str:
-    """The engine's own copying is off: it skips a used volume, and races on a shared one."""
+    """Return a volume's mount as YAML.
+
+    The engine's own copying is off: it skips a used volume, and races on a shared one.
+    """
     if has_colon:
         where = f"source: {volume}, target: {yaml_line(target)}"
         return f"{{type: volume, {where}, volume: {{nocopy: true}}}}"
@@ -202,6 +209,7 @@ def _mount(volume: str, target: str, has_colon: bool) -> str:
 def _workload(
     name: str, target: DeployedContainer, text: str | None, options: Options
 ) -> WarmUp | None:
+    """Return the service's warm-up, or None if it gets none."""
     text = (target.setup.settings.warm_up if text is None else text).strip()
     word, _, framework = text.partition(":")
     if not text:
@@ -227,7 +235,10 @@ def _workload(
 def _apart_from(
     service: Service, shared: Mapping[str, str], project: ProjectFiles
 ) -> dict[str, Any]:
-    """The warm-up extends the service, so that none of its settings or secrets are written out."""
+    """Return how the warm-up differs from the service that it extends.
+
+    It extends the service so that none of that one's settings or secrets are written out.
+    """
     return {
         "file": for_compose(os.path.basename(project.path)),
         "settings": shared if "build" in service.values else {},
@@ -238,6 +249,7 @@ def _apart_from(
 
 
 def _check_names(found: Mapping[str, Any], project: ProjectFiles) -> None:
+    """Raise InputError if the project has a service with the name of a step."""
     for added in filter(None, [*found["steps"], found["warm_up"]]):
         if added["name"] in project.service_names:
             raise InputError(

@@ -19,8 +19,10 @@ MAX_EXTENDS = 20
 
 
 class ProjectFiles:
+    """A Compose project, read from its files with the variables left in."""
+
     def __init__(self, path: str, *overrides: str) -> None:
-        """As in Compose, the paths in later files are relative to the first."""
+        """Read the project. As in Compose, the paths in later files are relative to the first."""
         self.path, self.given_paths = path, (path, *overrides)
         self.warnings: list[str] = []
         self._files: dict[str, list[dict[str, Any]]] = {}
@@ -47,7 +49,9 @@ class ProjectFiles:
         self._variables["COMPOSE_PROJECT_NAME"] = self.name
 
     def _resolved_documents(self) -> list[dict[str, Any]]:
-        """As Compose resolves the project, or where it is missing or refuses, the files' own."""
+        """Return the project as Compose resolves it, or if Compose is missing or refuses, the
+        files' own.
+        """
         try:
             own = [document for given in self.given_paths for document in self._documents(given)]
         except yaml_files.NotYaml:  # Compose's YAML allows a little more than ours.
@@ -60,13 +64,18 @@ class ProjectFiles:
         return [by_compose] if by_compose else own
 
     def is_in_one_file(self, name: str) -> bool:
+        """Return whether the project is one file, which defines the service itself."""
         return name in self._own_names and not self.given_paths[1:]
 
     def service(self, name: str) -> Service:
+        """Return one service, with `extends` and `!reset` applied."""
         values = without_resets(self._resolved(self.path, name, ()))
         return Service(name, f"{self.path}: service {name}", values, self._variables)
 
     def container_of(self, service: Service) -> tuple[Container, dict[str, str]]:
+        """Return the service's container, and the file's spelling of each cache path with a
+        variable.
+        """
         from_files: dict[str, str | None] = {}
         for path, is_raw, is_required in service.items("env_file"):
             if os.path.isfile(path):
@@ -91,6 +100,7 @@ class ProjectFiles:
         return dict(expect(document.get("services"), dict, f"{path}: services"))
 
     def _definitions(self, path: str, name: str) -> list[Any]:
+        """Return what each document of a file says of a service, from its last `!reset` on."""
         found: list[Any] = []
         for document in self._documents(path):
             services = expect(document.get("services"), dict, f"{path}: services")
@@ -102,6 +112,7 @@ class ProjectFiles:
         return found
 
     def _resolved(self, path: str, name: str, seen: tuple[str, ...]) -> dict[str, Any]:
+        """Return a service's values, merged with those of the service that it extends."""
         where = f"{path}: service {name}"
         if where in seen or len(seen) > MAX_EXTENDS:
             raise InputError(
@@ -132,15 +143,18 @@ class ProjectFiles:
         return dict(merged(base_values, values, tags))
 
     def _env_file(self, item: Any, path: str, where: str) -> tuple[str, bool, bool]:
+        """Return an `env_file` item's path, whether it is raw, and whether it is required."""
         entry = item if isinstance(item, dict) else {"path": item}
         keys = ("path", "format", "required")
         name, form, required = (self._text(entry.get(key), f"{where}: env_file") for key in keys)
         return self._beside(path, name), form == "raw", required.lower() != "false"
 
     def _text(self, value: Any, where: str) -> str:
+        """Return a single value with its variables filled in."""
         return interpolate(expect(value, str, where), self._variables)
 
     def _beside(self, path: str, name: str) -> str:
+        """Return the path of a file that another names. No name means that file itself."""
         if "\0" in name:
             raise InputError(f"{path}: {name!r} is not a file name", fix="correct it")
         found = os.path.join(os.path.dirname(path) or ".", os.path.expanduser(name))

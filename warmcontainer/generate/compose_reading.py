@@ -15,13 +15,14 @@ _MAX_VARIABLES_CHARS = 64 << 20
 
 
 def documents_in(path: str) -> list[dict[str, Any]]:
+    """Return each YAML document of a compose file, as data."""
     nodes = yaml_files.parse(read_text(path, yaml_files.MAX_BYTES), path)
     found = (yaml_nodes.data_of(yaml_nodes.expanded(node, path)) for node in nodes)
     return [expect(data, dict, f"{path}: the top level") for data in found]
 
 
 def with_variables_of(path: str, stronger: Mapping[str, str]) -> dict[str, str]:
-    """Adds those of an env file, if it is there."""
+    """Return the `stronger` variables, and those of an env file if it is there."""
     variables, size = dict(stronger), 0
     text = read_text(path, env_files.MAX_BYTES) if os.path.isfile(path) else ""
     for name, value in parse_env_file(text, path).items():

@@ -32,6 +32,8 @@ _GPU_KEYS = (
 
 
 class Service(NamedTuple):
+    """One service of a project's files."""
+
     name: str
     where: str
     """For messages."""
@@ -40,18 +42,23 @@ class Service(NamedTuple):
     variables: Mapping[str, str]
 
     def spelled(self, key: str) -> str:
+        """Return a single value with its variables left as they are."""
         return str(expect(self.values.get(key), str, f"{self.where}: {key}"))
 
     def text(self, key: str) -> str:
+        """Return a single value with its variables filled in."""
         return interpolate(self.spelled(key), self.variables)
 
     def texts(self, key: str) -> list[str]:
+        """Return a list of values with their variables filled in."""
         return [self._text(item, key) for item in self.items(key)]
 
     def items(self, key: str) -> list[Any]:
+        """Return a list as it stands in the file."""
         return list(expect(self.values.get(key), list, f"{self.where}: {key}"))
 
     def nested(self, *keys: str) -> Any:
+        """Return the value at a path of keys, or None."""
         value: Any = self.values
         for depth, key in enumerate(keys):
             value = expect(value, dict, f"{self.where}: {'.'.join(keys[:depth])}").get(key)
@@ -62,7 +69,7 @@ class Service(NamedTuple):
 
     @property
     def asked(self) -> Container:
-        """Its mounts, command, stdin and GPUs."""
+        """The mounts, command, stdin and GPUs that it asks for."""
         lists = {
             key: self.items(key) for key in ("tmpfs", "volumes", "configs", "secrets", "devices")
         }
@@ -71,7 +78,10 @@ class Service(NamedTuple):
 
     @property
     def wants_gpu(self) -> bool:
-        """Env files do not count: one is often shared with services that could run no step."""
+        """Whether it asks for a GPU.
+
+        Env files do not count: one is often shared with services that could run no step.
+        """
         env = {
             name: self.variables.get(name) if value is None else self._text(value, "environment")
             for name, value in self.values.get("environment", {}).items()
@@ -99,7 +109,9 @@ class Service(NamedTuple):
 
 
 def normalised(values: Any, where: str) -> dict[str, Any]:
-    """One form for each key that has several, without those that are `!reset`."""
+    """Return a service's values in one form for each key that has several, less those that are
+    `!reset`.
+    """
     tags = getattr(values, "tags", {})
     found = {k: v for k, v in expect(values, dict, where).items() if tags.get(k) != "!reset"}
     for key in ("tmpfs", "env_file"):
@@ -116,7 +128,10 @@ def normalised(values: Any, where: str) -> dict[str, Any]:
 
 
 def merged(base: Any, over: Any, tags: Mapping[str, str] | None = None) -> Any:
-    """Mappings merge and lists grow, but for the keys that `tags` marks."""
+    """Return `over` laid on `base`.
+
+    Mappings merge and lists grow, but for the keys that `tags` marks.
+    """
     if isinstance(base, list) and isinstance(over, list):
         return base + over
     if not (isinstance(base, dict) and isinstance(over, dict)):
@@ -130,6 +145,7 @@ def merged(base: Any, over: Any, tags: Mapping[str, str] | None = None) -> Any:
 
 
 def without_resets(value: Any) -> Any:
+    """Return nested mappings without the keys that are `!reset`."""
     if not isinstance(value, dict):
         return value
     tags = getattr(value, "tags", {})
@@ -139,7 +155,8 @@ def without_resets(value: Any) -> Any:
 def container_of(
     service: Service, from_env_files: Mapping[str, str | None], borrowed: list[UserMount]
 ) -> tuple[Container, dict[str, str]]:
-    """The container, and the file's own spelling of each cache path that comes from a variable.
+    """Return the container, and the file's own spelling of each cache path that comes from a
+    variable.
 
     Other values that come from variables are None: they are the user's, and unknown to us.
     """
@@ -158,7 +175,7 @@ def container_of(
         text = interpolate(expect(value, str, f"{service.where}: {name}"), service.variables)
         if not has_variables(value):
             is_relative_to_unknown = (
-                moves and name in _CACHE_VARIABLES and not text.startswith(("/", "-"))
+                workdir_varies and name in _CACHE_VARIABLES and not text.startswith(("/", "-"))
             )
             env[name] = None if is_relative_to_unknown else text
         elif name in _CACHE_VARIABLES:

@@ -20,11 +20,15 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "$": "$$"}
 
 
 def has_variables(text: str) -> bool:
+    """Return whether Compose would fill anything into the text."""
     return bool(re.search(r"\$[A-Za-z_{]", text.replace("$$", "")))
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """A required variable that is missing reads as empty: it may be set only in production."""
+    """Fill variables into text as Compose does.
+
+    A required variable that is missing reads as empty: it may be set only in production.
+    """
     open_forms: list[tuple[str, str, list[str]]] = []
     pieces: list[str] = []
     size = 0
@@ -55,7 +59,7 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
 
 
 def parse_env_file(text: str, path: str, raw: bool = False) -> dict[str, str | None]:
-    """Each value as a compose file would spell it, with its variables still in it."""
+    """Return each value as a compose file would spell it, with its variables still in it."""
     found: dict[str, str | None] = {}
     if raw:
         for line in text.split("\n"):
@@ -80,6 +84,7 @@ def parse_env_file(text: str, path: str, raw: bool = False) -> dict[str, str | N
 
 
 def _value_of(entry: re.Match[str]) -> str | None:
+    """Return an env file's value without its quotes, as a compose file would spell it."""
     if entry["single"] is not None:
         return entry["single"].replace("\\'", "'").replace("$", "$$")
     if entry["double"] is not None:

@@ -23,6 +23,8 @@ GPU_VARIABLE = re.compile(r"NVIDIA_\w+|CUDA_VISIBLE_DEVICES|LD_LIBRARY_PATH|PATH
 
 
 class Volume(NamedTuple):
+    """One part of the plan, as a volume and its path in the container."""
+
     name: str
     target: str
 
@@ -58,16 +60,19 @@ class Step(NamedTuple):
 
     @property
     def needs_gpu(self) -> bool:
-        """It then also gets the limits of the user's container."""
+        """Whether it gets the GPU, and with it the limits, of the user's container."""
         return self.role == Role.PRECOMPILE
 
 
 class Deployment(NamedTuple):
+    """The plan of one container of a generated file."""
+
     plan: CachePlan
     facts: Facts
     profile: Profile
 
     def volume_of(self, slot: Slot) -> str:
+        """Return the name of the volume that holds the slot's part."""
         return f"warm-{slot.part.scope}-{digest([self.plan.name, slot.part.folder_name])[:8]}"
 
     @property
@@ -76,15 +81,19 @@ class Deployment(NamedTuple):
         return list(dict.fromkeys(found))
 
     def place_of(self, slot: Slot) -> str:
+        """Return the slot's folder below `WORKPLACE`."""
         return f"{self.volume_of(slot)}/{slot.subfolder}".rstrip("/")
 
 
 def is_pinned(reference: str) -> bool:
+    """Return whether an image is named by its digest."""
     return bool(re.search(r"@sha256:[0-9a-f]{64}$", reference))
 
 
 def own_folders(deployment: Deployment) -> list[Folder]:
-    """Every cache, filled from what the image holds at its path, so that no mount hides that."""
+    """Return each cache's folder, to fill from what the image holds there, so that no mount hides
+    that.
+    """
     return [
         Folder(slot.kind.name, source, deployment.place_of(slot))
         for slot in deployment.plan.slots
@@ -93,7 +102,10 @@ def own_folders(deployment: Deployment) -> list[Folder]:
 
 
 def cache_image_folders(deployment: Deployment, root: str = kinds.ROOT) -> list[Folder]:
-    """Only caches that check their own entries, since no step can tell what host it is on."""
+    """Return the folders to fill from a cache image.
+
+    These are only the caches that check their own entries, since no step can tell its host.
+    """
     return [
         Folder(
             slot.kind.name,
@@ -106,7 +118,10 @@ def cache_image_folders(deployment: Deployment, root: str = kinds.ROOT) -> list[
 
 
 def steps(deployment: Deployment, script: str, tools_image: str, seed_image: str) -> list[Step]:
-    """`tools_image` lends its programs to the other steps; if empty, the user's image has them."""
+    """Return the steps that open and fill the volumes.
+
+    `tools_image` lends its programs to the other steps; if empty, the user's image has them.
+    """
     if not deployment.plan.slots:
         return []
     shell = (f"{TOOLS}/env", f"PATH={TOOLS}", "sh") if tools_image else (SHELL,)
@@ -123,7 +138,10 @@ def steps(deployment: Deployment, script: str, tools_image: str, seed_image: str
 def precompile_step(
     deployment: Deployment, script: str, libraries: Sequence[str], has_tools: bool
 ) -> list[Step]:
-    """It always succeeds, since a pod cannot go on after a step that fails."""
+    """Return the step that precompiles, or none.
+
+    It always succeeds, since a pod cannot go on after a step that fails.
+    """
     if not (slot := deployment.plan.driver_slot) or not libraries:
         return []
     shell, place = f"{TOOLS}/sh" if has_tools else SHELL, f"{WORKPLACE}/{deployment.place_of(slot)}"

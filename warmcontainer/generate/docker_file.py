@@ -21,6 +21,7 @@ _FILTERS = {
 
 
 def dockerfile(image: str, snippet: bool, options: Options) -> str:
+    """Return a Dockerfile that adds the caches to the image, or only its new lines."""
     # Whatever is built from this file may add to the image, so it never counts as pinned.
     target = target_for_image(Container(image), options, rebuilt=True)
     planned = target.deployment
@@ -66,7 +67,10 @@ def dockerfile(image: str, snippet: bool, options: Options) -> str:
 
 
 def _with_triton_per_python(planned: Deployment, seen: Facts) -> Deployment:
-    """Older Tritons hand one Python's helpers to another, and images may share one volume."""
+    """Give Triton a folder for this Python.
+
+    Older Tritons hand one Python's helpers to another, and images may share one volume.
+    """
     variable, environment = kinds.TRITON.variable, planned.plan.environment
     if variable not in environment or not safety.may_mix_triton_helpers(seen):
         return planned

@@ -42,6 +42,7 @@ _FILTERS = {"yaml": yaml_text, "words": yaml_words}
 def manifest(
     image: str, user: str, command: str, daemonset: bool, restricted: bool, options: Options
 ) -> str:
+    """Return a Deployment or DaemonSet for the image, with its caches."""
     if not re.fullmatch(r"(0|[1-9][0-9]{0,9})?", user) or int(user or 0) >= 1 << 31:
         raise UsageError(f"--user: {user!r} is not a uid", fix="Kubernetes takes only a number")
     if restricted and user == "0":
@@ -80,6 +81,7 @@ def manifest(
 
 
 def changed_manifest(path: str, names: Sequence[str], restricted: bool, options: Options) -> str:
+    """Return the user's manifest with caches for its GPU containers, or for the named ones."""
     text = text_files.read_text(path, yaml_files.MAX_BYTES)
     text += "" if text.endswith("\n") else "\n"
     documents = yaml_files.parse(text, path)
@@ -141,6 +143,7 @@ def _target_for(
     restricted: bool,
     options: Options,
 ) -> DeployedContainer:
+    """Plan one container of a manifest, and warn of what the file cannot show."""
     asked, unseen = k8s_pods.container_of(owner, pod, container, objects)
     if not asked.image:
         raise InputError(
@@ -169,7 +172,7 @@ def _target_for(
 
 
 def _prefix(container: Node) -> str:
-    """Starts the name of everything that is added for this container."""
+    """Return the start of the name of everything that is added for this container."""
     name = container.text("name")
     label = label_for(name)
     return f"warmcontainer-{label}" if label == name else f"warmcontainer-{digest(name)}"
@@ -183,6 +186,7 @@ def _additions(
     restricted: bool,
     options: Options,
 ) -> list[Addition]:
+    """Return the variables, mounts, init containers and volumes to add for one container."""
     planned, prefix = target.deployment, _prefix(container)
     own = {"image": planned.facts.container.image}
     if policy := container.text("imagePullPolicy"):
@@ -237,7 +241,10 @@ def _changed(
     source: str,
     options: Options,
 ) -> str:
-    """Only adds lines where that gives the right result. If not, it rewrites that one document."""
+    """Return the text with the additions made.
+
+    It only adds lines where that gives the right result. If not, it rewrites that one document.
+    """
     starts = [text.rfind("\n", 0, d.start_mark.index) + 1 for d in documents]
     for index in sorted(additions, reverse=True):
         document, joined = documents[index], yaml_nodes.joined(additions[index])

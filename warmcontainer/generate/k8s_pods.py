@@ -27,6 +27,7 @@ class Node(NamedTuple):
     path: Path = ()
 
     def text(self, key: str) -> str:
+        """Return a single value, or nothing."""
         return str(expect(self.values.get(key), str, f"{self.where}: {key}"))
 
     def words(self, key: str) -> tuple[str, ...]:
@@ -35,12 +36,14 @@ class Node(NamedTuple):
         return tuple(expect(item, str, f"{self.where}: an item of {key}") for item in items)
 
     def child(self, *keys: str | int) -> "Node":
+        """Return the mapping at a path of keys, or an empty one."""
         if not keys:
             return self
         values = expect(self.values.get(str(keys[0])), dict, f"{self.where}: {keys[0]}")
         return Node(values, self.where, (*self.path, keys[0])).child(*keys[1:])
 
     def children(self, key: str) -> list["Node"]:
+        """Return the mappings of a list."""
         items = expect(self.values.get(key), list, f"{self.where}: {key}")
         return [
             Node(
@@ -53,6 +56,7 @@ class Node(NamedTuple):
 
 
 def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Node]:
+    """Yield a document's Kubernetes object, or each one of a `List`."""
     if isinstance(document, dict):
         found = Node(document, source, path)
         if found.text("kind").endswith("List") and "items" in document:
@@ -64,12 +68,13 @@ def objects_in(document: Any, source: str, path: Path = ()) -> Iterator[Node]:
 
 
 def pods_in(found: Node) -> Iterator[Node]:
-    """Whatever has the shape of a pod's spec, in a resource of any kind."""
+    """Yield whatever has the shape of a pod's spec, in a resource of any kind."""
     if found.text("kind") != "CustomResourceDefinition":
         yield from _pods_below(found.values.get("spec"), found.where, (*found.path, "spec"))
 
 
 def _pods_below(value: Any, where: str, path: Path) -> Iterator[Node]:
+    """Yield each mapping at or below `value` that has `containers`."""
     if isinstance(value, dict) and "containers" in value:
         yield Node(value, where, path)
     else:
@@ -78,13 +83,14 @@ def _pods_below(value: Any, where: str, path: Path) -> Iterator[Node]:
 
 
 def _items(value: Any) -> Iterable[tuple[str | int, Any]]:
+    """Return the keys or indexes of a mapping or list, with their values."""
     if isinstance(value, dict):
         return value.items()
     return enumerate(value) if isinstance(value, list) else ()
 
 
 def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
-    """The path of whatever has `resources` with a GPU, also where it is no pod's container."""
+    """Yield the path of whatever has `resources` with a GPU, even if it is no pod's container."""
     for key, item in _items(value):
         if key == "resources" and "nvidia.com/" in str(item):
             yield path
@@ -98,6 +104,7 @@ def asks_for_gpu(
     objects: Iterable[Node],
     env_of_image: Callable[[str], Mapping[str, str] | None],
 ) -> bool:
+    """Return whether a container gets a GPU: by its resources, by a claim, or by its variables."""
     resources = container.child("resources")
     amounts = {**resources.child("requests").values, **resources.child("limits").values}
     env = {
@@ -116,7 +123,7 @@ def asks_for_gpu(
 
 
 def _is_gpu_claim(name: str, pod: Node, objects: Iterable[Node]) -> bool:
-    """By its device class. One that is not in the file may well be a GPU."""
+    """Return whether a resource claim is for a GPU. One that is not in the file is taken to be."""
     claims = [claim for claim in pod.children("resourceClaims") if claim.text("name") == name]
     keys = ("resourceClaimName", "resourceClaimTemplateName")
     sources = {part.text(k) for c in claims for part in (c, c.child("source")) for k in keys}
@@ -130,11 +137,13 @@ def _is_gpu_claim(name: str, pod: Node, objects: Iterable[Node]) -> bool:
 
 
 def user_of(pod: Node, container: Node) -> str:
+    """Return the `runAsUser` of the container, or else of its pod."""
     own, shared = (part.child("securityContext").text("runAsUser") for part in (container, pod))
     return own or shared
 
 
 def volume_types(pod: Node) -> dict[str, str]:
+    """Return the type of each of the pod's volumes, such as `emptyDir`, by name."""
     return {
         volume.text("name"): next((key for key in volume.values if key != "name"), "emptyDir")
         for volume in pod.children("volumes")
@@ -144,7 +153,7 @@ def volume_types(pod: Node) -> dict[str, str]:
 def container_of(
     owner: Node, pod: Node, container: Node, objects: Iterable[Node]
 ) -> tuple[Container, list[str]]:
-    """Also returns the sources of `envFrom` that are not among `objects`."""
+    """Return what a container asks for, and its `envFrom` sources that are not in `objects`."""
     namespace = owner.child("metadata").text("namespace")
     known = {
         (found.text("kind"), found.child("metadata").text("name")): found
@@ -192,5 +201,5 @@ def container_of(
 
 
 def label_for(text: str) -> str:
-    """A valid name for an object or container, with room for a suffix."""
+    """Return a valid name for an object or container, with room for a suffix."""
     return re.sub(r"[^a-z0-9]+", "-", text.lower())[:40].strip("-") or "app"

@@ -28,7 +28,10 @@ class _RememberedMachine(NamedTuple):
 
 
 def machine(store: Store | None = None) -> Machine:
-    """Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs."""
+    """Return this host's driver, GPUs and CPU.
+
+    Never fails. With a `store`, NVML is asked once a boot, driver and set of GPUs.
+    """
     if store is None:
         return _from_json(_ask_nvml())
     identity = [
@@ -55,7 +58,10 @@ def machine(store: Store | None = None) -> Machine:
 
 
 def is_remembered(found: Machine) -> bool:
-    """False also under WSL, where nothing but NVML shows that the driver has changed."""
+    """Return whether a remembered answer can be trusted until the next boot or driver.
+
+    It cannot under WSL, where nothing but NVML shows that the driver has changed.
+    """
     return not found.gpu_problem and (not found.driver or os.path.exists(IDENTITY_FILES[0]))
 
 
@@ -65,6 +71,7 @@ def _from_json(answer: Any) -> Machine:
 
 
 def _ask_nvml() -> dict[str, Any]:
+    """Return what NVML says, from a child process. A hang or a crash becomes its `problem`."""
     import subprocess
 
     loaded = re.search(r"\s(\d{3,}\.\d+(\.\d+)?)\s", read_text(f"{_PROC}/version"))
@@ -86,7 +93,10 @@ def _ask_nvml() -> dict[str, Any]:
 
 
 def _cpu_model() -> str:
-    """Hypervisors give different CPUs one name, so the family and model numbers are added."""
+    """Return the CPU's model.
+
+    Hypervisors give different CPUs one name, so the family and model numbers are added.
+    """
     first = read_text("/proc/cpuinfo").partition("\n\n")[0]
     fields = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", first))
     names = ("model name", "cpu family", "model", "CPU implementer", "CPU part")

@@ -11,6 +11,7 @@ _NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED and NVML_ERROR_LIBRARY_NOT_
 
 
 def main() -> None:
+    """Print the driver's version and the GPUs, or the problem, and exit at once."""
     try:
         pynvml.nvmlInit()
         gpus = [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -24,7 +25,7 @@ def main() -> None:
 
 
 def _describe(index: int) -> dict[str, Any]:
-    """The fields of a `planner.facts.Gpu`."""
+    """Return the fields of a `planner.facts.Gpu`."""
     device = pynvml.nvmlDeviceGetHandleByIndex(index)
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
     fields = {"name": pynvml.nvmlDeviceGetName(device), "arch": major * 10 + minor}

@@ -19,14 +19,14 @@ _BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "bui
 
 
 def is_entry(part: Part | None, file: tree.File) -> bool:
-    """Whether a file is the result of compiling something."""
+    """Return whether a file is the result of compiling something."""
     if part and part.scope == Scope.DRIVER:
         return file.path != driver_cache.INDEX
     return not file.path.endswith(_BOOKKEEPING)
 
 
 def measure_store(setup: Setup) -> list[CacheUsage]:
-    """The most recently used first."""
+    """Measure every cache, and return them with the most recently used first."""
     caches = list(CacheFolder.all_in(setup.store))
     if not caches:
         return []
@@ -34,12 +34,15 @@ def measure_store(setup: Setup) -> list[CacheUsage]:
 
 
 class Meter:
+    """Measures caches, asking the engine only once who uses them."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._users = cache_users.find(setup.engine, setup.store)
         self._volume_sizes: dict[str, int] | None = None
 
     def measure(self, cache: CacheFolder) -> CacheUsage:
+        """Return a cache's usage, first taking back any folders that another uid has shut."""
         usage = self._measure(cache)
         if not usage.complete:
             with contextlib.suppress(WarmcontainerError):
@@ -48,6 +51,7 @@ class Meter:
         return usage
 
     def _measure(self, cache: CacheFolder) -> CacheUsage:
+        """Walk each part, adding up its sizes and finding which recent runs added entries."""
         windows = run_windows(cache.latest(RUNS, GROWING_RUNS), cache.latest(FILLS, 100))
         compiled = [False] * len(windows)
         shut_out: list[OSError] = []
@@ -84,6 +88,7 @@ class Meter:
         )
 
     def _volume_size(self, cache: CacheFolder, part: Part) -> int:
+        """Return the size of a part's volume, or 0 if it is on another engine."""
         if part.field("engine") != self._setup.engine.endpoint.url:
             return 0
         if self._volume_sizes is None:

@@ -45,6 +45,7 @@ def remove(setup: Setup, cache: CacheFolder, folders: Collection[str] | None = N
 def _take_away(
     setup: Setup, cache: CacheFolder, folders: Collection[str] | None, trash: str
 ) -> None:
+    """Move parts, or the whole cache, to `trash`. Raise InUse if anything uses them."""
     with cache_users.exclusively(setup.engine, cache) as idle, contextlib.ExitStack() as held:
         parts = cache.parts()
         removed = {name: part for name, part in parts.items() if folders is None or name in folders}
@@ -96,12 +97,14 @@ def _users_if_free(
 
 
 def _subfolders(path: str) -> list[str]:
+    """Return the names of a part's folders, to make them again for a stopped container."""
     with contextlib.suppress(FileNotFoundError), os.scandir(path) as entries:
         return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)][:100]
     return []
 
 
 def _remove_volume(setup: Setup, name: str, engine_url: str) -> None:
+    """Remove a part's volume. Raise InUse if it is on another engine, or a container has it."""
     if engine_url != setup.engine.endpoint.url:
         raise InUse(
             f"the volume {name} is on another engine",
@@ -117,7 +120,7 @@ def _remove_volume(setup: Setup, name: str, engine_url: str) -> None:
 def prune(
     setup: Setup, older_than_s: float | None, max_bytes: int | None, *, dry_run: bool = False
 ) -> list[Eviction]:
-    """Returns what was removed, or with `dry_run` what would be."""
+    """Remove stale and surplus parts. Return what went, or with `dry_run` what would."""
     if not dry_run and setup.store.check():
         clear_leftovers(setup)
     evictions = choose_evictions(
@@ -130,6 +133,7 @@ def prune(
 
 
 def evict(setup: Setup, eviction: Eviction) -> bool:
+    """Remove an eviction's parts. Return False if they have come into use."""
     cache = CacheFolder(setup.store, eviction.cache.name, eviction.cache.folder_name)
     try:
         remove(setup, cache, [part.folder_name for part in eviction.parts])
@@ -139,7 +143,7 @@ def evict(setup: Setup, eviction: Eviction) -> bool:
 
 
 def clear_leftovers(setup: Setup) -> None:
-    """What killed commands left, and memos that nobody has read for long."""
+    """Remove what killed commands left, and memos that nobody has read for long."""
     store, engine = setup.store, setup.engine
     sweep(store, engine)
     temporary_images.sweep(engine, store)

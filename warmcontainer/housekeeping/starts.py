@@ -13,6 +13,8 @@ _PREFIX = "starts-"
 
 
 class Starts(NamedTuple):
+    """The counts of one cache's starts, and the time that they saved by `method`."""
+
     counts: dict[str, int]
     """By the value of the `CacheState` that each start found."""
     saved_s: float | None
@@ -33,14 +35,17 @@ class _Benchmark(NamedTuple):
 
 
 def counter_path(cache: CacheFolder, state: CacheState) -> str:
+    """Return the file that counts the starts which found the cache in this state."""
     return os.path.join(cache.path, _PREFIX + state.value)
 
 
 def note_bench(store: Store, name: str, plain_s: float, warm_s: float) -> None:
+    """Remember what `bench` measured, for `stats`."""
     store.remember(f"bench-{name}", _Benchmark(time.time(), plain_s, warm_s))
 
 
 def starts_of(cache: CacheFolder) -> Starts:
+    """Return a cache's counts, and its saving if `bench` has timed it."""
     names = sorted(name for name in os.listdir(cache.path) if name.startswith(_PREFIX))
     counts = {name[len(_PREFIX) :]: read_count(os.path.join(cache.path, name)) for name in names}
     timed = cache.store.recall_record(f"bench-{cache.name}", _Benchmark)

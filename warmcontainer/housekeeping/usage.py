@@ -10,6 +10,8 @@ GROWING_RUNS = 3
 
 
 class PartUsage(NamedTuple):
+    """The size and last use of one part."""
+
     folder_name: str
     part: Part | None
     """None if its description is damaged."""
@@ -23,6 +25,8 @@ class PartUsage(NamedTuple):
 
 
 class CacheUsage(NamedTuple):
+    """The size and history of one cache."""
+
     name: str
     folder_name: str
     parts: tuple[PartUsage, ...]
@@ -55,6 +59,8 @@ class CacheUsage(NamedTuple):
 
 
 class Eviction(NamedTuple):
+    """Parts of one cache that are to go, and why."""
+
     cache: CacheUsage
     parts: tuple[PartUsage, ...]
     reason: str
@@ -65,7 +71,7 @@ class Eviction(NamedTuple):
 
 
 def run_windows(runs: Sequence[float], fills: Iterable[float]) -> list[tuple[float, float]]:
-    """When each run owned the cache: from its start to the next run, warm-up or import."""
+    """Return when each run owned the cache: from its start to the next run, warm-up or import."""
     starts = sorted([*runs, *fills])
     return [(run, next((t for t in starts if t > run), float("inf"))) for run in runs]
 
@@ -77,7 +83,7 @@ def choose_evictions(
     used_before: float | None = None,
     max_bytes: int | None = None,
 ) -> list[Eviction]:
-    """Parts of replaced drivers, then unused ones, then the least recently used until it fits.
+    """Choose the parts of replaced drivers, then unused ones, then the oldest until the rest fits.
 
     With no `driver`, none counts as replaced: the driver may only be unloaded just now.
     """

@@ -91,6 +91,7 @@ def ready_to_start(
 
 
 def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
+    """Pull a cache if `--warm-from` is set and this one is cold. Return whether that was tried."""
     planned = prepared.planned
     if not (planned.setup.settings.from_ and planned.storage.is_on_host) or prepared.warmth().warm:
         return False
@@ -102,6 +103,7 @@ def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
 
 
 def _due_warm_up(planned: Planned, say: Reporter) -> WarmUp | None:
+    """Return the warm-up that must run before the container, or None."""
     try:
         workload = warm_up.chosen(planned, say)
     except WarmcontainerError as error:
@@ -125,7 +127,10 @@ def record_image(planned: Planned) -> None:
 
 
 def _refuse_a_known_miss(prepared: Prepared) -> None:
-    """An empty cache may be all that a workload needs; one that is filled for others is not."""
+    """Raise if the cache is filled, but for another driver, user or the like.
+
+    An empty cache passes, because it may be all that a workload needs.
+    """
     warmth = prepared.warmth()
     if warmth.certain_miss:
         raise WarmcontainerError(

@@ -23,6 +23,8 @@ _NOISE_RATIO, _NOISE_S = 1.1, 0.15
 
 
 class Timings(NamedTuple):
+    """The median seconds of each way to start."""
+
     plain_s: float
     first_s: float
     warm_s: float
@@ -31,11 +33,15 @@ class Timings(NamedTuple):
 
     @property
     def helps(self) -> bool:
+        """Whether a warm start is faster by more than noise."""
         return self.plain_s > max(self.warm_s * _NOISE_RATIO, self.warm_s + _NOISE_S)
 
 
 def bench(setup: Setup, args: RunArgs, repeat: int, say: Reporter) -> Timings:
-    """Whole commands are timed, as a user would type them, on a store of their own."""
+    """Time plain, first and warm starts.
+
+    Whole commands are timed, as a user would type them, on a store of their own.
+    """
     setup.open()
     store, engine = setup.store, setup.engine
     planned = plan_for_args(setup, args)

@@ -19,6 +19,7 @@ _APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
 
 
 def main() -> None:
+    """Wait for the container to start, then publish its entries for as long as it lives."""
     os.nice(10)
     os.chdir("/")
     request: PublishRequest = json.loads(processes.read_request())
@@ -34,6 +35,8 @@ def main() -> None:
 
 
 class _Publisher:
+    """Watches one container's parts, and pushes them when they have gained entries."""
+
     def __init__(self, setup: Setup, request: PublishRequest, container: str) -> None:
         self._setup, self._request, self._container = setup, request, container
         self._cache = CacheFolder(setup.store, request["cache"])
@@ -45,7 +48,10 @@ class _Publisher:
         self._life.start()
 
     def follow(self) -> None:
-        """A server may compile again at a later request, so this lasts as long as it does."""
+        """Publish whenever new entries have been quiet for a while, and at a clean exit.
+
+        A server may compile again at a later request, so this lasts as long as it does.
+        """
         pause_s = quiet_s = self._setup.settings.push_after
         published: set[tuple[str, int, float]] = set()
         self._await_readiness()
@@ -67,6 +73,7 @@ class _Publisher:
                 pause_s = min(2 * pause_s, max(quiet_s, _LONGEST_PAUSE_S))
 
     def _await_readiness(self) -> None:
+        """Wait until the container passes `--warm-ready` or its health check, or ends."""
         engine, settings = self._setup.engine, self._setup.settings
         probe = parse_probe(settings.ready) if settings.ready else None
         if not probe and engine.container(self._container).get("State", {}).get("Health"):
@@ -78,7 +85,10 @@ class _Publisher:
                 self._life.join(1)
 
     def _added(self) -> set[tuple[str, int, float]]:
-        """Entries that were pulled keep the times at which they were made."""
+        """Return the path, size and time of each entry that is newer than the container.
+
+        Entries that were pulled keep the times at which they were made.
+        """
         found = set()
         for part in self._parts:
             with tree.folder(self._cache.data_path(part)) as fd:
@@ -90,6 +100,9 @@ class _Publisher:
         return found
 
     def _publish(self, added: set[tuple[str, int, float]]) -> None:
+        """Merge with the registry and push, unless the cache changes or the container fails
+        meanwhile.
+        """
         from warmcontainer.transfer.publish import publish
 
         since, request = time.time(), self._request

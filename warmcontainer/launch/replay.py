@@ -60,11 +60,15 @@ _ENGINE_TIMEOUT_S = 2
 
 
 def fingerprint(*values: object) -> bytes:
-    """Arguments and variables may hold secrets, so a recipe keeps only this of them."""
+    """Return a hash of the values.
+
+    Arguments and variables may hold secrets, so a recipe keeps only this of them.
+    """
     return blake2b(ascii(values).encode(), digest_size=16).digest()
 
 
 def key_for(words: list[str]) -> bytes:
+    """Return the hash of the line, the folder and the variables, by which a recipe is found."""
     env = [(k, v) for k, v in os.environ.items() if k.startswith(_SETTINGS) or k in _VARIABLES]
     names = name_positions(words)
     line = [None if n in names else word for n, word in enumerate(words)]
@@ -81,12 +85,12 @@ def name_positions(words: list[str]) -> list[int]:
 
 
 def recipe_path(root: str, key: bytes) -> str:
-    """One of 256 places, so that ever-changing command lines cannot fill the store."""
+    """Return a recipe's file. There are 256, so that ever-changing lines cannot fill the store."""
     return os.path.join(root, "memos", f"replay-{key[0]:02x}")
 
 
 def observe(paths: Iterable[str], texts: Iterable[str], variables: Iterable[str]) -> bytes:
-    """The state of `paths`, the content of `texts` and the values of `variables`."""
+    """Return a hash of the state of `paths`, and the content of `texts` and `variables`."""
     seen: list[object] = [os.environ.get(name) for name in variables]
     for path in paths:
         try:
@@ -124,6 +128,7 @@ def replay(words: list[str]) -> None:
 
 
 def _still_holds(recipe: Recipe, root: str) -> bool:
+    """Return whether the recipe's files, the store and the image are all as they were."""
     return (
         recipe["made"] <= time.time() < recipe["expires"]
         and observe(*recipe["inputs"]) == recipe["observed"]
@@ -135,6 +140,7 @@ def _still_holds(recipe: Recipe, root: str) -> bool:
 
 
 def _ask(socket_path: str, request: bytes) -> bytes:
+    """Send one request to the engine, and return the whole reply."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.settimeout(_ENGINE_TIMEOUT_S)

@@ -29,7 +29,10 @@ _MAX_WATCHED_ENTRIES = 2000
 def record(
     ready: Ready, args: RunArgs, words: list[str], command: Sequence[str], said: bytes, began: float
 ) -> None:
-    """`words` is the user's line, and `began` when this run started reading its inputs."""
+    """Write a recipe, if nothing keeps this run from being repeated.
+
+    `words` is the user's line, and `began` when this run started reading its inputs.
+    """
     planned = ready.planned
     store, engine, settings = planned.setup.store, planned.setup.engine, planned.setup.settings
     cache, facts = planned.cache, planned.facts
@@ -70,7 +73,9 @@ def record(
 
 
 def _may_vary(position: int, words: list[str], args: RunArgs, command: Sequence[str]) -> bool:
-    """Whether the word is the container's name or label, and stands nowhere else in the line."""
+    """Return whether the word is the container's name or label, and stands nowhere else in the
+    line.
+    """
     word = words[position]
     values = [*args.values("--name"), *args.values("--label")]
     is_option = position < len(words) - len(args.operands)
@@ -79,6 +84,7 @@ def _may_vary(position: int, words: list[str], args: RunArgs, command: Sequence[
 
 
 def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
+    """Return every file and folder that the run's decisions depended on."""
     planned = ready.planned
     store, engine, settings = planned.setup.store, planned.setup.engine, planned.setup.settings
     cache, facts = planned.cache, planned.facts
@@ -110,7 +116,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
 
 
 def _watched_below(top: str) -> list[str]:
-    """A killed container may leave a cut-off file in any folder. The nearest are watched."""
+    """Return a kind's folders, the nearest first. A killed container may leave a file in any."""
     found = [os.path.join(top, name) for name in os.listdir(top)]
     for path in found:  # The list grows as it is read.
         if len(found) >= _MAX_WATCHED_ENTRIES:
@@ -122,7 +128,7 @@ def _watched_below(top: str) -> list[str]:
 
 
 def _borrowed_variables(args: RunArgs) -> list[str]:
-    """The names given with no value, which take this host's."""
+    """Return the names given with no value, which take this host's."""
     lines = [line for text in read_env_files(args) for line in text.lstrip("\ufeff").splitlines()]
     return [name.strip() for name in (*args.values("--env"), *lines) if name.strip().isidentifier()]
 

@@ -38,6 +38,8 @@ class VerifyVerdict(TextEnum):
 
 
 class Miss(NamedTuple):
+    """A kind that compiled, and why its cache did not serve."""
+
     kind: str
     reason: str
 
@@ -54,6 +56,7 @@ class Verification(NamedTuple):
 
 
 def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
+    """Run the workload with the driver's JIT off, and report each cache that gained an entry."""
     planned = plan_for_args(setup.open(), args)
     if not planned.storage.is_on_host:
         raise UsageError(
@@ -91,7 +94,10 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
 
 
 def _needs_jit(planned: Planned, workload: Workload) -> bool:
-    """The first new entry settles it, so a cold cache does not cost the whole compile."""
+    """Run a workload that failed again, with the JIT on. Return whether the JIT was what it lacked.
+
+    The first new entry settles it, so a cold cache does not cost the whole compile.
+    """
     driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
     before = _snapshot(planned, driver)
     added: _Snapshot = set()
@@ -107,6 +113,7 @@ def _needs_jit(planned: Planned, workload: Workload) -> bool:
 
 
 def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
+    """Return why the slot's cache would miss, should it turn out to."""
     if slot.kind.name in filled:
         return (
             "it holds entries, but not all that this workload needs: the code, inputs or "
@@ -125,6 +132,8 @@ def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
 
 
 def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
+    """Return the kind, path, size and time of each entry in these slots."""
+
     def take() -> _Snapshot:
         found = set()
         for slot in slots:

@@ -37,6 +37,8 @@ Watch = Callable[[Progress], None]
 
 
 class WarmOptions(NamedTuple):
+    """The options of `warm` that are no settings."""
+
     libraries: tuple[str, ...] = ()
     all_libraries: bool = False
     program: str = ""
@@ -44,6 +46,8 @@ class WarmOptions(NamedTuple):
 
 
 class WarmResult(NamedTuple):
+    """What `warm` did."""
+
     planned: Planned
     compiled: int = 0
     cached: int = 0
@@ -93,6 +97,7 @@ def warm(
 def _precompile(
     planned: Planned, args: RunArgs, options: WarmOptions, say: Reporter, watch: Watch
 ) -> WarmResult:
+    """Compile the image's modules: on this host if that works, or else inside the container."""
     facts, slot, machine = planned.facts, planned.plan.driver_slot, planned.facts.machine
 
     def inside(why: str, libraries: Sequence[str]) -> WarmResult:
@@ -140,6 +145,7 @@ def _precompile(
 def _choose(
     planned: Planned, inventory: Inventory, options: WarmOptions, say: Reporter
 ) -> list[Library]:
+    """Return the libraries to precompile: the named ones, all, or those that the command loads."""
     facts, archs = planned.facts, planned.facts.machine.archs
     every = schedule.needing_jit(inventory.libraries, archs)
     if options.libraries:
@@ -165,7 +171,7 @@ def _choose(
 
 
 def recent(store: Store, options: RunArgs) -> Iterator[tuple[RunArgs, str]]:
-    """For each recently used image, the arguments that warm it and the program it ran."""
+    """Yield, for each recently used image, the arguments that warm it and the program it ran."""
     for cache in CacheFolder.all_in(store):
         for name in sorted(os.listdir(cache.path)):
             path = os.path.join(cache.path, name)

@@ -26,7 +26,10 @@ class Bake(NamedTuple):
 
 
 def read_label(labels: Mapping[str, str]) -> list[Bake]:
-    """Oldest first. Raises ValueError for a label that is damaged, or from a later release."""
+    """Return the bakes that an image's labels record.
+
+    Oldest first. Raises ValueError for a label that is damaged, or from a later release.
+    """
     if LABEL not in labels:
         return []
     try:
@@ -39,6 +42,7 @@ def read_label(labels: Mapping[str, str]) -> list[Bake]:
 
 
 def _bake(row: Any) -> Bake:
+    """Read one row of the label."""
     texts = {field: str(row[field]) for field in Bake._fields if field != "kinds"}
     return Bake(kinds=tuple(map(str, row["kinds"])), **texts)
 
@@ -49,7 +53,10 @@ def changed_config(
     slots: Iterable[Slot],
     bakes: Sequence[Bake],
 ) -> dict[str, Any]:
-    """Only the baked kinds' variables are set: moving an empty cache could only do harm."""
+    """Return an image's configuration with the variables of the baked kinds, and our label.
+
+    Other kinds' variables are not set, because moving an empty cache could only do harm.
+    """
     baked = [slot.kind for slot in slots]
     names = {n for k in baked for n in (k.variable, *k.settings, *k.subfolders)}
     if INDUCTOR in baked:

@@ -54,6 +54,7 @@ def read_service(
 
 
 def _volume(item: Any, text: Text, source_of: SourceOf) -> UserMount:
+    """Read one item of a service's `volumes`, in its short or its long form."""
     if not isinstance(item, dict):
         # A source from a variable that only production sets is still a source.
         spec = text(item, "volumes")
@@ -67,6 +68,7 @@ def _volume(item: Any, text: Text, source_of: SourceOf) -> UserMount:
 
 
 def _words(command: Any, text: Text, key: str) -> tuple[str, ...]:
+    """Return a command as words, whether it is given as a list or as one text."""
     if isinstance(command, list):
         return tuple(text(word, key) for word in command)
     try:
@@ -76,6 +78,7 @@ def _words(command: Any, text: Text, key: str) -> tuple[str, ...]:
 
 
 def _scalars(value: Any) -> list[Any]:
+    """Return every plain value inside nested lists and mappings."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):

@@ -18,6 +18,8 @@ _NO_INPUT = re.compile(
 
 
 class UserMount(NamedTuple):
+    """A mount that the user gives the container."""
+
     target: str
     source: str = ""
     """A host path or a volume's name. Empty for what ends with the container."""
@@ -25,6 +27,8 @@ class UserMount(NamedTuple):
 
 
 class Container(NamedTuple):
+    """The options of one container that a plan depends on."""
+
     image: str
     user: str = ""
     env: Mapping[str, str | None] = {}
@@ -46,33 +50,38 @@ class Container(NamedTuple):
 
     @property
     def input_mounts(self) -> list[UserMount]:
-        """Those that can bring in code or data. What ends with the container starts empty."""
+        """The mounts that can bring in code or data. A tmpfs cannot, since it starts empty."""
         return [m for m in self.mounts if m.source and not _NO_INPUT.fullmatch(m.target)]
 
 
 def is_within(path: str, folder: str) -> bool:
+    """Return whether `path` is `folder` or lies below it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def clean_path(path: str, workdir: str = "/") -> str:
+    """Return a container's path as an absolute one, without `.` and `..`."""
     return "/" + posixpath.normpath(posixpath.join(workdir or "/", path)).lstrip("/")
 
 
 def covering(path: str, mounts: Iterable[UserMount]) -> UserMount | None:
-    """The mount that `path` really lies on."""
+    """Return the innermost of the mounts that `path` lies in, or None."""
     above = [mount for mount in mounts if is_within(path, mount.target)]
     return max(above, key=lambda mount: len(mount.target), default=None)
 
 
 def is_gpu_device(device: str) -> bool:
-    """`device` is a CDI name or `HOST[:CONTAINER[:MODE]]`."""
+    """Return whether a `--device` value, a CDI name or `HOST[:CONTAINER[:MODE]]`, names a GPU."""
     return (
         device.startswith("/dev/nvidia") or ":/dev/nvidia" in device or bool(_CDI_GPU.match(device))
     )
 
 
 def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) -> Container:
-    """`asks` is whether it has `--gpus`, or the like."""
+    """Return the container with its GPU fields set.
+
+    `asks` is whether it has `--gpus`, or the like.
+    """
     gpus = list(filter(is_gpu_device, devices))
     by_hand = bool(gpus) and not asks and not any(map(_CDI_GPU.match, gpus))
     return container._replace(asks_for_gpu=asks or bool(gpus), gpu_by_hand=by_hand)
@@ -81,26 +90,32 @@ def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) 
 def with_service_gpus(
     container: Container, gpus: object, reserved: object, devices: Iterable[str]
 ) -> Container:
-    """From a Compose service's `gpus`, `deploy.resources.reservations` and `devices`."""
+    """Set the GPU fields from a Compose service's `gpus`, reservations and `devices`."""
     asks = gpus or re.search("gpu|nvidia", str(reserved).lower())
     return with_gpu_requests(container, bool(asks), devices)
 
 
 def service_wants_gpu(container: Container) -> bool:
-    """A variable alone asks for one where NVIDIA's runtime is the engine's default."""
+    """Return whether a Compose service asks for a GPU.
+
+    A variable alone does so where NVIDIA's runtime is the engine's default.
+    """
     env = {VISIBLE_DEVICES: container.env.get(VISIBLE_DEVICES) or ""}
     return container.asks_for_gpu or "nvidia" in container.runtime or shows_gpus(env)
 
 
 def shows_gpus(env: Mapping[str, str]) -> bool:
-    """What NVIDIA's runtime makes of the variables. The oldest images ask by CUDA_VERSION."""
+    """Return whether these variables make NVIDIA's runtime expose a GPU.
+
+    The oldest images ask by CUDA_VERSION alone.
+    """
     is_old = env.get("CUDA_VERSION") and not env.get("NVIDIA_REQUIRE_CUDA")
     devices = set(env.get(VISIBLE_DEVICES, "all" if is_old else "").replace(",", " ").split())
     return bool(devices) and not devices & {"void", "none"}
 
 
 def has_toolkit_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
-    """Whether NVIDIA's toolkit will give it one. `env` includes the image's variables."""
+    """Return whether NVIDIA's toolkit will give the container a GPU. `env` includes the image's."""
     if container.asks_for_gpu and not container.gpu_by_hand:
         return True
     is_nvidia = "nvidia" in (container.runtime or default_runtime)
@@ -108,11 +123,12 @@ def has_toolkit_gpu(container: Container, env: Mapping[str, str], default_runtim
 
 
 def has_gpu(container: Container, env: Mapping[str, str], default_runtime: str) -> bool:
+    """Return whether the container gets a GPU, from the toolkit or by device files."""
     return container.asks_for_gpu or has_toolkit_gpu(container, env, default_runtime)
 
 
 def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, str]) -> Container:
-    """`env_files` holds the text of each `--env-file`, in order."""
+    """Read a `docker run` line. `env_files` holds the text of each `--env-file`, in order."""
     env: dict[str, str | None] = {}
     for text in env_files:
         env |= parse_env_file(text, host_env)
@@ -149,7 +165,7 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
 
 
 def parse_env_file(text: str, host_env: Mapping[str, str]) -> dict[str, str]:
-    """Docker's own reading: no quoting, and a bare name takes the host's value if there is one."""
+    """Read an env file as Docker does: no quoting, and a bare name takes the host's value."""
     env = {}
     for line in text.removeprefix("\ufeff").split("\n"):
         name, equals, value = line.removesuffix("\r").lstrip().partition("=")
@@ -179,6 +195,7 @@ def mount_fields(spec: str) -> dict[str, str | None]:
 
 
 def _parse_mount(spec: str) -> UserMount:
+    """Read a `--mount` value."""
     fields = mount_fields(spec)
     return UserMount(
         clean_path(fields.get("target") or ""),

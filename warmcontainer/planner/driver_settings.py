@@ -7,7 +7,7 @@ from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 
 
 def disabling_setting(env: Mapping[str, str]) -> str:
-    """The setting that leaves the driver with no cache at all, if there is one."""
+    """Return the `NAME=VALUE` that leaves the driver with no cache at all, or nothing."""
     size = env.get("CUDA_CACHE_MAXSIZE", str(DRIVER_MAX_BYTES))
     if env.get("CUDA_CACHE_DISABLE", "0").strip() not in ("", "0"):
         return f"CUDA_CACHE_DISABLE={env['CUDA_CACHE_DISABLE']}"
@@ -15,6 +15,7 @@ def disabling_setting(env: Mapping[str, str]) -> str:
 
 
 def driver_warnings(env: Mapping[str, str]) -> Iterable[str]:
+    """Yield a warning for each variable that disables or shrinks the driver's cache."""
     remedy = f"remove it or set CUDA_CACHE_MAXSIZE={DRIVER_MAX_BYTES}"
     size = env.get("CUDA_CACHE_MAXSIZE", str(DRIVER_MAX_BYTES))
     if setting := disabling_setting({**env, "CUDA_CACHE_MAXSIZE": "1"}):

@@ -10,6 +10,8 @@ from warmcontainer.text.enums import TextEnum
 
 
 class Gpu(NamedTuple):
+    """One GPU, as NVML describes it."""
+
     name: str
     arch: int
     """90 for sm_90."""
@@ -50,6 +52,8 @@ _CONFIGURATION = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Labels", "V
 
 
 class Image(NamedTuple):
+    """An image's identity and configuration."""
+
     id: str = ""
     """The engine's. Behind a `#` follows the platform, for another than the engine would take."""
     tags: tuple[str, ...] = ()
@@ -67,6 +71,7 @@ class Image(NamedTuple):
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
+        """Read what `docker image inspect` gives."""
         config = details.get("Config") or {}
         layers = (details.get("RootFS") or {}).get("Layers")
         content = [
@@ -92,6 +97,8 @@ class Image(NamedTuple):
 
 
 class Account(NamedTuple):
+    """The user that a container runs as, from the image's passwd file."""
+
     uid: str = "0"
     name: str = "root"
     """Empty if the image's passwd file lacks the uid."""
@@ -107,6 +114,8 @@ class Shipped(TextEnum):
 
 
 class Facts(NamedTuple):
+    """All that a plan is decided from. `prepare.plan_container` gathers it."""
+
     container: Container
     image: Image = Image()
     machine: Machine = Machine()
@@ -142,17 +151,21 @@ class Facts(NamedTuple):
     """The kinds with a cut-off file that cannot be removed while other containers run."""
 
     def real(self, path: str) -> str:
+        """Return where a container's path leads, with the image's links followed."""
         return self.real_paths.get(path, path)
 
     def mount_over(self, path: str) -> UserMount | None:
+        """Return the user's mount that a path lies in, with the image's links followed, or None."""
         mounts = (m._replace(target=self.real(m.target)) for m in self.container.mounts)
         return covering(self.real(path), (mount for mount in mounts if mount.target))
 
     def decides(self, variable: str) -> bool:
+        """Return whether the user or the image has set the variable, or has removed it."""
         return variable in self.container.env or variable in self.image.env
 
     @property
     def env(self) -> dict[str, str]:
+        """The container's variables, the image's included."""
         merged = {**self.image.env, **self.container.env}
         return {name: value for name, value in merged.items() if value is not None}
 
@@ -174,6 +187,7 @@ class Facts(NamedTuple):
 
 
 def find_account(user: str, passwd: str) -> Account:
+    """Look a user's name or uid up in the text of a passwd file."""
     for line in passwd.splitlines():
         fields = line.split(":")
         if len(fields) >= 6 and user in (fields[0], fields[2]):

@@ -16,6 +16,8 @@ _DEFAULT_REGISTRY = re.compile(r"^((index\.|registry-1\.)?docker\.io/)?(library/
 
 
 class Part(NamedTuple):
+    """One folder of a cache, named by its scope and key. Parts are what containers mount."""
+
     scope: Scope
     key: tuple[tuple[str, str], ...]
     kind: str = ""
@@ -23,9 +25,11 @@ class Part(NamedTuple):
 
     @property
     def folder_name(self) -> str:
+        """Return a folder's name that is readable, safe, and different for different names."""
         return f"{self.scope}-{digest([self.kind, sorted(self.key)])}"
 
     def field(self, name: str) -> str | None:
+        """Return one value of the key, or None if the part is not kept per that field."""
         return dict(self.key).get(name)
 
     def to_json(self) -> dict[str, Any]:
@@ -33,7 +37,7 @@ class Part(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Any) -> "Part":
-        """Raises ValueError for anything that `to_json` could not have written."""
+        """Read what `to_json` wrote. Raise ValueError for anything else."""
         try:
             part = cls(Scope(data["scope"]), tuple(sorted(data["key"].items())), data["kind"])
         except (TypeError, KeyError, AttributeError, ValueError) as error:
@@ -45,6 +49,7 @@ class Part(NamedTuple):
 
 
 def digest(value: object) -> str:
+    """Return a short, stable hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -54,7 +59,7 @@ def folder_name(name: str) -> str:
 
 
 def split_reference(reference: str, image: Image = Image()) -> tuple[str, str]:  # noqa: B008
-    """The repository and the tag (or digest) of an image, in one spelling."""
+    """Return the repository and the tag (or digest) of an image, in one spelling."""
     image_id, wanted_id = image.id.removeprefix("sha256:"), reference.removeprefix("sha256:")
     if image_id and image_id.startswith(wanted_id) and f"{reference}:latest" not in image.tags:
         return split_reference(image.tags[0]) if image.tags else (image_id[:12], "")
@@ -71,7 +76,7 @@ def cache_name(facts: Facts, chosen: str) -> str:
 
 
 def machine_key(machine: Machine) -> dict[str, str]:
-    """This host's value for each key field that depends on the host."""
+    """Return this host's value for each key field that depends on the host."""
     return {
         "driver": machine.driver,
         "arch": machine.arch_names,
@@ -92,7 +97,11 @@ _KEY_FIELDS = {
 
 
 def part_for(scope: Scope, facts: Facts, named: bool, kind: str = "", **more: str) -> Part:
-    """`named` is whether the user chose the cache, which shares it between tags."""
+    """Return the part that a container with these facts uses for a scope.
+
+    `named` is whether the user chose the cache, which shares it between tags. `kind` makes it that
+    kind's own part, and `more` adds fields to the key.
+    """
     tag = facts.python or split_reference(facts.container.image, facts.image)[1]
     values = machine_key(facts.machine) | {
         "tag": "" if named else tag,
@@ -107,11 +116,11 @@ def part_for(scope: Scope, facts: Facts, named: bool, kind: str = "", **more: st
 
 
 def volume_name(cache_name: str, part: Part) -> str:
-    """The engine volume for a remote part: the same however a client reaches that engine."""
+    """Return the name of a part's volume. It is the same however a client reaches the engine."""
     anywhere = part._replace(key=tuple(pair for pair in part.key if pair[0] != "engine"))
     return f"warmcontainer-{folder_name(cache_name)}-{anywhere.folder_name}"
 
 
 def differences(part: Part, wanted: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    """The key fields in which `part` is not as wanted: what it has, and what was wanted."""
+    """Return each key field that is not as wanted, with the part's value and the wanted one."""
     return {f: (value, wanted[f]) for f, value in part.key if f in wanted and wanted[f] != value}

@@ -49,6 +49,8 @@ class Safety(Enum):
 
 
 class Kind(NamedTuple):
+    """One library's cache, and how to keep it."""
+
     name: str
     variable: str
     """Names the folder. Empty for a row whose folder has no variable, or that has no folder."""
@@ -94,10 +96,12 @@ class Kind(NamedTuple):
 
     @property
     def is_bound_to_hardware(self) -> bool:
+        """Whether its entries can crash on another CPU or GPU model."""
         return self.scope in (Scope.CPU, Scope.NATIVE) or self.bound_to_gpu
 
     @property
     def path(self) -> str:
+        """Its folder in the container."""
         return self.fixed_path or f"{ROOT}/{self.scope}/{self.name}"
 
 
@@ -272,7 +276,7 @@ def select(
 
 
 def is_safe(kind: Kind, frameworks: Mapping[str, str]) -> bool:
-    """Whether the frameworks known to be in the image all accept this kind's setting."""
+    """Return whether the frameworks known to be in the image all accept this kind's setting."""
     rules = [kind.needs] if kind.needs else []
     if kind.also_read_by and kind.also_read_by[0] in frameworks:
         rules.append(kind.also_read_by)

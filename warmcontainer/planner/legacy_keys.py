@@ -34,7 +34,7 @@ def at_our_path(kind: Kind, facts: Facts, named: bool, *, is_enabled: bool) -> l
 
 
 def at_own_path(kind: Kind, facts: Facts, named: bool, path: str) -> list[Part]:
-    """Those that were mounted at a folder which the image's variable names."""
+    """Return the earlier parts of a kind that was mounted where the image's variable points."""
     both_keys = (with_first_keys(facts), facts)
     return [part_for(kind.scope, known, named, kind.name, path=path) for known in both_keys]
 

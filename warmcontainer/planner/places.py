@@ -20,6 +20,8 @@ _BY_HAND = "it is in a mount of your own"
 
 
 class Choice(NamedTuple):
+    """What the plan does about one kind."""
+
     slot: Slot | None = None
     value: str | None = None
     """What to set the kind's variable to."""
@@ -34,7 +36,7 @@ class Choice(NamedTuple):
 
 
 def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
-    """The image paths that the plan depends on, and whether each is a user's own choice."""
+    """Return the image's paths that the plan depends on, and whether to look at all of each."""
     paths = {kinds.ROOT: False} | {mount.target: False for mount in facts.container.mounts}
     paths[BYTECODE.path] = False
     for kind in wanted:
@@ -48,6 +50,7 @@ def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
 
 
 def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
+    """Decide where a kind that is on goes: to our folder, to the user's own, or nowhere."""
     own = own_path(kind, facts)
     if not kind.variable:
         return Choice()
@@ -76,17 +79,22 @@ def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> 
 
 
 def for_autograd(path: str, facts: Facts, options: PlanOptions) -> Choice:
+    """Return the slot of an enabled AOTAutograd cache, at `path` inside Inductor's folder."""
     part = _part(AOTAUTOGRAD, AOTAUTOGRAD.scope, path, facts, options)
     former = legacy_keys.at_our_path(AOTAUTOGRAD, facts, bool(options.name), is_enabled=True)
     return Choice(Slot(AOTAUTOGRAD, part, path, former=() if facts.sources else tuple(former)))
 
 
 def bytecode_part(facts: Facts) -> Part:
+    """Return the part that holds this build's bytecode."""
     return part_for(BYTECODE.scope, facts, False, BYTECODE.name, path=BYTECODE.path)
 
 
 def for_bytecode(facts: Facts) -> Choice:
-    """Python finds the cache through a module that is mounted in its standard library."""
+    """Return the slot of the bytecode cache, or why there is none.
+
+    Python finds the cache through a module that is mounted in its standard library.
+    """
     hook = facts.bytecode_hook
     if not hook or BYTECODE.path in facts.shipped:
         return Choice(reason="the image ships its own, or `warmcontainer warm` has not run yet")
@@ -96,13 +104,16 @@ def for_bytecode(facts: Facts) -> Choice:
 
 
 def is_outdated(kind: Kind, facts: Facts) -> bool:
-    """Whether a later layer may have changed the code that the baked entries were made from."""
+    """Return whether a later layer may have changed the code behind a kind's baked entries."""
     is_as_baked = kind.variable not in facts.container.env
     return kind.safety is not Safety.CHECKED and is_as_baked and kind.name in facts.outdated_bakes
 
 
 def _part(kind: Kind, scope: Scope, path: str, facts: Facts, options: PlanOptions) -> Part:
-    """Most kinds share their scope's part. One with another path or key has a part of its own."""
+    """Return a kind's part.
+
+    Most kinds share their scope's; one with another path or key has its own.
+    """
     named = bool(options.name)
     if kind.is_relocatable:
         return part_for(scope, facts, named, kind.name)
@@ -116,6 +127,7 @@ def _part(kind: Kind, scope: Scope, path: str, facts: Facts, options: PlanOption
 
 
 def _at_own_path(kind: Kind, facts: Facts, options: PlanOptions, own: str) -> Choice:
+    """Mount the cache at the folder that the user's or the image's variable names."""
     shipped = facts.shipped.get(own)
     foreign = shipped == Shipped.NOT_A_CACHE or (
         kind.is_relocatable and shipped not in (None, Shipped.DRIVER_ENTRIES)
@@ -134,6 +146,7 @@ def _at_own_path(kind: Kind, facts: Facts, options: PlanOptions, own: str) -> Ch
 
 
 def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None) -> Choice:
+    """Mount the cache below our own folder, unless that would hide or replace the user's."""
     place, named = own or default_place(kind, facts), bool(options.name)
     if own is None and place:
         mount = facts.mount_over(place)
@@ -169,7 +182,9 @@ def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None
 
 
 def own_path(kind: Kind, facts: Facts) -> str | None:
-    """The folder that the user chose: None if they chose nothing, empty if it is no folder."""
+    """Return the folder that the kind's variable names: None if it is unset, empty if it is no
+    folder.
+    """
     if not facts.decides(kind.variable):
         return None
     value = facts.env.get(kind.variable, "")
@@ -185,6 +200,7 @@ def own_path(kind: Kind, facts: Facts) -> str | None:
 
 
 def value_for(kind: Kind, facts: Facts) -> str:
+    """Return the value that points the kind's variable at our folder. Other flags in it stay."""
     if not kind.flag:
         return kind.path
     others = re.sub(rf"\s*{kind.flag}=\S*", "", facts.env.get(kind.variable, ""))
@@ -192,11 +208,13 @@ def value_for(kind: Kind, facts: Facts) -> str:
 
 
 def default_place(kind: Kind, facts: Facts) -> str:
+    """Return the folder in which the library caches if nobody tells it otherwise."""
     home = facts.env.get("HOME") or facts.account.home
     place = kind.default_place.format(home=home, user=facts.account.name)
     return clean_path(place) if place else ""
 
 
 def _is_shared(path: str, facts: Facts) -> bool:
+    """Return whether the folder holds more than a cache, as `/tmp` or a home does."""
     homes = (facts.workdir, facts.env.get("HOME") or facts.account.home, kinds.ROOT)
     return bool(_SHARED_FOLDERS.fullmatch(path)) or any(is_within(home, path) for home in homes)

@@ -20,6 +20,7 @@ NO_JIT = {"CUDA_DISABLE_PTX_JIT": "1"}
 
 
 def make_plan(facts: Facts, options: PlanOptions, purpose: Purpose) -> CachePlan:
+    """Decide on each kind, and gather the mounts, variables and warnings of all of them."""
     choices = [(kind, _decide(kind, facts, options, purpose)) for kind in options.kinds]
     choices = _with_autograd(choices, facts, options, purpose)
     slots: dict[str, Slot] = {}
@@ -63,6 +64,7 @@ def make_plan(facts: Facts, options: PlanOptions, purpose: Purpose) -> CachePlan
 
 
 def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
+    """Decide whether one kind is on, and if so, where it goes."""
     why_off = "" if kind.name in options.enabled else safety.why_off(kind, facts)
     if why_off:
         return _switch_off(kind, facts, why_off)
@@ -88,7 +90,7 @@ def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
 
 
 def _switch_off(kind: Kind, facts: Facts, why: str) -> Choice:
-    """The library then caches as under plain Docker."""
+    """Return the choice for a kind that is off. The library then caches as under plain Docker."""
     is_used = safety.shows_use(kind, facts) and not _is_in_users_mount(kind, facts)
     reason = f"{why}; --warm-enable {kind.name} keeps it"
     choice = Choice(in_use=False, reason=reason, is_hint=True, matters=is_used)
@@ -99,6 +101,7 @@ def _switch_off(kind: Kind, facts: Facts, why: str) -> Choice:
 
 
 def _is_in_users_mount(kind: Kind, facts: Facts) -> bool:
+    """Return whether the kind's variable points into a mount of the user's."""
     own = places.own_path(kind, facts)
     return bool(own and facts.mount_over(own))
 
@@ -125,7 +128,7 @@ def _with_autograd(
 
 
 def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice | None:
-    """Why a kind cannot serve this purpose, wherever its folder is."""
+    """Return why a kind cannot serve this purpose wherever its folder is, or None if it can."""
 
     def refusal(reason: str, matters: bool = True) -> Choice:
         return Choice(in_use=False, reason=reason, matters=matters)
@@ -187,7 +190,10 @@ def _clear_of_other_folders(plan: CachePlan, facts: Facts, options: PlanOptions)
 
 
 def _needs_user_name(facts: Facts) -> bool:
-    """Triton and Inductor crash on a uid that has no name, unless a variable gives it one."""
+    """Return whether the uid has no name.
+
+    Triton and Inductor then crash, unless a variable gives one.
+    """
     return not (
         facts.account.name
         or covering("/etc/passwd", facts.container.mounts)

@@ -56,6 +56,8 @@ class PlanOptions(NamedTuple):
 
 
 class LeftOut(NamedTuple):
+    """A kind that the plan does not keep."""
+
     kind: str
     reason: str
     """With the way to keep it."""
@@ -86,10 +88,13 @@ class Slot(NamedTuple):
 
     @property
     def mount_target(self) -> str:
+        """Where its part is mounted: at its own path, or at the folder of its scope."""
         return self.path if self.part.kind else self.path.rpartition("/")[0]
 
 
 class CachePlan(NamedTuple):
+    """The mounts and variables to add to a container, and what to tell the user."""
+
     name: str
     slots: tuple[Slot, ...]
     environment: Mapping[str, str]
@@ -102,7 +107,10 @@ class CachePlan(NamedTuple):
     """Folders that must start empty, and end with the container."""
 
     def notes(self, *, every: bool) -> list[str]:
-        """One line for each reason why caches are left out."""
+        """Return one line for each reason why caches are left out.
+
+        `every` adds those that cost nothing.
+        """
         found: dict[str, list[str]] = {}
         for kind, reason, matters, is_hint in self.left_out:
             if matters or (every and not is_hint):
@@ -111,6 +119,7 @@ class CachePlan(NamedTuple):
 
     @property
     def hook_slot(self) -> Slot | None:
+        """The slot of the bytecode cache, if it is kept."""
         return next((slot for slot in self.slots if slot.hook), None)
 
     @property

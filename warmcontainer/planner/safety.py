@@ -36,7 +36,7 @@ def why_off(kind: Kind, facts: Facts) -> str:
 
 
 def shows_use(kind: Kind, facts: Facts) -> bool:
-    """Whether there is a sign that this workload would fill the kind."""
+    """Return whether there is a sign that this workload would fill the kind."""
     if kind.name in facts.used_before or facts.decides(kind.variable):
         return True
     words = re.split(r"[^a-z0-9]+", " ".join([facts.container.image, *facts.argv]).lower())
@@ -53,7 +53,7 @@ def mount_over_packages(facts: Facts) -> UserMount | None:
 
 
 def _mount_over_library(facts: Facts) -> UserMount | None:
-    """A package may also be installed from a checkout, or be shadowed by the working folder."""
+    """Return a mount that may hold a checkout of one of PACKAGES, or shadow it."""
     for mount in facts.container.input_mounts:
         hides_files = mount.target in facts.shipped
         if hides_files and set(mount.target.split("/")) & set(PACKAGES):

@@ -47,7 +47,7 @@ def secret_values(facts: Facts) -> dict[str, str]:
 
 
 def has_private_input(facts: Facts) -> bool:
-    """Whether the container gets anything that the user has kept out of the image."""
+    """Return whether the container gets anything that the user has kept out of the image."""
     container = facts.container
     return bool(
         container.input_mounts
@@ -59,7 +59,7 @@ def has_private_input(facts: Facts) -> bool:
 
 
 def is_harmless(name: str, value: str) -> bool:
-    """Whether a value is a switch, a small number, a path or a plain word, and no password."""
+    """Return whether a value is a switch, small number, path or plain word, and no password."""
     name = name.upper()
     if len(value) < _MIN_LENGTH or _SWITCH.fullmatch(value):
         return True

@@ -69,11 +69,14 @@ _MISSES = {
 
 
 class Warmth(NamedTuple):
+    """The state that a start finds its cache in, with the words for the status line."""
+
     state: CacheState
     detail: str
 
     @classmethod
     def of(cls, state: CacheState, **values: object) -> "Warmth":
+        """Make one, filling the state's message with `values`."""
         return cls(state, _MESSAGES[state].format(**values))
 
     @property

@@ -14,42 +14,56 @@ _WORTH_SPLITTING_S = 2.0
 
 
 def is_worth_splitting(job: Job) -> bool:
+    """Return whether a job is long enough to gain from several threads."""
     return job.cost_s >= _WORTH_SPLITTING_S and job.max_threads > 1
 
 
 class Start(NamedTuple):
+    """A job, and the number of threads that it gets."""
+
     job: Job
     threads: int = 1
 
     @property
     def speed_up(self) -> float:
+        """How many times faster it is than on one thread, by Amdahl's law."""
         return 1 / (_SERIAL_SHARE + (1 - _SERIAL_SHARE) / self.threads)
 
     @property
     def memory_bytes(self) -> int:
-        """About twice what workers were seen to take, and at least what split ones took."""
+        """The memory to set aside: about twice what workers were seen to take."""
         return (150 << 20) + (46 + 14 * self.threads) * self.job.ptx_bytes
 
 
 class Running(NamedTuple):
+    """A job that a worker is on."""
+
     start: Start
     cpu_s: float = 0
     busy_threads: int = 1
 
     @property
     def left_s(self) -> float:
-        """In core seconds. One that has outlasted its estimate is taken to be nearly done."""
+        """The core seconds that it still needs.
+
+        Past its estimate, it is taken to be nearly done.
+        """
         return max(self.start.job.cost_s - self.cpu_s, self.cpu_s / 10)
 
 
 class Budget(NamedTuple):
+    """The cores and memory that precompiling may use."""
+
     cores: int
     memory_bytes: int
     can_split: Collection[int] = ()
     """The architectures for which one module may be compiled on several threads."""
 
     def next_start(self, pending: Sequence[Job], running: Collection[Running]) -> Start | None:
-        """The first of `pending` that fits beside those running. One always runs."""
+        """Return the first of `pending` that fits beside those running, or None.
+
+        One always runs.
+        """
         if not pending or len(running) >= self.cores:
             return None
         if sum(max(1, other.busy_threads) for other in running) >= self.cores:
@@ -65,6 +79,7 @@ class Budget(NamedTuple):
         return None
 
     def estimate_s(self, pending: Collection[Job], running: Collection[Running] = ()) -> float:
+        """Return how many seconds the jobs will take on this budget."""
         return max(
             [
                 self._work_s(pending, running) / self.cores,
@@ -76,7 +91,7 @@ class Budget(NamedTuple):
     def worth_waiting_for(
         self, choices: Iterable[Collection[Job]], suspects: Iterable[Collection[Job]]
     ) -> Collection[Job]:
-        """The first choice that workers finish before the workload could finish alone.
+        """Return the first choice that workers finish before the workload could finish alone.
 
         `suspects` holds what is left of each library that the workload may be loading.
         """
@@ -84,10 +99,11 @@ class Budget(NamedTuple):
         return next((jobs for jobs in choices if self.estimate_s(jobs) < alone_s), ())
 
     def _work_s(self, pending: Collection[Job], running: Collection[Running]) -> float:
+        """Return the core seconds of all the jobs together."""
         return sum(job.cost_s for job in pending) + sum(other.left_s for other in running)
 
     def _with_threads(self, job: Job, horizon_s: float) -> Start:
-        """As few as keep the job from being the last to end."""
+        """Return the job with as few threads as keep it from being the last to end."""
         start = Start(job)
         if job.arch in self.can_split and is_worth_splitting(job):
             most = min(_MAX_THREADS, self.cores, job.max_threads)

@@ -16,6 +16,7 @@ _BEFORE_COMPILING_S, _BEFORE_SCANNING_S = 0.3, 1.0
 
 
 def main() -> None:
+    """Read the request, and go on only if the container is still running a moment later."""
     started = time.time() - _START_UP_S
     os.nice(_NICENESS)
     os.chdir("/")

@@ -30,7 +30,7 @@ _WORKER_NICENESS = 19
 
 
 def accompany(request: CompanionRequest, started: float) -> None:
-    """`request` is a `companion_request`."""
+    """Scan or precompile for a container, unless another companion does so already."""
     # With automatic grouping, a session competes with others by this value alone.
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
         file.write("19")
@@ -56,22 +56,29 @@ def accompany(request: CompanionRequest, started: float) -> None:
 
 
 class _Companion:
+    """The work of one companion."""
+
     def __init__(self, setup: Setup, cache: CacheFolder, request: CompanionRequest) -> None:
         self._setup, self._cache, self._request = setup, cache, request
         self._machine = detect.machine(setup.store)
         self._asked_at = -_ENGINE_POLL_S
 
     def is_needed(self) -> bool:
-        """Whether any container is still on the cache."""
+        """Return whether any container is still on the cache.
+
+        The engine is asked only now and then.
+        """
         if not user_terminal.is_released() or time.monotonic() - self._asked_at < _ENGINE_POLL_S:
             return True
         return self.is_running()
 
     def is_running(self) -> bool:
+        """Ask the engine whether a container is running on the cache."""
         self._asked_at = time.monotonic()
         return cache_users.of_engine(self._setup.engine).are_running_on(self._cache)
 
     def scan(self, on_read: OnRead = ignore, on_library: OnLibrary = ignore) -> Inventory:
+        """Scan the image, and warn if it has libraries that give wrong numbers."""
         store, engine = self._setup.store, self._setup.engine
         found = scan_image(engine, store, self._request["image_id"], on_read, on_library)
         if self._request["warns"]:
@@ -82,6 +89,7 @@ class _Companion:
         return found
 
     def precompile(self, part: Part, started: float) -> None:
+        """Wait until the workload compiles, scan its image, and then compile ahead of it."""
         request, machine = self._request, self._machine
         target = CompileTarget(self._setup, machine, request["image_id"], self._cache, part)
         with (

@@ -34,7 +34,7 @@ class CompanionRequest(TypedDict):
 
 
 def obstacle(planned: Planned) -> str:
-    """Why entries compiled on this host would not reach the container, if they would not."""
+    """Return why entries compiled on this host would not reach the container, if they would not."""
     machine = planned.facts.machine
     if not planned.storage.is_on_host:
         return "the engine is on another host"
@@ -46,7 +46,7 @@ def obstacle(planned: Planned) -> str:
 
 
 def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
-    """What to tell `processes.start_companion`. Empty if there is no work for one."""
+    """Return a `CompanionRequest` as JSON, or nothing if there is no work for a companion."""
     store, settings = planned.setup.store, planned.setup.settings
     facts, slot = planned.facts, planned.plan.driver_slot
     wanted = settings.precompile and planned.storage.is_on_host

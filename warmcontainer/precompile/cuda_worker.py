@@ -20,6 +20,7 @@ _EMPTY_FAT_BINARY = struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 0)
 
 
 def main() -> None:
+    """Start the driver, then compile each module that stdin names."""
     parent, niceness = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -53,6 +54,8 @@ def main() -> None:
 
 
 class _Driver:
+    """The CUDA driver, through ctypes."""
+
     def __init__(self) -> None:
         self._cuda = ctypes.CDLL("libcuda.so.1")
         self._call("cuInit", 0)
@@ -65,6 +68,7 @@ class _Driver:
             self._call("cuCtxSetCurrent", context)
 
     def compile(self, fat_binary: bytes, threads: int = 1) -> None:
+        """Load and unload a module, which leaves its machine code in the cache."""
         handle = ctypes.c_void_p()
         if self._has_libraries:
             split = ((ctypes.c_int * 1)(_CU_JIT_SPLIT_COMPILE), (ctypes.c_void_p * 1)(threads), 1)
@@ -81,7 +85,10 @@ class _Driver:
             self._cuda.cuModuleUnload(handle)
 
     def compile_for_linking(self, fat_binary: bytes) -> None:
-        """One part does not link alone, so the status says nothing. Its entry is stored first."""
+        """Compile one part of `-rdc` code.
+
+        One part does not link alone, so the status says nothing. Its entry is stored first.
+        """
         handle = ctypes.c_void_p()
         if self._has_libraries:
             # As nvcc wraps a program: the linked code, here none, then its parts.
@@ -97,6 +104,7 @@ class _Driver:
             self._cuda.cuLinkDestroy(handle)
 
     def _call(self, function: str, *arguments: object) -> None:
+        """Call a function of the driver. Raise OSError, with the error's name, if it fails."""
         if status := getattr(self._cuda, function)(*arguments):
             name = ctypes.c_char_p()
             if hasattr(self._cuda, "cuGetErrorName"):

@@ -1,4 +1,4 @@
-"""The opening of a first start: what to do while the image's libraries are not yet all known."""
+"""Act on the first entries of a workload, while its image is still being scanned."""
 
 import os
 import time
@@ -16,6 +16,8 @@ _MANY_MODULES = 3
 
 
 class EarlyWatcher:
+    """Watches the workload's first entries, and starts compiling before the scan has ended."""
+
     def __init__(
         self,
         entries: NewEntries,
@@ -32,7 +34,11 @@ class EarlyWatcher:
         self._polled_at, self._is_held = 0.0, False
 
     def poll(self) -> None:
-        """An old framework is stopped at once: its next module could take minutes alone."""
+        """Record new entries.
+
+        If they come from a framework before CUDA 11.7, pause it on the lease. Its next module alone
+        could take minutes.
+        """
         if time.monotonic() - self._polled_at < TICK_S:
             return
         for source in self._entries.take(self._ours):
@@ -46,12 +52,13 @@ class EarlyWatcher:
         self._polled_at = time.monotonic()
 
     def expects_many_modules(self) -> bool:
+        """Return whether the entries so far show a workload that has much more to compile."""
         return len(self.seen) >= _MANY_MODULES or any(
             source is None or schedule.predates_lazy_loading(source.ptx) for source in self.seen
         )
 
     def note_library(self, library: Library) -> None:
-        """The scan has just passed it."""
+        """Remember a library that the scan has found, if nearly every workload loads all of it."""
         if (
             library_choice.is_nearly_always_loaded(library)
             and schedule.jit_entries(library, self._archs)
@@ -60,7 +67,10 @@ class EarlyWatcher:
             self._sure_libraries.append(library)
 
     def _use_idle_cores(self) -> None:
-        """One library at a time, since only the whole scan tells which copy the workload loads."""
+        """Start on the next such library, if there are idle cores.
+
+        It takes one at a time, since only the whole scan tells which copy the workload loads.
+        """
         compiler = self._get_compiler()
         self._ours = compiler.written
         if self._sure_libraries and len(compiler.unfinished) < compiler.budget.cores:

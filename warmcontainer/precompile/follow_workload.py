@@ -37,6 +37,8 @@ class _Pace(NamedTuple):
 
 
 class Follower:
+    """Orders the compiles by what the workload loads, and makes it wait where that is faster."""
+
     def __init__(
         self,
         compiler: Precompiler,
@@ -66,7 +68,7 @@ class Follower:
     def follow(
         self, entries: NewEntries, is_needed: Callable[[], bool], record: ledger.Ledger
     ) -> Iterator[Progress]:
-        """Yields now and then while the workload needs modules that are not ready."""
+        """Compile until the workload is gone or idle. Yield the progress now and then."""
         compiler, active_at = self._compiler, self._clock()
         self._restart_pace()
         report_at, is_settled = active_at + _FIRST_REPORT_S, False
@@ -96,6 +98,7 @@ class Follower:
                 yield progress
 
     def observe(self, source: NewEntry) -> None:
+        """Note an entry that the workload has added, and queue the library that it is from."""
         compiler = self._compiler
         if source is None:
             compiler.add(self._likely, Rank.GUESSED)
@@ -121,11 +124,12 @@ class Follower:
         compiler.skip([source.id])
 
     def _is_expected(self, library: Library) -> bool:
-        """Whether to compile it before the workload is seen to load it."""
+        """Return whether to compile a library before the workload is seen to load it."""
         is_optional = self._inventory.frameworks and library_choice.is_seldom_called(library)
         return library.path in self._eager and not is_optional
 
     def _settle(self, record: ledger.Ledger) -> None:
+        """Record in the ledger how far precompiling has got."""
         if self._compiler.compiled or self._compiler.cached or self._compiler.failures:
             left_out = {lib.path for lib in self._likely if lib not in self._expected} & self._eager
             record.settle(
@@ -133,7 +137,10 @@ class Follower:
             )
 
     def _holding(self, source: Source) -> list[Library]:
-        """The libraries that hold this module. Sizes narrow down which are worth copying out."""
+        """Return the libraries that hold this module.
+
+        Sizes narrow down which are worth copying out.
+        """
         # A library pads its PTX with up to a few words of zeros.
         fitting = [
             library
@@ -157,7 +164,10 @@ class Follower:
         return []
 
     def _put_first(self, suspects: list[Library]) -> Collection[Job]:
-        """The workload is loading all of one of `suspects`. Returns what it should wait for."""
+        """Move a library that the workload is loading to the front. Return the jobs to wait for.
+
+        That library is one of `suspects`.
+        """
         compiler = self._compiler
         # A framework loads each library at its first call, and a program all that it links.
         related = [
@@ -188,12 +198,18 @@ class Follower:
         return awaited
 
     def _restart_pace(self, *, hopeful: bool = False) -> None:
-        """Workers may have no jobs while we read a library, and must not be judged by that time."""
+        """Measure the workers' pace afresh.
+
+        Workers may have no jobs while we read a library, and must not be judged by that time.
+        """
         is_enough = hopeful or self._pace.is_enough
         self._pace = _Pace(self._clock(), self._compiler.pool.cpu_seconds(), is_enough)
 
     def _workers_keep_pace(self) -> bool:
-        """On a busy host our low priority may starve the workers; then waiting would be a loss."""
+        """Return whether the workers get enough CPU time for the workload to wait for them.
+
+        On a busy host our low priority may starve the workers; then waiting would be a loss.
+        """
         elapsed_s = self._clock() - self._pace.measured_at
         if elapsed_s > 2:
             pool = self._compiler.pool

@@ -30,6 +30,8 @@ class DriverUnusable(WarmcontainerError):
 
 
 class JobResult(NamedTuple):
+    """How one job ended."""
+
     start: Start
     folder: str
     """The cache folder that holds what the job wrote."""
@@ -38,6 +40,8 @@ class JobResult(NamedTuple):
 
 
 class _Worker:
+    """One process of `cuda_worker.py`, with its own cache folder."""
+
     def __init__(self, arch: int, folder: str, niceness: int, settings: Mapping[str, str]) -> None:
         self.arch, self.folder = arch, folder
         self.job: Start | None = None
@@ -61,15 +65,16 @@ class _Worker:
 
     @property
     def cpu_s(self) -> float:
-        """Spent on its present job."""
+        """The CPU time that it has spent on its present job."""
         return max(0, resources.cpu_seconds(self.process.pid) - self.cpu_before_s)
 
     def begin(self, job: Start) -> None:
+        """Start the clock and the deadline of a job."""
         self.started, self.cpu_before_s = True, resources.cpu_seconds(self.process.pid)
         self.deadline = time.monotonic() + 1800 + 100 * job.job.cost_s
 
     def end(self) -> str:
-        """Returns how it ended."""
+        """Kill the process, and return how it ended."""
         self.process.kill()
         self.requests.close()
         self.answers.close()
@@ -80,6 +85,8 @@ class _Worker:
 
 
 class Pool:
+    """Starts workers as they are needed, and hands them jobs."""
+
     def __init__(self, machine: Machine, workspace: str, niceness: int) -> None:
         self._uuids = {gpu.arch: gpu.uuid for gpu in reversed(machine.gpus)}
         self._workspace, self._niceness = workspace, niceness
@@ -91,6 +98,7 @@ class Pool:
         return [worker.job for worker in self._workers if worker.job]
 
     def measure(self) -> list[Running]:
+        """Return each running job, with its CPU time and busy threads."""
         return [
             Running(
                 w.job, w.cpu_s, resources.busy_threads(w.process.pid) if w.job.threads > 1 else 1
@@ -100,10 +108,14 @@ class Pool:
         ]
 
     def cpu_seconds(self) -> float:
+        """Return the CPU time of all workers together."""
         return sum(resources.cpu_seconds(worker.process.pid) for worker in self._workers)
 
     def start(self, start: Start, library_path: str, replaying: str = "") -> None:
-        """With `replaying`, a new worker may only read the cache in that folder, not compile."""
+        """Give a job to an idle worker, or to a new one.
+
+        With `replaying`, a new worker may only read the cache in that folder, not compile.
+        """
         job = start.job
         idle = [worker for worker in self._workers if not worker.job and not replaying]
         worker = next((worker for worker in idle if worker.arch == job.arch), None)
@@ -125,7 +137,10 @@ class Pool:
             worker.requests.write(json.dumps(request).encode() + b"\n")
 
     def collect(self, timeout_s: float) -> list[JobResult]:
-        """Move each outcome's entries out of its folder before starting another job."""
+        """Wait up to `timeout_s`, and return the jobs that have ended.
+
+        Move each one's entries out of its folder before starting another job.
+        """
         ready = [key.data for key, _ in self._selector.select(timeout_s)]
         outcomes = []
         for worker in list(self._workers):
@@ -156,6 +171,7 @@ class Pool:
             self._drop(worker)
 
     def _drop(self, worker: _Worker) -> str:
+        """End a worker, and return how it ended."""
         self._workers.remove(worker)
         self._selector.unregister(worker.answers)
         return worker.end()

@@ -29,7 +29,7 @@ class NotPrecompiled(Exception):
 
 
 def eager_libraries(inventory: Inventory, facts: Facts) -> list[str]:
-    """Those that compile all of themselves when they load, on whichever GPU lacks their code."""
+    """Return the paths of the likely libraries that compile all their modules when they load."""
     likely = likely_libraries(inventory, facts.argv, facts.env, facts.workdir)
     return [
         library.path
@@ -43,6 +43,10 @@ def eager_libraries(inventory: Inventory, facts: Facts) -> list[str]:
 
 
 def python_among(programs: Sequence[str] | None) -> str:
+    """Return the name of a Python among these programs, or nothing.
+
+    None stands for unknown ones.
+    """
     return next((p for p in profiles.PLAIN.interpreters if programs is None or p in programs), "")
 
 

@@ -19,6 +19,8 @@ _RENEW_S = 40
 
 
 class IndexLease:
+    """A write lease on one driver cache's index."""
+
     def __init__(self, cache_fd: int) -> None:
         self._cache_fd = cache_fd
         self._index: BinaryIO | None = None
@@ -27,10 +29,14 @@ class IndexLease:
 
     @property
     def is_awaited(self) -> bool:
+        """Whether a workload is waiting for the lease right now."""
         return bool(self._index and fcntl.fcntl(self._index, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
 
     def set(self, wanted: bool) -> None:
-        """Call this often: the lease cannot be had while the driver has the file open."""
+        """Take or release the lease.
+
+        Call this often: the lease cannot be had while the driver has the file open.
+        """
         if not self.is_awaited:
             self._calm_at = time.monotonic()
         if self._index and (not wanted or time.monotonic() - self._calm_at > _RENEW_S):

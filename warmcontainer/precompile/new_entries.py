@@ -10,13 +10,18 @@ _SETTLE_S = 0.5
 
 
 class NewEntries:
+    """Lists the entries of one driver cache that are newer than `since`, each once."""
+
     def __init__(self, fd: int, since: float) -> None:
         self.fd, self.since = fd, since
         self._seen: set[str] = set()
         self._index_mtime = since
 
     def take(self, ours: Collection[str]) -> list[driver_cache.Source | None]:
-        """None stands for one that is laid out in an unknown way."""
+        """Return the source of each new entry that is not among `ours`.
+
+        None stands for an unknown layout.
+        """
         status = driver_cache.index_status(self.fd)
         if not status or status.st_mtime <= self._index_mtime:
             return []

@@ -41,6 +41,8 @@ class Rank(IntEnum):
 
 
 class CompileTarget(NamedTuple):
+    """The image to compile for, and the driver part to compile into."""
+
     setup: Setup
     machine: Machine
     image_id: str
@@ -53,6 +55,8 @@ class CompileTarget(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """How far the needed modules are."""
+
     done_modules: int
     total_modules: int
     done_share: float
@@ -66,6 +70,8 @@ class Progress(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """A module that could not be compiled."""
+
     library: str
     offset: int
     reason: str
@@ -73,7 +79,7 @@ class Failure(NamedTuple):
 
 @contextlib.contextmanager
 def precompiler(target: CompileTarget, niceness: int = 0) -> Iterator["Precompiler"]:
-    """The cache must be prepared and held."""
+    """Yield a precompiler, and end its workers afterwards. The cache must be prepared and held."""
     with (
         scratch(target.setup.store) as space,
         tree.folder(target.cache.data_path(target.part)) as fd,
@@ -86,7 +92,10 @@ def precompiler(target: CompileTarget, niceness: int = 0) -> Iterator["Precompil
 
 
 class Precompiler:
-    """Add libraries, then call `step` while there is `unfinished` work."""
+    """Queues the modules of libraries, and compiles them.
+
+    Add libraries, then call `step` while there is `unfinished` work.
+    """
 
     def __init__(self, target: CompileTarget, fd: int, workspace: str, niceness: int) -> None:
         self.pool = Pool(target.machine, workspace, niceness)
@@ -111,17 +120,22 @@ class Precompiler:
 
     @property
     def unfinished(self) -> list[Job]:
+        """The jobs that are running or waiting."""
         return [start.job for start in self.pool.running] + self._pending
 
     @property
     def budget(self) -> Budget:
+        """The cores and memory that may be used now."""
         jobs = self._target.setup.settings.jobs
         cores = schedule.worker_limit(self._target.machine, self._cores - self.spare_cores, jobs)
         archs = [arch for arch, trial in self._trials.items() if not trial.has_failed]
         return Budget(cores, self._memory_bytes, archs)
 
     def progress(self) -> Progress:
-        """Of the needed modules. Estimates give way to the pace of those that are done."""
+        """Return the progress of the needed modules.
+
+        The pace of finished ones corrects the estimate.
+        """
         pending = [job for job in self._pending if self._ranks[job.id] == Rank.NEEDED]
         running = [r for r in self.pool.measure() if self._ranks[r.start.job.id] == Rank.NEEDED]
         done = [job for job in self.compiled if self._ranks[job.id] == Rank.NEEDED]
@@ -131,7 +145,7 @@ class Precompiler:
         return Progress(len(done), len(done) + len(left), share, left_s)
 
     def jobs_in(self, libraries: Collection[Library]) -> dict[str, list[Job]]:
-        """Every module that needs JIT, by library. The first call for one copies it out."""
+        """Return every module that needs JIT, by library. The first call for one copies it out."""
         new = [library for library in libraries if library.path not in self._jobs]
         if new:
             store, engine = self._target.setup.store, self._target.setup.engine
@@ -145,7 +159,10 @@ class Precompiler:
         return {library.path: self._jobs[library.path] for library in libraries}
 
     def add(self, libraries: Collection[Library], rank: Rank = Rank.NEEDED) -> None:
-        """Lower ranks go first, and within a rank the largest, which decides when all is done."""
+        """Queue the libraries' modules that the cache lacks.
+
+        Lower ranks go first, and within a rank the largest, which decides when all is done.
+        """
         found = self.jobs_in(libraries)
         before = len(self._pending)
         for jobs in found.values():
@@ -163,6 +180,7 @@ class Precompiler:
         self._note_shortfall()
 
     def skip(self, module_ids: Collection[str]) -> None:
+        """Take modules off the queue, and count them as cached."""
         self.cached += [job for job in self._pending if job.id in module_ids]
         self._pending = [job for job in self._pending if job.id not in module_ids]
 
@@ -174,6 +192,7 @@ class Precompiler:
             del self._ranks[job.id]
 
     def step(self, timeout_s: float) -> None:
+        """Start the jobs that fit, and install those that end within `timeout_s`."""
         if self._pending and self._has_turn():
             while start := self._next_start():
                 self._pending.remove(start.job)
@@ -195,24 +214,31 @@ class Precompiler:
                 self._lock_fd = None
 
     def _feed_workers(self) -> None:
-        """Reading a library takes seconds, in which they would run dry."""
+        """Keep the workers busy during the seconds that reading a library takes."""
         if self._pending and time.monotonic() - self._fed_at > _FEED_EVERY_S:
             self.step(0)
             self._fed_at = time.monotonic()
 
     def _next_start(self) -> Start | None:
-        """The jobs of the best rank are planned to end together, since they are waited for."""
+        """Return the next job to start.
+
+        The jobs of the best rank are planned to end together, since they are waited for.
+        """
         best = [j for j in self._pending if self._ranks[j.id] == self._ranks[self._pending[0].id]]
         return self.budget.next_start(best, self.pool.measure())
 
     def _note_shortfall(self) -> None:
+        """Record how many needed modules are left, for the status line of other starts."""
         total = sum(rank < Rank.GUESSED for rank in self._ranks.values())
         if total:
             left = sum(self._ranks[job.id] < Rank.GUESSED for job in self.unfinished)
             self._target.ledger.note_shortfall(left, total)
 
     def _has_turn(self) -> bool:
-        """One process compiles for a cache at a time, so that no module is compiled twice."""
+        """Take the cache's compile lock if it is free, and return whether we have it.
+
+        One process compiles for a cache at a time, so that no module is compiled twice.
+        """
         if self._lock_fd is None:
             folder = self._target.cache.part_path(self._target.part)
             self._lock_fd = locks.acquire(os.path.join(folder, "compile.lock"), wait=False)
@@ -222,6 +248,7 @@ class Precompiler:
         return self._lock_fd is not None
 
     def _read_jobs(self, library: Library) -> Iterable[Job]:
+        """Yield a job for each module of a copied library, on each of this host's architectures."""
         with open(self._copies[library.path], "rb") as file:
             for arch in self._target.machine.archs:
                 for module, entry, is_relocatable in schedule.jit_modules(library, arch):
@@ -238,6 +265,7 @@ class Precompiler:
                     yield Job(name, arch, *place, entry.size, kernels, is_relocatable)
 
     def _skip_cached(self) -> None:
+        """Take the modules that the cache has off the queue, and work out the room left."""
         ledger = self._target.ledger.modules()
         found, self._room_bytes = set(), DRIVER_MAX_BYTES
         for entry in driver_cache.entries(self._fd):
@@ -249,6 +277,7 @@ class Precompiler:
         self.skip(found)
 
     def _install(self, outcome: JobResult) -> None:
+        """Move a finished job's entries into the cache, or record its failure."""
         (job, threads), folder, error, cpu_s = outcome
         if threads > 1 and not error:
             try:
@@ -285,5 +314,6 @@ class Precompiler:
 
 
 def _entries_in(folder: str) -> dict[str, int]:
+    """Return the size of each entry in a worker's folder, by path."""
     with tree.folder(folder) as fd:
         return {entry.path: entry.status.st_size for entry in driver_cache.entries(fd)}

@@ -32,18 +32,21 @@ class Job(NamedTuple):
 
     @property
     def cost_s(self) -> float:
-        """On one core. A byte of a long kernel was seen to take up to four times as long."""
+        """The estimated seconds on one core.
+
+        A byte of a long kernel takes up to four times as long.
+        """
         length = self.ptx_bytes / max(1, self.kernels) / _LONG_KERNEL_BYTES
         return self.ptx_bytes / PTX_BYTES_PER_CORE_SECOND * min(4, max(1, length))
 
     @property
     def max_threads(self) -> int:
-        """The driver splits between kernels, and not at all what it links."""
+        """The most threads that help. The driver splits between kernels, and not what it links."""
         return 1 if self.is_relocatable else self.kernels
 
 
 def jit_modules(library: Library, arch: int) -> Iterator[tuple[Module, Entry, bool]]:
-    """What the driver compiles, and whether each is `-rdc` code."""
+    """Yield each module that the driver compiles, its PTX, and whether it is `-rdc` code."""
     modules = [(module, False) for module in library.modules]
     if library.relocatable and judge(library, arch).relocatable.jit:
         modules += [(module, True) for module in library.relocatable]
@@ -53,32 +56,37 @@ def jit_modules(library: Library, arch: int) -> Iterator[tuple[Module, Entry, bo
 
 
 def jit_entries(library: Library, archs: Iterable[int]) -> list[Entry]:
+    """Return the PTX that the driver compiles of a library, on these architectures."""
     return [entry for arch in archs for _, entry, _ in jit_modules(library, arch)]
 
 
 def needing_jit(libraries: Iterable[Library], archs: Sequence[int]) -> list[Library]:
+    """Return the libraries that have anything to compile on these architectures."""
     return [library for library in libraries if jit_entries(library, archs)]
 
 
 def loads_eagerly(library: Library, archs: Sequence[int], env: Mapping[str, str]) -> bool:
-    """Whether using any of the library compiles all of it."""
+    """Return whether using any of the library compiles all of it."""
     if env.get("CUDA_MODULE_LOADING", "").upper() == "EAGER":
         return True
     return all(entry.version < FIRST_LAZY_PTX for entry in jit_entries(library, archs))
 
 
 def predates_lazy_loading(ptx: bytes) -> bool:
+    """Return whether PTX is from before CUDA 11.7, or does not say."""
     version = re.search(rb"\.version (\d{1,3})\.(\d{1,2})", ptx[:4096])
     return not version or int(version[1]) * 100 + int(version[2]) < FIRST_LAZY_PTX
 
 
 def is_a_frameworks(ptx: bytes) -> bool:
-    """Whether the names in it show a library that takes many minutes to compile."""
+    """Return whether the names in PTX show a framework's library, which takes many minutes to
+    compile.
+    """
     return bool(re.search(rb"mshadow|mxnet|tensorflow|cudnn|THC|at6native|caffe2", ptx))
 
 
 def named(libraries: Iterable[Library], pattern: str) -> list[Library]:
-    """By path, file name, glob or any part of the name."""
+    """Return the libraries that match by path, file name, glob or any part of the name."""
     from fnmatch import fnmatchcase
 
     return [
@@ -91,7 +99,7 @@ def named(libraries: Iterable[Library], pattern: str) -> list[Library]:
 
 
 def worker_limit(machine: Machine, cores: int, jobs: int) -> int:
-    """`jobs` is the user's own limit, or 0."""
+    """Return how many workers may run. `jobs` is the user's own limit, or 0."""
     limits = [cores, jobs or cores]
     if version_tuple(machine.driver) < _FIRST_CONTEXT_FREE_DRIVER:
         # Leave three quarters of the smallest GPU to the workload.

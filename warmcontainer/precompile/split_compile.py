@@ -57,7 +57,10 @@ def refile(folder: str, path: str, threads: int) -> str:
 
 
 def read_entry(path: str) -> tuple[bytes, bytes, int, int]:
-    """Its key, cubin, checksum and magic number. Only for what our own workers wrote."""
+    """Return an entry's key, cubin, checksum and magic number.
+
+    Use it only on our workers' files.
+    """
     with open(path, "rb") as file:
         header = driver_cache.EntryHeader.read(file)
         if header is None or header.file_bytes != os.fstat(file.fileno()).st_size:
@@ -66,7 +69,7 @@ def read_entry(path: str) -> tuple[bytes, bytes, int, int]:
 
 
 def machine_code(cubin: bytes) -> dict[bytes, bytes]:
-    """Each kernel's code and constants. The notes beside them record the option."""
+    """Return each kernel's code and constants. The notes beside them record the option."""
     return {
         name: section.read(0, section.size, "a kernel")
         for name, section in elf.sections(Region.of_bytes(cubin))
@@ -75,7 +78,7 @@ def machine_code(cubin: bytes) -> dict[bytes, bytes]:
 
 
 def remembered_fault(store: Store, machine: Machine, arch: int) -> str | None:
-    """Why splitting is off for this driver: empty if it works, and None if it is untried."""
+    """Return why splitting is off for this driver: empty if it works, and None if it is untried."""
     fault = store.recall(f"split-{machine.driver}-{arch}")
     return fault if isinstance(fault, str) else None
 
@@ -90,6 +93,7 @@ class Trial:
         self._thread.start()
 
     def must_pass(self) -> None:
+        """Wait for the trial, and raise ValueError if the driver failed it."""
         self._thread.join()
         if not self._has_passed:
             raise ValueError("the driver did not pass its trial")
@@ -100,6 +104,7 @@ class Trial:
 
 
 def _works(store: Store, machine: Machine, arch: int) -> bool:
+    """Return whether splitting works with this driver, trying it if that is not known yet."""
     key = f"split-{machine.driver}-{arch}"
     # A failure of these kinds says nothing of splitting, so it is tried again.
     with (
@@ -120,6 +125,7 @@ def _works(store: Store, machine: Machine, arch: int) -> bool:
 
 
 def _prove(pool: Pool, arch: int, workspace: str) -> None:
+    """Compile a probe both ways. Raise ValueError unless the refiled entry equals the plain one."""
     source = os.path.join(workspace, "probe.ptx")
     with open(source, "w") as file:
         file.write(_PROBE)
@@ -152,6 +158,7 @@ def _prove(pool: Pool, arch: int, workspace: str) -> None:
 
 
 def _only_entry(outcome: JobResult) -> str:
+    """Return the path of the one entry that a job wrote."""
     with tree.folder(outcome.folder) as fd:
         paths = [entry.path for entry in driver_cache.entries(fd)]
     if len(paths) != 1:

@@ -12,16 +12,17 @@ _STDERR_FD = 4
 
 
 def is_released(timeout_s: float | None = 0) -> bool:
-    """Whether the command that started the container has ended."""
+    """Return whether the command that started the container has ended."""
     return bool(select.select([processes.REQUEST_FD], [], [], timeout_s)[0])
 
 
 def let_go() -> None:
+    """Close our copy of the user's stderr."""
     os.dup2(2, _STDERR_FD)  # Our own stderr leads nowhere.
 
 
 def let_go_when_released() -> None:
-    """Whoever reads the user's stderr through a pipe must not have to wait for us."""
+    """Close the user's stderr as soon as the command ends, so that no pipe waits for us."""
 
     def wait() -> None:
         is_released(None)
@@ -31,7 +32,7 @@ def let_go_when_released() -> None:
 
 
 def _write(text: str) -> None:
-    """One whole line, which is dropped rather than waited with."""
+    """Write one whole line to the user's stderr, or drop it if that would block."""
     from warmcontainer.text.printable import printable
 
     line = f"warmcontainer: {printable(text)}\n"

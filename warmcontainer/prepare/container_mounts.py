@@ -23,6 +23,8 @@ _LINKS_TARGET = f"{ROOT}/.{_LINKS}"
 
 
 class Mount(NamedTuple):
+    """One mount that we add to a container."""
+
     target: str
     source: str = ""
     """A host folder or a volume's name. Empty for memory that ends with the container."""
@@ -32,9 +34,11 @@ class Mount(NamedTuple):
 
     @property
     def tmpfs(self) -> str:
+        """The value of `--tmpfs` for it."""
         return f"{self.target}:{THROWAWAY_OPTIONS}" + (f",uid={self.owner}" if self.owner else "")
 
     def docker_flags(self, *, selinux: bool) -> list[str]:
+        """Return the `docker run` flags that make this mount."""
         if not self.source:
             return [f"--tmpfs={self.tmpfs}"]
         # `-v` lets a container restart after its cache was deleted, but cannot say a colon.
@@ -48,7 +52,10 @@ class Mount(NamedTuple):
 
 
 def direct(plan: CachePlan, sources: Mapping[str, str]) -> list[Mount]:
-    """`sources` has the host folder or volume for each of the plan's mounts."""
+    """Return the plan's mounts, each at its own path.
+
+    `sources` has the folder or volume of each.
+    """
     mounts = [Mount(target, source, target == BYTECODE.path) for target, source in sources.items()]
     if slot := plan.hook_slot:
         mounts.append(Mount(slot.hook, os.path.join(sources[slot.path], HOOK_FOLDER), True))
@@ -73,6 +80,7 @@ def through_links(mounts: list[Mount], cache: CacheFolder, uid: str) -> list[Mou
 
 
 def make_links(mounts: list[Mount], cache: CacheFolder) -> None:
+    """Create the links in the store that `through_links` mounts through."""
     for mount in _linked(mounts):
         path = os.path.join(links_path(cache), _link_name(mount))
         if not os.path.islink(path):
@@ -86,11 +94,12 @@ def make_links(mounts: list[Mount], cache: CacheFolder) -> None:
 
 
 def links_path(cache: CacheFolder) -> str:
+    """Return the folder of the cache's links."""
     return os.path.join(cache.path, _LINKS)
 
 
 def _linked(mounts: list[Mount]) -> list[Mount]:
-    """The writable caches in our own folder, and the memory that is mounted inside them."""
+    """Return the writable caches in our own folder, and the memory that is mounted inside them."""
     caches = [m for m in mounts if m.source and not m.read_only and is_within(m.target, ROOT)]
     return [mount for mount in mounts if any(_is_below(mount, cache) for cache in caches)]
 
@@ -100,6 +109,6 @@ def _is_below(mount: Mount, other: Mount) -> bool:
 
 
 def _link_name(mount: Mount) -> str:
-    """The engine mounts shorter paths first, so a link lies deeper than its target."""
+    """Return the path of a mount's link. It lies deeper than its target, which is mounted first."""
     depth = mount.target.removeprefix(ROOT).count("/")
     return "in/" * depth + f"{os.path.basename(mount.target)}-{digest(mount.target)[:6]}"

@@ -28,7 +28,7 @@ def decisions(plan: CachePlan, options: PlanOptions) -> Iterator[tuple[str, str]
 
 
 def trace_plan(facts: Facts, options: PlanOptions, plan: CachePlan) -> None:
-    """Of the container's variables and command, the trace gets only names."""
+    """Write the facts and each decision to the trace. Of variables, only the names go in."""
     if not trace.is_on():
         return
     container = facts.container

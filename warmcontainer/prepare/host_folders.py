@@ -101,7 +101,7 @@ class HostFolders(Storage):
 
 
 def _drop_old_variants(planned: Planned) -> None:
-    """Each edit of mounted sources adds a part, as does each API call. The latest are kept."""
+    """Remove all but the latest parts of edited sources and of `plan` calls, if they pile up."""
     cache = planned.cache
     if all(os.path.isdir(cache.part_path(part)) for part in planned.plan.mounts.values()):
         return
@@ -122,7 +122,7 @@ def _drop_old_variants(planned: Planned) -> None:
 
 
 def _make_folders(planned: Planned) -> None:
-    """The engine would make the points of nested mounts too, but as root's."""
+    """Create each part, and the points of nested mounts, which the engine would make as root's."""
     plan = planned.plan
     paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
     for target, part in plan.mounts.items():
@@ -132,7 +132,7 @@ def _make_folders(planned: Planned) -> None:
 
 
 def take_in_former_parts(planned: Planned) -> None:
-    """Also what a killed import had still to merge."""
+    """Move in the entries of an earlier release's parts, and of an import that was killed."""
     cache = planned.cache
     merge.finish(cache)
     for slot in planned.plan.slots:
@@ -169,4 +169,5 @@ def _seed(planned: Planned) -> None:
 
 
 def _opened(planned: Planned, slot: Slot) -> contextlib.AbstractContextManager[int]:
+    """Open the slot's folder in the store."""
     return tree.folder(planned.cache.data_path(slot.part), slot.subfolder)

@@ -101,7 +101,10 @@ def _outdated_bakes(setup: Setup, image: Image) -> list[str]:
 
 
 def places_on_host(facts: Facts, wanted: Sequence[Kind]) -> dict[str, str]:
-    """The host's path of each default place that lies in a mount. Empty for one in a volume."""
+    """Return the host's path of each default cache folder that lies in a mount of the user's.
+
+    It is empty for one in a volume.
+    """
     found = {}
     for place in filter(None, (default_place(kind, facts) for kind in wanted)):
         if (mount := facts.mount_over(place)) and mount.source:
@@ -111,6 +114,7 @@ def places_on_host(facts: Facts, wanted: Sequence[Kind]) -> dict[str, str]:
 
 
 def may_be_filled(host_path: str) -> bool:
+    """Return whether a host folder holds anything, or cannot be looked into."""
     try:
         return not host_path or bool(os.listdir(host_path))
     except OSError as error:
@@ -143,7 +147,7 @@ def assumed_contents(container: Container, is_file: bool) -> Contents:
 
 @contextlib.contextmanager
 def _probe(setup: Setup, image_id: str) -> Iterator["ImageFiles"]:
-    """The container that this creates also shows that the engine can reach the store.
+    """Open the image's files, and check on the way that the engine can mount the store.
 
     A snap's confinement or NFS root squashing may hide it, and the real start would then fail.
     """

@@ -32,7 +32,7 @@ _LAYOUTS = ("{0}", "python/{0}", "src/{0}", "{0}/{0}", "{0}/python/{0}", "{0}/sr
 
 
 def library_markers(facts: Facts) -> dict[str, list[str]]:
-    """For each mounted folder in sight, the files that would show one of PACKAGES in it."""
+    """Return, for each mounted folder in sight, the files that would show one of PACKAGES in it."""
     markers = {}
     for mount in filter(_is_bind, facts.container.input_mounts):
         folders = [mount.source]
@@ -49,6 +49,7 @@ def library_markers(facts: Facts) -> dict[str, list[str]]:
 
 
 def holds_library(facts: Facts) -> dict[str, bool]:
+    """Return, for each mounted folder in sight, whether it holds one of PACKAGES."""
     markers = library_markers(facts)
     return {target: any(map(os.path.exists, paths)) for target, paths in markers.items()}
 
@@ -81,6 +82,7 @@ def _is_bind(mount: UserMount) -> bool:
 
 
 def _host_path(setup: Setup, mount: UserMount) -> str:
+    """Return where a bind mount or a volume lies on this host."""
     if _is_bind(mount):
         return mount.source
     volume = setup.engine.call("GET", f"/volumes/{quote(mount.source)}") or {}
@@ -111,6 +113,7 @@ class _Walk:
                 count += len(subfolders)
 
     def _list(self, folder: str) -> tuple[list[str], list[str]]:
+        """Return a folder's source files and subfolders, from the memo if it is unchanged."""
         files: list[str] = []
         subfolders: list[str] = []
         with contextlib.suppress(OSError):
@@ -124,6 +127,7 @@ class _Walk:
         return files, subfolders
 
     def _hash(self, path: str) -> str:
+        """Return the hash of a file's content, from the memo if it is unchanged."""
         try:
             status = os.stat(path)
             content = self._recall(path, status)
@@ -137,12 +141,14 @@ class _Walk:
             return os.readlink(path) if os.path.islink(path) else f"unreadable {_stamp_of(path)}"
 
     def _recall(self, path: str, status: os.stat_result) -> Any:
+        """Return what the last walk found at `path`, or None if that has changed since."""
         match self._last.get(path):
             case [stamp, value] if stamp == _stamp(status):
                 return value
         return None
 
     def _remember(self, path: str, status: os.stat_result, value: Any) -> None:
+        """Keep a finding for the next walk, unless the path changed too lately to be sure."""
         if status.st_ctime < time.time() - _SETTLED_S:
             self.memo[path] = [_stamp(status), value]
 
@@ -162,7 +168,10 @@ def _read_folder(folder: str) -> tuple[list[str], list[str]]:
 
 
 def _stamp(status: os.stat_result) -> str:
-    """Unlike mtime, ctime cannot be set back by `touch` or by unpacking an archive."""
+    """Return a text that changes with the file.
+
+    Unlike mtime, ctime cannot be set back by `touch` or by unpacking an archive.
+    """
     return f"{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
 
 

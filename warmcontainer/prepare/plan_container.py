@@ -26,6 +26,7 @@ from warmcontainer.system import trace
 
 
 def require_image(args: RunArgs) -> None:
+    """Raise UsageError unless the line clearly names an image."""
     if not args.understood:
         raise UsageError(
             f"cannot find the image: `docker run` does not know one of {list(args.options)}",
@@ -54,7 +55,10 @@ def find_image(setup: Setup, args: RunArgs) -> Image:
 
 
 def plan_for_args(setup: Setup, args: RunArgs, *, scans: bool = True) -> Planned:
-    """`setup` must be open."""
+    """Plan the container of a `docker run` line, pulling its image if need be.
+
+    `setup` must be open.
+    """
     require_image(args)
     container = containers.from_args(args, read_env_files(args), os.environ)
     return plan_container(setup, container, find_image(setup, args), scans=scans)
@@ -148,6 +152,7 @@ def _in_background(ask: Callable[[], Machine]) -> Callable[[], Machine]:
 
 
 def _mounts_of(engine: Engine, spec: str) -> list[UserMount]:
+    """Return the mounts that a `--volumes-from` value brings in."""
     name, _, mode = spec.partition(":")
     details = engine.container(name)
     return [

@@ -18,6 +18,8 @@ from warmcontainer.store.ledger import Ledger
 
 
 class Planned(NamedTuple):
+    """One container's plan, with its setup and facts."""
+
     setup: Setup
     info: EngineInfo
     storage: Storage
@@ -36,6 +38,7 @@ class Planned(NamedTuple):
 
     @property
     def ledger(self) -> Ledger | None:
+        """The precompiling record of the plan's driver cache, if it keeps one."""
         slot = self.plan.driver_slot
         return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
 
@@ -54,6 +57,7 @@ class Planned(NamedTuple):
         return self.with_facts(self.storage.refresh(self.facts._replace(**scan._asdict())))
 
     def with_facts(self, facts: Facts) -> "Planned":
+        """Return a new plan for the same container, from changed facts."""
         return self._replace(facts=facts, plan=traced_plan(self.setup, facts, self.purpose))
 
     def decisions(self) -> list[str]:
@@ -62,18 +66,21 @@ class Planned(NamedTuple):
         return [f"{name}: {decision}" for name, decision in found]
 
     def strictly(self) -> "Planned":
-        """As the user's own container gets it."""
+        """Return the plan with the variables of `--warm-strict`, which a warm-up does not get."""
         environment = {**self.plan.environment, **self.plan.strict_environment}
         return self._replace(plan=self.plan._replace(environment=environment))
 
     def sources(self) -> dict[str, str]:
-        """The host folder or engine volume for each path in the container."""
+        """Return the host folder or engine volume for each path in the container."""
         parts = self.plan.mounts.items()
         return {target: self.storage.source_of(self.cache, part) for target, part in parts}
 
     @property
     def mounts_through_links(self) -> bool:
-        """See `container_mounts`. Only Docker's usual runtimes are known to follow the links."""
+        """Whether the container must survive a deleted store; see `container_mounts`.
+
+        Only Docker's usual runtimes are known to follow the links.
+        """
         container = self.facts.container
         runtime = container.runtime or self.info.default_runtime
         uid = self.facts.account.uid
@@ -82,9 +89,11 @@ class Planned(NamedTuple):
         return needs_them and is_usual and self.storage.is_on_host and not self.purpose.nonce
 
     def direct_mounts(self) -> list[Mount]:
+        """Return the mounts without the detour through links."""
         return container_mounts.direct(self.plan, self.sources())
 
     def mounts(self) -> list[Mount]:
+        """Return the mounts that the container gets."""
         if self.mounts_through_links:
             return container_mounts.through_links(
                 self.direct_mounts(), self.cache, self.facts.account.uid
@@ -92,6 +101,7 @@ class Planned(NamedTuple):
         return self.direct_mounts()
 
     def docker_flags(self) -> list[str]:
+        """Return all that is added to the `docker run` line."""
         mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
         return [*(word for words in mounts for word in words), *self.environment_flags()]
 

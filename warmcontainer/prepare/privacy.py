@@ -12,7 +12,10 @@ from warmcontainer.system import locks
 
 
 def tracked_parts(planned: Planned) -> list[Part]:
-    """The driver's cache and bytecode always travel, and downloads never do."""
+    """Return the parts that can hold private entries.
+
+    The driver's cache and bytecode always travel, and downloads never do.
+    """
     return [
         part
         for part in planned.plan.mounts.values()
@@ -39,7 +42,10 @@ def close_periods(planned: Planned) -> list[Part]:
 
 
 def record_inputs(planned: Planned, inherited: list[Part]) -> None:
-    """Call it with the parts held. `inherited` is what `close_periods` returned."""
+    """Record the container's secrets, and open a private period if it has private input.
+
+    Call it with the parts held. `inherited` is what `close_periods` returned.
+    """
     fingerprints.remember(planned.cache, secrets.secret_values(planned.facts))
     for part in inherited:
         origins.open_period(planned.cache, part)
@@ -49,5 +55,6 @@ def record_inputs(planned: Planned, inherited: list[Part]) -> None:
 
 
 def _is_mounted(planned: Planned, part: Part) -> bool:
+    """Return whether any container, even a stopped one, may have the part."""
     users = cache_users.find(planned.setup.engine, planned.setup.store)
     return users.stopped is None or planned.cache.data_path(part) in users.running | users.stopped

@@ -34,6 +34,7 @@ class Prepared:
             os.close(self.lock_fds.pop())
 
     def _prepare(self) -> None:
+        """Repair the cache, take its locks and make its parts. A failure releases the locks."""
         storage = self.planned.storage
         self.planned, self.awaits_repair = storage.repair(self.planned)
         with contextlib.ExitStack() as undo:
@@ -48,7 +49,10 @@ class Prepared:
 
 
 def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:
-    """With `every`, also name the caches whose absence costs nothing."""
+    """Print the plan's warnings and notes.
+
+    With `every`, also name the caches whose absence costs nothing.
+    """
     found = [*planned.setup.settings.warnings, *planned.plan.warnings]
     if planned.has_gpu and (problem := planned.facts.machine.gpu_problem):
         found.append(

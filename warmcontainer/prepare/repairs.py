@@ -19,6 +19,8 @@ _ABANDONED_S = 300
 
 
 class Repairs(NamedTuple):
+    """What `clear_leftovers` could not put right."""
+
     are_pending: bool
     """Whether some must wait until the cache is idle."""
     damaged: list[str]
@@ -52,6 +54,7 @@ def clear_leftovers(planned: Planned) -> Repairs:
 
 
 def _remove_if_idle(planned: Planned, fd: int, search: Callable[[], list[str]]) -> bool:
+    """Remove what `search` finds if nothing uses the cache. Return whether that was so."""
     with cache_users.exclusively(planned.setup.engine, planned.cache) as idle:
         if idle:
             _remove(fd, search())
@@ -59,7 +62,10 @@ def _remove_if_idle(planned: Planned, fd: int, search: Callable[[], list[str]]) 
 
 
 def _stays_cut(fd: int, search: Callable[[], list[str]]) -> bool:
-    """Another container may be writing the files, so only long untouched ones are removed."""
+    """Return whether the files are still cut off after a short wait.
+
+    Another container may be writing the files, so only long untouched ones are removed.
+    """
     cut, deadline = set(search()), time.monotonic() + _LINKING_S
     with contextlib.suppress(FileNotFoundError):
         if all(os.lstat(path, dir_fd=fd).st_mtime < time.time() - _ABANDONED_S for path in cut):
@@ -79,7 +85,7 @@ def _remove(fd: int, paths: list[str]) -> None:
 
 
 def open_roots_files(planned: Planned) -> None:
-    """A root `docker exec` may have left entries that the container's own user cannot read.
+    """Open up the entries that a root `docker exec` left, for the container's own user.
 
     Raises PermissionError if they are shut to us too.
     """
@@ -95,7 +101,10 @@ def open_roots_files(planned: Planned) -> None:
 
 
 def _open_below(fd: int, roots: set[int], since: float, depth: int) -> None:
-    """Files are looked at only in folders that have changed."""
+    """Open root's files and folders below `fd` to all.
+
+    Files are looked at only in folders that have changed.
+    """
     has_changed = os.fstat(fd).st_ctime > since
     with os.scandir(fd) as found:
         entries = [entry for entry in found if has_changed or entry.is_dir(follow_symlinks=False)]

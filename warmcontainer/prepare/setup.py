@@ -71,14 +71,14 @@ class Setup(NamedTuple):
         return self
 
     def machine(self) -> Machine:
-        """The host that containers run on."""
+        """Return the host that containers run on."""
         if self.engine.info(self.store).local:
             return detect.machine(self.store)
         return Machine(remote=self.engine.endpoint.url)
 
 
 def find_cache(setup: Setup, name: str) -> CacheFolder:
-    """The existing cache that an image, a chosen name or a row of `cache ls` stands for."""
+    """Return the existing cache that an image, a chosen name or a row of `cache ls` stands for."""
     setup.store.check()
     names = [setup.settings.name, name, split_reference(name)[0]]
     for cache in [CacheFolder(setup.store, candidate) for candidate in names if candidate]:

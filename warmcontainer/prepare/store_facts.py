@@ -18,6 +18,9 @@ HOOK_RECORD = "hook-path"
 
 
 def with_store(facts: Facts, cache: CacheFolder, named: bool) -> Facts:
+    """Return the facts with what the store knows: its limits, its bytecode, and which kinds were
+    used.
+    """
     signs = signs_of_use(facts, cache, named)
     is_full, is_noexec = paths.limits_of(cache.store.root)
     problem = ""
@@ -37,7 +40,7 @@ def with_store(facts: Facts, cache: CacheFolder, named: bool) -> Facts:
 
 
 def signs_of_use(facts: Facts, cache: CacheFolder, named: bool) -> dict[str, str]:
-    """For each kind that may be off, the folder whose entries show that the workload uses it."""
+    """Return, for each kind that may be off, the folder whose entries show that it is used."""
     signs = {}
     for kind in kinds.KINDS:
         if kind.safety is not Safety.CHECKED and kind.variable and not kind.opt_in:
@@ -53,6 +56,7 @@ def bytecode_folder(facts: Facts, cache: CacheFolder) -> str:
 
 
 def _bytecode_hook(facts: Facts, cache: CacheFolder) -> str:
+    """Return where the bytecode cache's hook belongs, or nothing until that cache is filled."""
     with (
         contextlib.suppress(OSError),
         tree.folder(bytecode_folder(facts, cache)) as fd,

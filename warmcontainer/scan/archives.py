@@ -22,7 +22,7 @@ _NESTED = (".whl", ".zip", ".tar", ".tar.gz", ".tar.zst")
 
 
 def add_archive(survey: Survey, path: str, file: BinaryIO, start: bytes) -> None:
-    """Does nothing for a file that is none."""
+    """Survey a wheel's files, or note another archive as unread. Any other file is passed over."""
     if _OTHER.match(start):
         survey.add_unreadable(path, f"{UNREAD} of another kind than a wheel")
     elif start.startswith(b"PK") or path.lower().endswith((".whl", ".zip")):
@@ -37,6 +37,7 @@ def add_archive(survey: Survey, path: str, file: BinaryIO, start: bytes) -> None
 def _add_member(
     survey: Survey, path: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo
 ) -> None:
+    """Survey one file of a wheel."""
     survey.add_name(path.removesuffix("/METADATA") if ".dist-info/" in path else path)
     if path.endswith(_NESTED):
         survey.add_unreadable(path, f"{UNREAD} inside an archive")

@@ -28,15 +28,16 @@ _DRIVER = re.compile(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)$")
 
 
 def is_worth_reading(start: bytes) -> bool:
+    """Return whether a file that begins so can hold CUDA code."""
     return elf.is_host_code(start) or start.startswith(fatbin.MAGIC)
 
 
 def ignore(_value: object) -> None:
-    """The callback of a caller that does not watch a scan."""
+    """Do nothing. This is the callback of a caller that does not watch a scan."""
 
 
 class Survey:
-    """Told about each file in turn, by absolute path with no links in it."""
+    """Builds an inventory. It is told of each file in turn, by an absolute path with no links."""
 
     def __init__(self, on_library: OnLibrary = ignore) -> None:
         self._on_library = on_library
@@ -49,6 +50,7 @@ class Survey:
         self._uncompiled: Counter[str] = Counter()
 
     def add_name(self, path: str) -> None:
+        """Note what a path alone shows: a framework, or Python source and bytecode."""
         if path.endswith((".py", ".pyc")) and ".opt-" not in path:
             folder, found, _ = path.partition("-packages/")
             if found:
@@ -63,6 +65,7 @@ class Survey:
         self._unreadable.append(UnreadableFile(path, reason))
 
     def add_binary(self, path: str, file: Region) -> None:
+        """Read a binary's modules, and the libraries that it needs."""
         try:
             is_bare = file.read(0, len(fatbin.MAGIC), "the file") == fatbin.MAGIC
             parts = elf.Elf(fatbins=(file,)) if is_bare else elf.read_elf(file)
@@ -85,6 +88,7 @@ class Survey:
             self._on_library(self._files[-1])
 
     def inventory(self) -> Inventory:
+        """Return all that has been found."""
         files = _with_cudnn_parts(sorted(self._files, key=lambda file: file.path))
         libraries = [file for file in files if file.modules or file.relocatable]
         destinations = {path: follow_links(path, self._links) for path in self._links}
@@ -109,13 +113,17 @@ class Survey:
         )
 
     def _versions(self, libraries: list[Library]) -> dict[str, str]:
-        """With no CUDA or cuDNN installed, the version that the libraries ask for is next best."""
+        """Return the version of each framework, CUDA and cuDNN.
+
+        With no CUDA or cuDNN installed, the version that the libraries ask for is next best.
+        """
         names = {name for library in libraries for name in library.needed}
         asked_for = frameworks.detect_versions(filter(None, map(frameworks.clue_in, names)))
         fallback = {name: asked_for[name] for name in ("cuda", "cudnn") if name in asked_for}
         return fallback | frameworks.detect_versions(self._clues)
 
     def _links_to(self, paths: list[str], destinations: dict[str, str]) -> dict[str, str]:
+        """Return only the links that lead to these files, or to their folders."""
         wanted = set()
         for path in paths:
             while path and path not in wanted:
@@ -134,7 +142,7 @@ class Survey:
 
 
 def _with_cudnn_parts(files: list[Library]) -> list[Library]:
-    """From 8 on, cuDNN is a small front that opens its kernels' libraries by itself."""
+    """Make cuDNN need its kernels' libraries, which from version 8 on it opens by itself."""
     parts = tuple(sorted({file.name for file in files if file.name.startswith("libcudnn_")}))
     return [
         replace(file, needed=file.needed + parts) if file.name.startswith("libcudnn.so") else file
@@ -145,6 +153,7 @@ def _with_cudnn_parts(files: list[Library]) -> list[Library]:
 def _dependents(
     libraries: list[Library], files: list[Library], destinations: dict[str, str]
 ) -> list[Library]:
+    """Return the files that need one of the CUDA libraries, directly or not."""
     aliases, needed_by = defaultdict(list), defaultdict(list)
     for path, destination in destinations.items():
         aliases[destination].append(posixpath.basename(path))

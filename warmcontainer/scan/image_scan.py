@@ -43,7 +43,10 @@ def scan_image(
     on_read: OnRead = ignore,
     on_library: OnLibrary = ignore,
 ) -> Inventory:
-    """Each build is scanned once, also by containers that start together."""
+    """Return an image's inventory.
+
+    Each build is scanned once, also by containers that start together.
+    """
     build = image.build if (image := engine.image(image_id)) else image_id
     key = f"inventory-{build}"
     with contextlib.ExitStack() as stack:
@@ -72,7 +75,10 @@ def scan_image(
 def scan_tar(
     reader: tar.Reader, spool: IO[bytes], on_read: OnRead, on_library: OnLibrary = ignore
 ) -> Inventory:
-    """ELF keeps its table of sections last, so a binary is held until its end has arrived."""
+    """Return the inventory of a filesystem's tar.
+
+    ELF keeps its table of sections last, so a large binary waits in `spool` for its end.
+    """
     survey, total_bytes, plugin = Survey(on_library), 0, ""
     for member in reader:
         path = clean_path(member.path)
@@ -131,6 +137,7 @@ def copy_out(
 
 @contextlib.contextmanager
 def _needing_room(folder: str) -> Iterator[None]:
+    """Turn a failed write in the block into an error that says how much space is needed."""
     try:
         yield
     except OSError as error:

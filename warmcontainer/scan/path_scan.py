@@ -32,7 +32,9 @@ _PACKAGES = (
 def scan_path(
     path: "str | os.PathLike[str]", on_progress: Callable[[int], None] | None = None
 ) -> Inventory:
-    """Links to files are followed and links to folders are not. Each file is read once.
+    """Return the inventory of a file or folder.
+
+    Links to files are followed and links to folders are not. Each file is read once.
 
     `on_progress` gets the total size of the files passed so far.
     """
@@ -92,6 +94,7 @@ def scan_path(
 
 
 def _add_file(survey: Survey, path: str, size: int, is_named: bool) -> None:
+    """Survey one file. Archives are opened only if the user named them, or by their suffix."""
     # The file may have become a FIFO since it was listed.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:

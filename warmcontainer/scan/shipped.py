@@ -20,6 +20,7 @@ _C_LIBRARIES = (f"/lib/{os.uname().machine}-linux-gnu/libc.so.6", "/lib64/libc.s
 
 
 def passwd(files: ImageFiles) -> str:
+    """Return the text of the image's /etc/passwd."""
     if files.exists("/etc/passwd"):
         with files.archive("/etc/passwd") as reader:
             for _ in reader:
@@ -28,7 +29,7 @@ def passwd(files: ImageFiles) -> str:
 
 
 def python(files: ImageFiles, env: Mapping[str, str]) -> str:
-    """`Facts.python`. Triton's and Inductor's helpers are built for one Python and C library."""
+    """Return a name for the image's Python and C library, for which Triton builds its helpers."""
     for name, folder in itertools.product(
         ("python3", "python"), env.get("PATH", DEFAULT_PATH).split(":")
     ):
@@ -40,12 +41,16 @@ def python(files: ImageFiles, env: Mapping[str, str]) -> str:
 
 
 def survey(files: ImageFiles, path: str, whole: bool) -> list[str]:
-    """Where a path of `places.paths_to_probe` leads, and what it holds."""
+    """Return where a path of `places.paths_to_probe` leads, and what it holds."""
     real = files.real_path(path)
     return [real, _classify(files, real, whole) if real and files.exists(real) else ""]
 
 
 def _classify(files: ImageFiles, path: str, whole: bool) -> str:
+    """Return what the image holds at a path, or nothing.
+
+    Without `whole`, its first file decides.
+    """
     holds, total_bytes = "", 0
     with files.archive(path) as reader:
         for member in reader:

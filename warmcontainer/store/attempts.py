@@ -27,6 +27,7 @@ class Turn(NamedTuple):
     """Whether `last` ended while this command waited, so that it need not try again."""
 
     def record(self, failures: int, problem: str) -> None:
+        """Note that an attempt has just ended."""
         write_json(self.path, Attempt(time.time(), failures, problem))
 
 

@@ -23,7 +23,10 @@ WAITING = "incoming"
 
 
 class CacheFolder:
-    """Containers can write only below each part's `data`. Everything else here is ours."""
+    """One cache's folder in the store.
+
+    Containers can write only below each part's `data`. Everything else here is ours.
+    """
 
     def __init__(self, store: Store, name: str, folder: str = "") -> None:
         self.store = store
@@ -35,6 +38,7 @@ class CacheFolder:
 
     @classmethod
     def all_in(cls, store: Store) -> Iterator["CacheFolder"]:
+        """Yield each cache of the store."""
         store.check()
         for folder in _subfolders(store.caches_path):
             record = read_json(os.path.join(store.caches_path, folder, "cache.json"))
@@ -45,14 +49,15 @@ class CacheFolder:
         return os.path.join(self.path, part.folder_name)
 
     def description_path(self, part: Part) -> str:
-        """Its mtime is the part's last use."""
+        """Return the file that describes a part. Its mtime is the part's last use."""
         return os.path.join(self.part_path(part), DESCRIPTION)
 
     def data_path(self, part: Part) -> str:
+        """Return the folder that containers mount for a part."""
         return os.path.join(self.part_path(part), "data")
 
     def parts(self) -> dict[str, Part | None]:
-        """By folder name. None stands for a damaged description."""
+        """Return the cache's parts by folder name. None stands for a damaged description."""
         found: dict[str, Part | None] = {}
         for folder in _subfolders(self.path):
             if folder.partition("-")[0] in kinds.SCOPES:
@@ -76,7 +81,7 @@ class CacheFolder:
         return os.path.join(self.part_path(part), "lock")
 
     def hold_part(self, part: Part) -> int:
-        """The same for one part, which the size limit may evict while others are in use."""
+        """Create a part, and keep it from being evicted until the descriptor is closed."""
         return locks.wait_for(self.part_lock_path(part), shared=True, make_folder=True)
 
     @contextlib.contextmanager
@@ -90,11 +95,12 @@ class CacheFolder:
             os.close(fd)
 
     def describe(self, part: Part) -> None:
+        """Write the file that says which scope and key a part is for."""
         os.makedirs(self.part_path(part), 0o700, exist_ok=True)
         write_json(self.description_path(part), part.to_json())
 
     def forget(self, part: Part) -> None:
-        """Drop our notes on a part whose data is gone."""
+        """Remove a part's whole folder."""
         tree.remove(self.part_path(part))
 
     def prepare(self, part: Part, subfolders: Iterable[str] = ()) -> None:
@@ -115,6 +121,7 @@ class CacheFolder:
                 driver_cache.prepare(fd, self.part_path(part))
 
     def is_filled(self, part: Part, subfolder: str = "") -> bool:
+        """Return whether a part, or one kind's subfolder of it, holds any entry."""
         try:
             with tree.folder(self.data_path(part), subfolder) as fd:
                 is_driver = part.scope == Scope.DRIVER
@@ -128,6 +135,7 @@ class CacheFolder:
             return False
 
     def filled_kinds(self, slots: Iterable[Slot]) -> list[str]:
+        """Return the names of the kinds whose slots hold entries."""
         names = (slot.kind.name for slot in slots if self.is_filled(slot.part, slot.subfolder))
         return list(dict.fromkeys(names))
 
@@ -141,12 +149,14 @@ class CacheFolder:
         append_stamp(os.path.join(self.path, event))
 
     def count(self, event: str) -> int:
+        """Return how many RUNS or FILLS have been logged."""
         try:
             return os.stat(os.path.join(self.path, event)).st_size // STAMP_BYTES
         except OSError:
             return 0
 
     def latest(self, event: str, count: int) -> list[float]:
+        """Return the times of the last RUNS or FILLS, oldest first."""
         times = []
         with contextlib.suppress(OSError), open(os.path.join(self.path, event), "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - count * STAMP_BYTES))
@@ -157,6 +167,7 @@ class CacheFolder:
 
 
 def _keep_open(fd: int) -> None:
+    """Open a folder to every uid again, if a container has changed its mode."""
     if os.fstat(fd).st_mode & 0o777 != 0o777:
         tree.open_to_all(fd)
 

@@ -45,7 +45,7 @@ class EntryHeader(NamedTuple):
 
 
 def index_bytes(entries: Iterable[tuple[str, int]] = ()) -> bytes:
-    """A valid index for entries given as (path, file size), the first to be evicted first."""
+    """Return an index for entries given as (path, file size), the first to be evicted first."""
     rows = [
         (int(path[0] + path[2] + path[4:].zfill(14), 16), size_bytes - ENTRY_HEADER.size)
         for path, size_bytes in entries
@@ -57,11 +57,12 @@ def index_bytes(entries: Iterable[tuple[str, int]] = ()) -> bytes:
 
 
 def entries(fd: int) -> Iterator[tree.File]:
+    """Yield the entries of the driver cache that is open at `fd`."""
     return (file for file in tree.walk(fd) if ENTRY_PATH.fullmatch(file.path))
 
 
 def index_status(fd: int) -> os.stat_result | None:
-    """None if the driver would ignore the cache, or wipe it, for the state of its index."""
+    """Return the index's status, or None if it would make the driver ignore or wipe the cache."""
     try:
         status = os.lstat(INDEX, dir_fd=fd)
     except FileNotFoundError:
@@ -71,6 +72,7 @@ def index_status(fd: int) -> os.stat_result | None:
 
 
 def lists_entries(fd: int) -> bool:
+    """Return whether the index is usable and names any entry."""
     status = index_status(fd)
     return bool(status and status.st_size > _INDEX_HEADER.size)
 
@@ -105,7 +107,7 @@ def rebuild_index(fd: int, workspace: str) -> None:
 
 
 def is_cut_short(entry: tree.File) -> bool:
-    """False for a layout that we do not know."""
+    """Return whether an entry is shorter than its header says. One of an unknown layout is not."""
     with contextlib.suppress(OSError), tree.open_file(entry.folder_fd, entry.name) as file:
         header = EntryHeader.read(file)
         return header is not None and entry.status.st_size < header.file_bytes
@@ -121,14 +123,17 @@ class Source(NamedTuple):
 
     @property
     def id(self) -> str:
-        """Alike from a library's module and from the entry made of it. Options follow a `+`."""
+        """A name that is the same for a library's module and for its entry.
+
+        Options follow a `+`.
+        """
         name = f"sm_{self.arch}-{hashlib.sha256(self.ptx.strip()).hexdigest()[:32]}"
         options = b"".join(self.options.strip(b"\0").split())
         return f"{name}+{hashlib.sha256(options).hexdigest()[:8]}" if options else name
 
 
 def read_source(entry: tree.File) -> Source | None:
-    """What an entry was made from.
+    """Return what an entry was made from.
 
     None for an entry that is cut short, or laid out in a way that we do not know.
     """

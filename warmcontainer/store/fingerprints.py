@@ -22,6 +22,8 @@ _SHAPES = bytes(ord("2" if byte < 32 else "01"[byte.bit_count() % 2]) for byte i
 
 
 class Fingerprint(NamedTuple):
+    """What is stored of one secret value."""
+
     hash: str
     length: int
     shape: bytes
@@ -29,11 +31,15 @@ class Fingerprint(NamedTuple):
 
 
 def folder_of(cache: CacheFolder) -> str:
+    """Return the folder of a cache's fingerprints."""
     return os.path.join(cache.path, "secrets")
 
 
 def remember(cache: CacheFolder, values: Mapping[str, str]) -> None:
-    """`values` maps each secret to the name that it was given by."""
+    """Store a fingerprint of each value.
+
+    `values` maps each secret to the name that it was given by.
+    """
     for text, name in values.items():
         value = os.fsencode(text)[-_MAX_VALUE_BYTES:]
         shape = value[:_SHAPE_BYTES].translate(_SHAPES).decode()
@@ -52,6 +58,7 @@ class Finder:
         self.fingerprints = [self._read(name) for name in names if not name.endswith(".tmp")]
 
     def _read(self, name: str) -> Fingerprint:
+        """Read one fingerprint. A damaged one is an error, since its secret could then leave."""
         path = os.path.join(folder_of(self._cache), name)
         match read_json(path):
             case {"format": 1, "length": int(length), "shape": str(shape), "name": str(given_as)}:
@@ -77,4 +84,5 @@ class Finder:
 
 
 def _hash(cache: CacheFolder, value: bytes) -> str:
+    """Return a hash of the value that differs from cache to cache."""
     return blake2b(value, digest_size=16, key=cache.folder_name.encode()[-64:]).hexdigest()

@@ -29,6 +29,8 @@ class LedgerState(TextEnum):
 
 
 class Ledger:
+    """The precompiling records of one driver part, for one image."""
+
     def __init__(self, cache: CacheFolder, part: Part, image_id: str) -> None:
         folder, self._data_path = cache.part_path(part), cache.data_path(part)
         self._path = os.path.join(folder, "ledger")
@@ -36,7 +38,7 @@ class Ledger:
         self.shortfall_path = os.path.join(folder, f"shortfall-{digest(image_id)}")
 
     def modules(self) -> Mapping[tuple[str, int], set[str]]:
-        """Which modules gave each entry, by its path and size. That holds for any driver."""
+        """Return which modules gave each entry, by its path and size. That holds for any driver."""
         found: dict[tuple[str, int], set[str]] = {}
         with contextlib.suppress(FileNotFoundError), open(self._path, errors="replace") as file:
             for fields in map(str.split, file):
@@ -45,12 +47,16 @@ class Ledger:
         return found
 
     def add(self, path: str, size_bytes: int, module_id: str, cpu_s: float) -> None:
+        """Record that compiling a module gave this entry."""
         with open(self._path, "a") as file:
             file.write(f"{path} {size_bytes} {module_id} {cpu_s:.2f}\n")
 
     @property
     def state(self) -> LedgerState:
-        """The file holds a state's value, or the number of attempts in which modules failed."""
+        """How far precompiling has got.
+
+        The file holds a state, or the number of failed attempts.
+        """
         match read_json(self.state_path):
             case int(attempts) if attempts >= _MAX_ATTEMPTS:
                 return LedgerState.GAVE_UP
@@ -66,7 +72,10 @@ class Ledger:
         self.note_shortfall(0, 0)
 
     def note_shortfall(self, left: int, total: int) -> None:
-        """Kept as the entries that a full cache will hold, so that anyone may add the rest."""
+        """Record that `left` of `total` modules are still to compile.
+
+        It is stored as the number of entries in a full cache, so that anyone may add the rest.
+        """
         if left:
             write_json(self.shortfall_path, [self._count_entries() + left, total])
         else:
@@ -74,7 +83,7 @@ class Ledger:
                 os.unlink(self.shortfall_path)
 
     def shortfall(self) -> tuple[int, int] | None:
-        """How many modules are known to be needed and missing, and of how many."""
+        """Return how many modules are known to be needed and missing, and of how many."""
         match read_json(self.shortfall_path):
             case [int(full), int(total)] if (left := full - self._count_entries()) > 0:
                 return min(left, total), total

@@ -23,12 +23,12 @@ _LENGTH_PREFIXED = 2
 
 
 def torch_extension_locks(fd: int, _since: float) -> list[str]:
-    """Torch up to 2.10 waits for ever on the `lock` of a build that was killed."""
+    """Return the `lock` file of each build. Torch up to 2.10 waits for ever on a killed build's."""
     return [f"{name}/lock" for name in os.listdir(fd) if tree.exists(fd, f"{name}/lock")]
 
 
 def truncated_jax_entries(fd: int, since: float) -> list[str]:
-    """JAX writes in place, and never replaces an entry that is cut short."""
+    """Return the entries that are cut short. JAX writes in place, and never replaces one."""
     found = []
     with os.scandir(fd) as entries:
         for entry in entries:
@@ -44,7 +44,10 @@ def truncated_jax_entries(fd: int, since: float) -> list[str]:
 
 
 def cut_triton_entries(fd: int, since: float) -> list[str]:
-    """All the files of each entry that has a broken one. Triton would fail on it for ever."""
+    """Return all the files of each entry that has a broken one.
+
+    Triton would fail on it for ever.
+    """
     files: dict[str, list[str]] = {}
     broken = set()
     for file in tree.walk(fd):
@@ -58,7 +61,10 @@ def cut_triton_entries(fd: int, since: float) -> list[str]:
 
 
 def cut_binaries(fd: int, since: float) -> list[str]:
-    """Inductor links in place, and from then on takes the file's existence for success."""
+    """Return the libraries that are cut off, with the rest of their entry.
+
+    Inductor links in place, and from then on takes the file's existence for success.
+    """
     found = []
     for folder, files in _changed_folders(fd, "", since):
         cut = [file.path for file in files if _is_cut_binary(file) or _is_wrongly_empty(file)]
@@ -68,7 +74,10 @@ def cut_binaries(fd: int, since: float) -> list[str]:
 
 
 def cut_single_files(fd: int, since: float) -> list[str]:
-    """XLA and PyTorch's jiterator fail on an entry that they cannot parse."""
+    """Return the entries that are empty or cut off.
+
+    XLA and PyTorch's jiterator fail on an entry that they cannot parse.
+    """
     return [
         file.path
         for _, files in _changed_folders(fd, "", since)
@@ -99,10 +108,12 @@ def _changed_folders(fd: int, path: str, since: float) -> Iterator[tuple[str, li
 
 
 def _is_wrongly_empty(file: tree.File) -> bool:
+    """Return whether a file that must have content has none."""
     return not file.status.st_size and file.name.endswith(_NEVER_EMPTY)
 
 
 def _is_cut_binary(file: tree.File) -> bool:
+    """Return whether a library or cubin ends before its table of sections does."""
     if not file.name.endswith(_BINARIES):
         return False
     try:
@@ -119,7 +130,7 @@ def _is_cut_binary(file: tree.File) -> bool:
 
 
 def _is_cut_protobuf(file: tree.File) -> bool:
-    """Whether a field of the message runs past the end of the file."""
+    """Return whether a field of the message runs past the end of the file."""
     with contextlib.suppress(OSError), tree.open_file(file.folder_fd, file.name) as opened:
         while opened.tell() < file.status.st_size:
             tag, value = _read_varint(opened), _read_varint(opened)
@@ -135,6 +146,7 @@ def _is_cut_protobuf(file: tree.File) -> bool:
 
 
 def _read_varint(file: BinaryIO) -> int | None:
+    """Read one of protobuf's numbers. Return None at the end of the file."""
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):
@@ -146,6 +158,7 @@ def _read_varint(file: BinaryIO) -> int | None:
 
 
 def _is_broken(file: tree.File) -> bool:
+    """Return whether a file of Triton's is invalid JSON, or a cut-off binary."""
     if not file.name.endswith(".json"):
         return _is_cut_binary(file)
     with tree.open_file(file.folder_fd, file.name) as opened:
@@ -156,7 +169,10 @@ def _is_broken(file: tree.File) -> bool:
 
 
 def _is_cut_short(file: BinaryIO) -> bool:
-    """JAX compresses with zstd if it can, else zlib. Other content is not ours to judge."""
+    """Return whether a JAX entry's zstd or zlib stream ends early.
+
+    Other content is not ours to judge.
+    """
     chunk = file.read(_CHUNK_BYTES)
     if _ZSTD_MAGIC.startswith(chunk[:4]):
         import zstandard
@@ -166,6 +182,7 @@ def _is_cut_short(file: BinaryIO) -> bool:
 
 
 def _ends_early(chunk: bytes, file: BinaryIO, unpacker: Any) -> bool:
+    """Return whether the file ends, or is damaged, before its compressed stream does."""
     unpacked_bytes = 0
     while chunk and not unpacker.eof and max(unpacked_bytes, file.tell()) < _MAX_UNPACKED_BYTES:
         try:

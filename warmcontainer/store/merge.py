@@ -22,7 +22,10 @@ PRIVATE = "private"
 
 
 def hand_over(cache: CacheFolder, unpacked: str) -> None:
-    """Call it with the cache held, and `finish` afterwards."""
+    """Give the cache a folder of unpacked parts to merge.
+
+    Call it with the cache held, and `finish` afterwards.
+    """
     with locks.holding(_lock_path(cache)):
         _merge_waiting(cache)
         os.rename(unpacked, os.path.join(cache.path, WAITING))
@@ -40,7 +43,7 @@ def _lock_path(cache: CacheFolder) -> str:
 
 
 def _merge_waiting(cache: CacheFolder) -> None:
-    """Safe to repeat from any point."""
+    """Move each part that was handed over into the cache. This is safe to repeat from any point."""
     waiting = os.path.join(cache.path, WAITING)
     if not os.path.isdir(waiting):
         return
@@ -66,6 +69,7 @@ def _merge_waiting(cache: CacheFolder) -> None:
 
 
 def _note_origin(cache: CacheFolder, part: Part, source_fd: int, is_private: bool) -> None:
+    """Record whether the files that are about to arrive in a part are private."""
     if is_private or origins.read(cache, part).since_ns is not None:
         origins.receive(cache, part, "", source_fd, lambda file: is_private)
 
@@ -90,7 +94,10 @@ def take_in(cache: CacheFolder, former: Part, slot: Slot) -> None:
 
 
 def move_entries(source_fd: int, target_fd: int) -> None:
-    """A folder that the cache lacks moves in whole, so an entry of several files is whole."""
+    """Move in each file and folder that the target lacks.
+
+    A folder that the cache lacks moves in whole, so an entry of several files is whole.
+    """
     with os.scandir(source_fd) as found:
         entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]
     for name, is_folder in entries:

@@ -15,6 +15,8 @@ _NETWORK = re.compile(
 
 
 class _MountRow(NamedTuple):
+    """One line of /proc/PID/mountinfo."""
+
     device: str
     root: str
     """The folder of that device which is mounted."""
@@ -23,6 +25,7 @@ class _MountRow(NamedTuple):
 
 
 def _table(process: str) -> Iterator[_MountRow]:
+    """Yield the mounts that a process sees."""
     with contextlib.suppress(OSError), open(f"/proc/{process}/mountinfo", "rb") as file:
         for line in file:
             fields = line.split(b" ")
@@ -36,11 +39,13 @@ def _table(process: str) -> Iterator[_MountRow]:
 
 
 def _holding(path: str) -> _MountRow | None:
+    """Return the mount that a host path lies on."""
     above = [mount for mount in _table("self") if is_within(path, mount.point)]
     return max(reversed(above), key=lambda mount: len(mount.point), default=None)
 
 
 def filesystem_of(path: str) -> str:
+    """Return the type of the filesystem that a path lies on, such as `ext4`."""
     mount = _holding(os.path.realpath(path))
     return mount.filesystem if mount else ""
 
@@ -50,7 +55,9 @@ def is_network_filesystem(filesystem: str) -> bool:
 
 
 def mounted_below(path: str) -> set[str]:
-    """Folders below `path` that any visible process has mounted, whichever engine started it."""
+    """Return folders below `path` that any visible process has mounted, whichever engine started
+    it.
+    """
     ours = _holding(path)
     if not ours:
         return set()

@@ -21,6 +21,8 @@ _ENDLESS = "private-for-good"
 
 
 class Origins(NamedTuple):
+    """What is known of the origin of one part's files."""
+
     since_ns: int | None
     """The start of the open period, if there is one."""
     private: frozenset[str]
@@ -32,6 +34,7 @@ class Origins(NamedTuple):
         return self.since_ns is not None or bool(self.private)
 
     def is_private(self, path: str, status: os.stat_result) -> bool:
+        """Return whether a file is listed as private, or was written in the open period."""
         if path in self.private:
             return True
         is_in_period = self.since_ns is not None and status.st_ctime_ns >= self.since_ns
@@ -39,7 +42,10 @@ class Origins(NamedTuple):
 
 
 def read(cache: CacheFolder, part: Part) -> Origins:
-    """Without a record, as in a part that an older release filled, every file is private."""
+    """Return a part's record.
+
+    Without one, as in a part of an older release, every file is private.
+    """
     try:
         since_ns: int | None = os.stat(period_path(cache, part)).st_mtime_ns
     except FileNotFoundError:
@@ -55,20 +61,26 @@ def period_path(cache: CacheFolder, part: Part) -> str:
 
 
 def open_period(cache: CacheFolder, part: Part, *, endless: bool = False) -> None:
-    """`endless` is for a plan that its caller may give to containers at any later time."""
+    """Make every file that changes from now on private.
+
+    `endless` is for a plan that its caller may give to containers at any later time.
+    """
     for name in (_PERIOD, _ENDLESS) if endless else (_PERIOD,):
         os.close(os.open(_path(cache, part, name), os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def can_be_closed(cache: CacheFolder, part: Part) -> bool:
-    """Whether the part has an open period that may end."""
+    """Return whether the part has an open period that may end."""
     if not os.path.isdir(cache.data_path(part)) or os.path.exists(_path(cache, part, _ENDLESS)):
         return False
     return read(cache, part).since_ns is not None
 
 
 def close_period(cache: CacheFolder, part: Part) -> None:
-    """No container may have the part. Raises PermissionError if a folder is shut to us."""
+    """List the private files, and end the period.
+
+    No container may have the part. Raises PermissionError if a folder is shut to us.
+    """
     with _changing(cache, part) as known, tree.folder(cache.data_path(part)) as fd:
         files = tree.walk(fd, tree.stop_if_shut_out)
         _write(cache, part, {f.path for f in files if known.is_private(f.path, f.status)}, {})
@@ -101,6 +113,7 @@ def receive(
 
 @contextlib.contextmanager
 def _changing(cache: CacheFolder, part: Part) -> Iterator[Origins]:
+    """Lock a part's record, and yield it."""
     with locks.holding(_path(cache, part, "origins.lock")):
         yield read(cache, part)
 

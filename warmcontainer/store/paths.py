@@ -12,7 +12,7 @@ _ROOM_FILES = 10_000
 
 
 def user_folder(variable: str, default: str) -> str:
-    """An XDG base folder. With HOME unset, the passwd entry gives the home."""
+    """Return an XDG base folder. With HOME unset, the passwd entry gives the home."""
     chosen = os.environ.get(variable, "")
     if os.path.isabs(chosen):
         return chosen
@@ -21,7 +21,7 @@ def user_folder(variable: str, default: str) -> str:
 
 
 def store_root() -> str:
-    """Empty for a user with no home who has not chosen a folder."""
+    """Return the store's folder, or nothing for a user with no home who has not chosen one."""
     base = user_folder("XDG_CACHE_HOME", ".cache")
     chosen = os.path.expanduser(os.environ.get("WARMCONTAINER_HOME", ""))
     root = existing = chosen or (base and os.path.join(base, "warmcontainer"))
@@ -36,7 +36,7 @@ def store_root() -> str:
 
 
 def has_room(path: str) -> bool:
-    """Whether there is space for our own records."""
+    """Return whether there is space for our own records."""
     space = os.statvfs(path)
     return not space.f_blocks or space.f_bavail * space.f_frsize >= 1 << 20
 
@@ -62,7 +62,10 @@ def host_name() -> str:
 
 
 def for_this_host(root: str) -> str:
-    """On a network filesystem, `root` is one host's store, and the others' lie below it."""
+    """Return this host's store.
+
+    On a network filesystem, `root` is one host's store, and the others' lie below it.
+    """
     try:
         owner = os.readlink(os.path.join(root, OWNER))
     except OSError:
@@ -71,12 +74,13 @@ def for_this_host(root: str) -> str:
 
 
 def append_stamp(path: str) -> None:
+    """Add the present time to a log, as one line of STAMP_BYTES."""
     with open(path, "ab") as file:
         file.write(b"%017.6f\n" % time.time())
 
 
 def count_one(path: str) -> None:
-    """The file never grows, however many are counted."""
+    """Add one to a counter. Its file never grows."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.lockf(fd, os.F_LOCK, 0)

@@ -30,6 +30,7 @@ class _Tidying(NamedTuple):
 
 
 def write_atomically(path: str, data: bytes) -> None:
+    """Replace a file in one step. Only its owner can read it."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -42,7 +43,10 @@ def write_atomically(path: str, data: bytes) -> None:
 
 
 def read_json(path: str) -> Any:
-    """None for a missing or damaged file: every record here can be made again."""
+    """Return a file's JSON, or None if it is missing or damaged.
+
+    Every record here can be made again.
+    """
     try:
         with open(path, "rb") as file:
             return json.loads(file.read())
@@ -51,6 +55,7 @@ def read_json(path: str) -> Any:
 
 
 def write_json(path: str, value: Any) -> None:
+    """Write a value unless the file has it already, so that its time shows real changes."""
     text = json.dumps(value, sort_keys=True)
     if read_json(path) != json.loads(text):
         write_atomically(path, text.encode())
@@ -68,7 +73,10 @@ def read_record(path: str, record_type: type[_Record]) -> _Record | None:
 
 
 def _claim_if_shared(root: str) -> None:
-    """Hosts must not share caches: they cannot see each other's containers or locks."""
+    """On a network filesystem, mark the store as this host's unless it is another's already.
+
+    Hosts must not share caches: they cannot see each other's containers or locks.
+    """
     owner_path = os.path.join(root, paths.OWNER)
     if not os.path.islink(owner_path) and mounts.is_network_filesystem(mounts.filesystem_of(root)):
         # Making a link is atomic on these filesystems. A failure is met again in `Store.open`.
@@ -78,6 +86,8 @@ def _claim_if_shared(root: str) -> None:
 
 
 class Store:
+    """The folder of the caches, the memos and the scratch space."""
+
     def __init__(self, root: str, *, read_only: bool = False) -> None:
         self.root = os.path.realpath(root)
         self.read_only = read_only
@@ -89,7 +99,7 @@ class Store:
 
     @classmethod
     def locate(cls, *, read_only: bool = False) -> "Store":
-        """The user's store. On a local disk, nothing is created until `open` or a memo."""
+        """Return the user's store. On a local disk, nothing is created until `open` or a memo."""
         if root := paths.store_root():
             if not read_only:
                 _claim_if_shared(root)
@@ -100,7 +110,10 @@ class Store:
         )
 
     def check(self) -> bool:
-        """Whether the store is complete. Raises if this program must not touch it."""
+        """Return whether the store is complete.
+
+        Raise StoreError if this program must not touch it.
+        """
         version = read_json(self.format_path)
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise StoreError(
@@ -139,10 +152,13 @@ class Store:
         return self
 
     def failure(self, error: OSError) -> StoreError:
+        """Return the error for a write that failed, with its fix."""
         return StoreError(f"cannot write to the store at {self.root}: {error.strerror}", fix=_FIX)
 
     def was_recreated_by_engine(self) -> bool:
-        """Restarting a container remakes its deleted mount folders, and their parents, as root."""
+        """Return whether the store was deleted, and a restarting container's mounts made it again
+        as root's.
+        """
         with contextlib.suppress(OSError):
             made_by_root = os.stat(self.caches_path).st_uid == 0 != os.geteuid()
             return made_by_root and os.listdir(self.root) == ["caches"]
@@ -152,7 +168,7 @@ class Store:
         return os.path.join(self.memos_path, folder_name(key))
 
     def recall(self, key: str) -> Any:
-        """What was remembered under `key`, or None. Callers must check its shape."""
+        """Return what was remembered under `key`, or None. Callers must check its shape."""
         return read_json(self.memo_path(key))
 
     def recall_record(self, key: str, record_type: type[_Record]) -> _Record | None:
@@ -167,7 +183,10 @@ class Store:
 
     @contextlib.contextmanager
     def noting_failure(self, work: str) -> Iterator[None]:
-        """For background work, which has nobody to tell. `doctor` shows the latest."""
+        """Record any error of the block.
+
+        Background work has nobody to tell, so `doctor` shows it.
+        """
         try:
             yield
         except Exception as error:
@@ -175,21 +194,26 @@ class Store:
             self.note_failure(f"{work}: {in_words(error)}")
 
     def note_failure(self, text: str) -> None:
+        """Add a line to the latest failures."""
         kept = [row for row in self.failures() if row[1] != text[:500]][-_MAX_FAILURES + 1 :]
         self.remember("failures", [*kept, [time.time(), text[:500]]])
 
     def failures(self) -> list[tuple[float, str]]:
-        """Those of the last week, with their times."""
+        """Return the failures of the last week, with their times."""
         with contextlib.suppress(TypeError, ValueError):
             rows = self.recall("failures")
             return [(at, str(text)) for at, text in rows if time.time() - at < 7 * 86400]
         return []
 
     def mark_tidied(self, size_bytes: int = 0, took_s: float = 0) -> None:
+        """Record that the store was measured just now."""
         write_json(self._tidied_path, _Tidying(time.time(), size_bytes, float(took_s)))
 
     def tidy_due_at(self, max_bytes: int) -> float:
-        """When the room left could be full. Measuring gets at most a hundredth of the time."""
+        """Return when the room left could be full.
+
+        Measuring gets at most a hundredth of the time.
+        """
         last = read_record(self._tidied_path, _Tidying)
         if last is None or last.measured_at > time.time():
             return 0
@@ -197,7 +221,10 @@ class Store:
         return last.measured_at + max(100 * last.took_s, filling_s)
 
     def claim_tidying(self, max_bytes: int) -> bool:
-        """Whether the store may have outgrown `max_bytes`. If so, the caller must see to it."""
+        """Return whether the store may have outgrown `max_bytes`.
+
+        If so, the caller must see to it.
+        """
         if time.time() < self.tidy_due_at(max_bytes):
             return False
         self.mark_tidied()  # The result replaces this; until then, others leave it to us.

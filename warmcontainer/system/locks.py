@@ -57,7 +57,7 @@ def _lock_file(path: str, mode: int) -> int | None:
 
 @contextlib.contextmanager
 def holding(path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Yields whether the lock was had, which with `wait` is always."""
+    """Hold a lock for the block. Yield whether it was had, which with `wait` is always."""
     fd = acquire(path, shared=shared, wait=wait)
     try:
         yield fd is not None

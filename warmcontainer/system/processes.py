@@ -18,7 +18,7 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 
 def python_command(module: str, function: str) -> list[str]:
-    """Call one of our functions in a new interpreter.
+    """Return the command that calls one of our functions in a new interpreter.
 
     It gets our search path, which spares it `site`, less the working folder, which may be an
     untrusted checkout.
@@ -30,14 +30,14 @@ def python_command(module: str, function: str) -> list[str]:
 
 
 def find_program(name: str) -> str | None:
-    """Like `shutil.which`, which takes too long to import for `run`."""
+    """Return a program's path, as `shutil.which` does, which takes too long to import for `run`."""
     candidates = (os.path.join(folder, name) for folder in os.get_exec_path())
     programs = (p for p in candidates if os.path.isfile(p) and os.access(p, os.X_OK))
     return next((path for path in programs if not _leads_here(path)), None)
 
 
 def _leads_here(path: str) -> bool:
-    """A link or script named `docker` may start warmcontainer, which would call it for ever."""
+    """Return whether a program is a script that starts warmcontainer, and so would loop."""
     try:
         with open(path, "rb") as file:
             start = file.read(1024)

@@ -10,6 +10,7 @@ _CGROUPS = "/sys/fs/cgroup"
 
 
 def usable_cores(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
+    """Return how many cores this process may use, by its affinity and its cgroups' quotas."""
     limits = [len(os.sched_getaffinity(0))]
     for folder in _cgroup_folders(root, membership, "cpu"):
         text = read_text(folder, "cpu.max") or (
@@ -21,6 +22,7 @@ def usable_cores(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") ->
 
 
 def free_memory_bytes(root: str = _CGROUPS, membership: str = "/proc/self/cgroup") -> int:
+    """Return how much more memory this process may take, by the host and its cgroups."""
     available = re.search(r"MemAvailable:\s+(\d+)", read_text("/proc", "meminfo"))
     limits = [int(available[1]) << 10 if available else 0]
     for folder in _cgroup_folders(root, membership, "memory"):
@@ -33,12 +35,13 @@ def free_memory_bytes(root: str = _CGROUPS, membership: str = "/proc/self/cgroup
 
 
 def cpu_seconds(pid: int) -> float:
+    """Return the CPU time that a process has used, or 0 if it is gone."""
     fields = read_text(f"/proc/{pid}", "stat").rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") if fields else 0
 
 
 def busy_threads(pid: int) -> int:
-    """Those that run, or would if they had a core."""
+    """Return how many of a process's threads run, or would if they had a core."""
     with contextlib.suppress(OSError):
         states = (
             read_text(f"/proc/{pid}/task", t, "stat") for t in os.listdir(f"/proc/{pid}/task")
@@ -48,7 +51,7 @@ def busy_threads(pid: int) -> int:
 
 
 def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
-    """Ours and each one above it, in version 2 or in version 1's tree for `controller`."""
+    """Yield our cgroup and each one above it, in version 2 or in version 1's `controller`."""
     for line in read_text(membership).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -58,7 +61,7 @@ def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str
 
 
 def read_text(*path: str) -> str:
-    """One of the kernel's files, or nothing."""
+    """Return one of the kernel's files, or nothing."""
     with contextlib.suppress(OSError), open(os.path.join(*path), errors="replace") as file:
         return file.read(1 << 14).strip()
     return ""

@@ -56,6 +56,7 @@ def failure(error: BaseException) -> None:
 
 
 def _cleaned(value: object) -> object:
+    """Return a value as JSON can hold it, with the user's hidden values replaced."""
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, dict):

@@ -21,6 +21,8 @@ _OPEN_ACL = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", t, 7, -1) for t 
 
 
 class File(NamedTuple):
+    """A regular file that `walk` has found."""
+
     path: str
     """Relative to the top of the walk."""
     status: os.stat_result
@@ -33,7 +35,7 @@ class File(NamedTuple):
 
     @property
     def disk_bytes(self) -> int:
-        """Holes in a sparse file do not count."""
+        """The space that it takes. Holes in a sparse file do not count."""
         return min(self.status.st_size, self.status.st_blocks * 512)
 
 
@@ -54,6 +56,7 @@ def folder(top: str | int, path: str = "", *, create: bool = False) -> Iterator[
 
 
 def _open_or_create(parent_fd: int, name: str) -> int:
+    """Open a subfolder. Make it first if it is missing, or if a file or link is in its place."""
     try:
         return os.open(name, _FOLDER, dir_fd=parent_fd)
     except OSError as error:
@@ -71,6 +74,7 @@ def _open_or_create(parent_fd: int, name: str) -> int:
 
 
 def open_to_all(fd: int) -> None:
+    """Let every uid write to a folder, and to whatever is made in it later."""
     os.fchmod(fd, 0o777)
     # Not every filesystem has ACLs, and the mode alone covers the usual case.
     with contextlib.suppress(OSError, AttributeError):
@@ -78,11 +82,15 @@ def open_to_all(fd: int) -> None:
 
 
 def walk(top_fd: int, on_unread: Callable[[str, OSError], None] | None = None) -> Iterator[File]:
-    """Every regular file, in name order. `on_unread` hears of folders shut to us or too deep."""
+    """Yield every regular file, in name order.
+
+    `on_unread` hears of folders shut to us or too deep.
+    """
     return _walk(top_fd, "", on_unread or (lambda path, error: None))
 
 
 def stop_if_shut_out(_path: str, error: OSError) -> None:
+    """Raise a PermissionError that `walk` has met. Pass this as its `on_unread`."""
     if isinstance(error, PermissionError):
         raise error
 
@@ -122,6 +130,7 @@ def open_file(folder_fd: int, name: str) -> BinaryIO:
 
 
 def exists(top_fd: int, path: str) -> bool:
+    """Return whether `path` is a regular file, reached without any link."""
     parent, _, name = path.rpartition("/")
     try:
         with folder(top_fd, parent) as fd:
@@ -152,7 +161,7 @@ def remove(path: str) -> None:
 
 
 def _empty(fd: int, top_fd: int, depth: int) -> bool:
-    """Returns whether deep folders were moved to the top, for another pass."""
+    """Delete what a folder holds. Return whether deep folders were moved up for another pass."""
     moved = False
     for name in os.listdir(fd):
         with contextlib.suppress(FileNotFoundError):

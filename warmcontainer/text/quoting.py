@@ -12,6 +12,7 @@ _NOT_TEXT = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
 
 
 def _checked(text: str) -> str:
+    """Return the text, or raise UsageError if no file can hold it."""
     if re.search("[\0\ud800-\udfff]", text):
         raise UsageError(
             f"{text!r} is not valid UTF-8 text, so it cannot be written to a file",
@@ -21,7 +22,10 @@ def _checked(text: str) -> str:
 
 
 def yaml_text(text: str) -> str:
-    """A YAML value. One of several lines is a literal block, which the template must indent."""
+    """Return a YAML value.
+
+    One of several lines is a literal block, which the template must indent.
+    """
     if _PLAIN.fullmatch(text) and text.lower() not in _NOT_TEXT:
         return text
     body = text.removesuffix("\n")
@@ -31,6 +35,7 @@ def yaml_text(text: str) -> str:
 
 
 def yaml_line(text: str) -> str:
+    """Return text as a quoted YAML value of one line."""
     import yaml  # `compose` uses this file too, and has no time to load it.
 
     quoted = yaml.dump(_checked(text), default_style='"', allow_unicode=True, width=1 << 30)
@@ -38,13 +43,13 @@ def yaml_line(text: str) -> str:
 
 
 def yaml_words(words: Iterable[str]) -> str:
-    """The items of a flow sequence, without its brackets."""
+    """Return the items of a flow sequence, without its brackets."""
     # Some parsers end a plain value at a colon inside brackets.
     return ", ".join(yaml_line(w) if re.search("[:\n]", w) else yaml_text(w) for w in words)
 
 
 def yaml_data(value: Any) -> str:
-    """Text, lists and mappings, on one line."""
+    """Return text, lists and mappings as YAML of one line."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{yaml_words([k])}: {yaml_data(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
@@ -53,16 +58,17 @@ def yaml_data(value: Any) -> str:
 
 
 def for_compose(text: str) -> str:
+    """Escape text so that Compose does not fill variables into it."""
     return text.replace("$", "$$")
 
 
 def for_kubernetes(text: str) -> str:
-    """The kubelet expands `$(NAME)` and halves `$$` in commands and values."""
+    """Escape text for the kubelet, which expands `$(NAME)` and halves `$$`."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
 def dockerfile_word(text: str) -> str:
-    """For ENV, where the builder expands variables and has no way to say a line break."""
+    """Quote text for ENV, where the builder expands variables and cannot say a line break."""
     if not _checked(text).replace("\t", "").isprintable():
         raise UsageError(
             f"{text!r} holds a line break or control character, which a Dockerfile cannot state",
@@ -72,12 +78,12 @@ def dockerfile_word(text: str) -> str:
 
 
 def dockerfile_path(text: str) -> str:
-    """For COPY's JSON form, whose items are expanded too."""
+    """Quote text for COPY's JSON form, whose items are expanded too."""
     return json.dumps(dockerfile_word(text), ensure_ascii=False)
 
 
 def dockerfile_argument(text: str) -> str:
-    """For RUN's JSON form, which expands nothing. A line of text stays a line of the file."""
+    """Quote text for RUN's JSON form, which expands nothing. Its lines stay lines of the file."""
     lines = _checked(text).splitlines(keepends=True) if text.endswith("\n") else [text]
     # The builder drops a continued line that starts with `#`.
     quoted = (re.sub(r"^( *)#", r"\1\\u0023", json.dumps(line)[1:-1]) for line in lines)

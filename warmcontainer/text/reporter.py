@@ -4,7 +4,10 @@ from collections.abc import Callable
 
 
 class Reporter:
-    """Call it to inform. By default a warning goes the same way, behind its label."""
+    """Takes a command's messages.
+
+    Call it to inform. By default a warning goes the same way, behind its label.
+    """
 
     def __init__(self, inform: Callable[[str], None], warn: Callable[[str], None] | None = None):
         self._inform = inform

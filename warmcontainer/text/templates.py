@@ -12,12 +12,14 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def built_in_folder() -> str:
-    """Inside the package once it is installed, and beside it in a checkout."""
+    """Return the templates' folder: inside the package once it is installed, and else beside it."""
     inside = os.path.join(_PACKAGE, "templates")
     return inside if os.path.isdir(inside) else os.path.join(os.path.dirname(_PACKAGE), "templates")
 
 
 class Templates:
+    """Finds templates, the user's before the built-in ones."""
+
     def __init__(self, override: str | None = None) -> None:
         """A file in the folder `override` replaces the built-in one of the same name."""
         self._folders = [built_in_folder()]
@@ -34,7 +36,7 @@ class Templates:
         return next(filter(os.path.isfile, paths), None)
 
     def read(self, *names: str) -> str:
-        """The first of `names` that exists; any of the user's comes before any built-in one."""
+        """Return the text of the first of `names` that exists. Any of the user's comes first."""
         path = self._find(*names)
         if path is None:
             raise InputError(
@@ -46,7 +48,10 @@ class Templates:
     def render(
         self, name: str, framework: str, filters: Mapping[str, Callable[..., str]], /, **values: Any
     ) -> str:
-        """For this template and those it includes, one in the framework's folder comes first."""
+        """Fill in a template.
+
+        For this template and those it includes, one in the framework's folder comes first.
+        """
         import jinja2
         from jinja2.sandbox import SandboxedEnvironment
 

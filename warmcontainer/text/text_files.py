@@ -28,6 +28,7 @@ def read_bytes(path: str, max_bytes: int) -> bytes:
 
 
 def read_text(path: str, max_bytes: int) -> str:
+    """Read a file, or standard input for `-`, as text with plain line ends."""
     return decode(read_bytes(path, max_bytes), path)
 
 

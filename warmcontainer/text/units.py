@@ -8,7 +8,7 @@ _QUANTITY = r"(\d{1,20}(?:\.\d+)?)\s*([a-z]*)"
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `20G`, `1.5 GiB` or `1000`. Steps are 1024, as in Docker's own flags."""
+    """Return the bytes in `20G`, `1.5 GiB` or `1000`. Steps are 1024, as in Docker's own flags."""
     match = re.fullmatch(_QUANTITY, text.strip().lower())
     if not match or not re.fullmatch(r"b?|[kmgt]i?b?", match[2]):
         raise ValueError(f"{text!r} is not a size such as 500M or 20G")
@@ -16,7 +16,7 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `30d`, `12h` or `2 weeks`."""
+    """Return the seconds in `30d`, `12h` or `2 weeks`."""
     match = re.fullmatch(_QUANTITY, text.strip().lower())
     units = r"[smhdw]|(sec(ond)?|min(ute)?|hour|day|week)s?"
     if not match or not re.fullmatch(units, match[2]):
@@ -40,6 +40,6 @@ def format_duration(seconds: float) -> str:
 
 
 def version_tuple(text: str) -> tuple[int, ...]:
-    """The leading numbers of a version: (2, 18, 1) for `2.18.1rc0`, () if there are none."""
+    """Return the leading numbers of a version: (2, 18, 1) for `2.18.1rc0`, () if there are none."""
     match = re.match(r"\d{1,9}(\.\d{1,9})*", text)
     return tuple(map(int, match[0].split("."))) if match else ()

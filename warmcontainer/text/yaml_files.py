@@ -17,7 +17,7 @@ class NotYaml(InputError):
 
 
 def parse(text: str, path: str) -> list[yaml.Node]:
-    """The file's documents as nodes, which keep line numbers and each value's own text."""
+    """Return the file's documents as nodes, which keep line numbers and each value's own text."""
     try:
         _check_limits(text, path)
         return list(yaml.compose_all(text, _Loader))
@@ -26,6 +26,7 @@ def parse(text: str, path: str) -> list[yaml.Node]:
 
 
 def syntax_error(error: yaml.YAMLError, path: str) -> InputError:
+    """Return the parser's error with the file, the line and a fix."""
     mark = getattr(error, "problem_mark", None)
     problem = getattr(error, "problem", None) or getattr(error, "reason", None) or error
     if "nesting depth" in str(problem):  # Newer parsers stop before our own check does.
@@ -37,7 +38,10 @@ def syntax_error(error: yaml.YAMLError, path: str) -> InputError:
 
 
 def _check_limits(text: str, path: str) -> None:
-    """Works on the event stream, before anything is built or expanded."""
+    """Refuse a file that is too deep, or too large with its aliases expanded.
+
+    This reads the event stream, before anything is built.
+    """
     nodes = 0
     anchors: dict[str, tuple[int, int]] = {}  # nodes and depth, by name
     open_collections: list[tuple[str | None, int]] = []

@@ -20,6 +20,8 @@ class Tagged(dict[str, Any]):
 
 
 class Addition(NamedTuple):
+    """Items to add to one list of a document."""
+
     path: tuple[str | int, ...]
     """Leads to a mapping."""
     key: str
@@ -28,7 +30,7 @@ class Addition(NamedTuple):
 
 
 def expanded(node: yaml.Node, source: str) -> yaml.Node:
-    """A copy in block style in which nothing is shared, and merge keys have been applied."""
+    """Return a copy in block style in which nothing is shared, and merge keys have been applied."""
     if isinstance(node, yaml.ScalarNode):
         return yaml.ScalarNode(node.tag, node.value, style=node.style or None)
     if isinstance(node, yaml.SequenceNode):
@@ -55,7 +57,10 @@ def expanded(node: yaml.Node, source: str) -> yaml.Node:
 
 
 def data_of(node: yaml.Node) -> Any:
-    """For an expanded node. Scalars stay text, so that `no` and `22:22` are not reinterpreted."""
+    """Return an expanded node as data.
+
+    Scalars stay text, so that `no` and `22:22` keep their meaning.
+    """
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == f"{_TAG}null" else node.value
     if isinstance(node, yaml.SequenceNode):
@@ -66,14 +71,17 @@ def data_of(node: yaml.Node) -> Any:
 
 
 def expect(value: Any, kind: type, where: str) -> Any:
-    """`value`, or an empty one in place of null."""
+    """Return `value`, or an empty one in place of null.
+
+    Raise InputError if it is of another kind.
+    """
     if value is not None and not isinstance(value, kind):
         raise InputError(f"{where} must be {_KINDS[kind]}", fix="correct its form and indentation")
     return kind() if value is None else value
 
 
 def joined(additions: Sequence[Addition]) -> list[Addition]:
-    """One for each list."""
+    """Return the additions merged into one for each list."""
     items: dict[tuple[tuple[str | int, ...], str], list[yaml.Node]] = {}
     for addition in additions:
         items.setdefault((addition.path, addition.key), []).extend(addition.items)
@@ -81,7 +89,7 @@ def joined(additions: Sequence[Addition]) -> list[Addition]:
 
 
 def add_to_nodes(document: yaml.Node, additions: Sequence[Addition]) -> None:
-    """Changes an expanded document."""
+    """Make the additions to an expanded document, in place."""
     for path, key, items in additions:
         mapping = _follow(document, path)
         assert mapping
@@ -126,6 +134,7 @@ def serialize(node: yaml.Node) -> str:
 
 
 def _follow(node: yaml.Node | None, path: Sequence[str | int]) -> yaml.Node | None:
+    """Return the node at a path of keys and indexes, or None."""
     for step in path:
         if isinstance(node, yaml.SequenceNode) and isinstance(step, int):
             node = node.value[step]
@@ -137,7 +146,10 @@ def _follow(node: yaml.Node | None, path: Sequence[str | int]) -> yaml.Node | No
 
 
 def _end_of(collection: yaml.Node, text: str) -> int:
-    """After its last line. Its end mark lies further on, past blank lines and comments."""
+    """Return the position after a collection's last line.
+
+    Its end mark lies further on, past comments.
+    """
     end: int = text.rfind("\n", 0, collection.end_mark.index) + 1
     while end and re.fullmatch(
         r"\s*(#.*)?\n", text[(start := text.rfind("\n", 0, end - 1) + 1) : end]

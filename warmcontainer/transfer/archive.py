@@ -28,6 +28,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def write(output: BinaryIO, manifest: Manifest, outgoing: Outgoing) -> None:
+    """Write the manifest, then each part's files and checksum, as one zstd stream."""
     compressor = zstandard.ZstdCompressor(LEVEL, threads=THREADS, write_checksum=True)
     # Not a context manager: after a failure the frame must stay unfinished.
     writer = compressor.stream_writer(output, write_size=CHUNK_BYTES, closefd=False)
@@ -84,6 +85,7 @@ def read(fd: int, incoming: Incoming) -> Manifest:
 
 
 def _check_sum(reader: HashingReader, member: Member, number: int) -> None:
+    """Raise Refused unless the member is the checksum of all that came before it."""
     if member.path != f"{number}.sha256" or member.size_bytes != _CHECKSUM_BYTES:
         raise _unlisted(member)
     if f"{reader.sha256()}\n".encode() != b"".join(reader.content()):
@@ -91,6 +93,7 @@ def _check_sum(reader: HashingReader, member: Member, number: int) -> None:
 
 
 def _unlisted(member: Member) -> Refused:
+    """Return the refusal of a file that belongs to no part."""
     return Refused(f"holds a file that its manifest does not account for: {member.path[:200]}")
 
 
@@ -107,7 +110,9 @@ class _Unpacker:
         self._thread.start()
 
     def read(self, size_bytes: int) -> bytes:
-        """Called by zstd, which asks for no more once its frame is complete."""
+        """Return more compressed bytes. zstd calls this, and asks for no more once its frame is
+        complete.
+        """
         data = os.read(self._fd, size_bytes)
         self._head += data[: len(_ZSTD_MAGIC) - len(self._head)]
         if not _ZSTD_MAGIC.startswith(self._head):
@@ -117,6 +122,7 @@ class _Unpacker:
         return data
 
     def _unpack(self) -> None:
+        """Decompress into the queue, ending with an empty chunk or an error."""
         decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
         last: bytes | Exception = b""
         try:

@@ -75,6 +75,7 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
 
 
 def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
+    """Return the bakes that the image has already."""
     try:
         return bake_label.read_label(planned.facts.image.labels)
     except ValueError as error:
@@ -86,6 +87,8 @@ def _earlier_bakes(planned: Planned) -> list[bake_label.Bake]:
 
 
 def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter) -> list[Slot]:
+    """Return the slots that have entries to bake, and say why others are left out."""
+
     def filled(of: Planned) -> list[Slot]:
         slots = (slot for slot in of.plan.slots if slot.kind.variable or slot.hook)
         return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
@@ -114,7 +117,7 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
 def _layer(
     planned: Planned, slots: Sequence[Slot], outgoing: Outgoing, workspace: str
 ) -> tuple[Layer, list[Slot]]:
-    """The layer, and the slots for which it has more than the base."""
+    """Write the layer. Return it, and the slots for which it has more than the base."""
     store, engine = planned.setup.store, planned.setup.engine
     with files_of(engine, store, planned.facts.image.id) as below:
         places = [place_in(below, slot.path) for slot in slots]
@@ -133,6 +136,7 @@ def _layer(
 
 
 def _record(planned: Planned, slots: Sequence[Slot]) -> bake_label.Bake:
+    """Return this bake's row of the label."""
     facts, machine = planned.facts, planned.facts.machine
     is_bound = any(slot.kind.is_bound_to_hardware for slot in slots)
     models = (machine.cpu_model, machine.gpu_models)

@@ -12,6 +12,7 @@ from warmcontainer.errors import EngineError, Refused, StoreError
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Image, Machine
 from warmcontainer.planner.keys import Part, split_reference
+from warmcontainer.planner.kinds import Scope
 from warmcontainer.prepare.image_facts import python_of
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import merge
@@ -37,20 +38,26 @@ class Wanted(NamedTuple):
     """The Python ID and build digest that replace the tag and image ID, if the image is here."""
 
     def keys(self) -> list[dict[str, str]]:
-        """The one that `run` uses comes first."""
+        """Return the keys that fit.
+
+        The one that `run` uses comes first, then the first release's.
+        """
         return [self.key | {field: v for field, v in self.current_key.items() if v}, self.key]
 
     def with_current_key(self, part: Part) -> Part:
+        """Return a part that is keyed by this image's ID under the build's digest instead."""
         if part.field("image") != self.key["image"]:
             return part
         return cache_image.rekeyed(part, "image", self.keys()[0]["image"])
 
     def tags(self, *scopes: Scope) -> list[str]:
+        """Return the registry tags of these scopes, or of all, in the order to try them."""
         pairs = itertools.product(scopes or cache_image.SCOPES_HELD, self.keys())
         return list(dict.fromkeys(cache_image.tag_for(self.name, k, scope) for scope, k in pairs))
 
     @classmethod
     def of(cls, setup: Setup, reference: str, image: Image, machine: Machine) -> "Wanted":
+        """Describe the cache of an image on a machine."""
         repository, tag = split_reference(reference, image)
         if chosen := setup.settings.name:
             return cls(chosen, machine, wanted_key(machine, "", image.id), {"image": image.build})
@@ -59,12 +66,13 @@ class Wanted(NamedTuple):
 
     @classmethod
     def here(cls, setup: Setup, reference: str) -> "Wanted":
-        """The engine need not have the image yet."""
+        """Describe the cache of an image on this host. The engine need not have the image yet."""
         require_local(setup)
         return cls.of(setup, reference, setup.engine.image(reference) or Image(), setup.machine())
 
 
 def require_local(setup: Setup) -> None:
+    """Raise EngineError if the caches are in a remote engine's volumes."""
     if not setup.engine.info(setup.store).local:
         raise EngineError(
             f"the engine at {setup.engine.endpoint.url} keeps its caches in volumes, which "
@@ -109,12 +117,13 @@ def reading(
 
 
 def filled(outgoing: Outgoing, parts: Iterable[Part]) -> dict[Part, tuple[str, ...]]:
+    """Return the parts that have anything to send, each with its kinds."""
     return {part: held for part in parts if (held := outgoing.kinds_in(part))}
 
 
 @contextlib.contextmanager
 def unpacking(store: Store) -> Iterator[unpack.Incoming]:
-    """A place for files on their way in, which is cleared unless they reach `merge`."""
+    """Yield a place for files on their way in. It is cleared unless they reach `merge`."""
     try:
         with scratch(store) as space, unpack.Incoming(space.path) as unpacked:
             if not is_within(space.path, store.root):
@@ -125,6 +134,7 @@ def unpacking(store: Store) -> Iterator[unpack.Incoming]:
 
 
 def add_to(setup: Setup, unpacked: unpack.Incoming, cache: CacheFolder) -> None:
+    """Merge unpacked parts into a cache."""
     store, engine = setup.store, setup.engine
     with cache.held():
         reclaiming(engine, store, cache.path, lambda: merge.hand_over(cache, unpacked.path))

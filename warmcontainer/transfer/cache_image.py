@@ -41,7 +41,7 @@ _REFERENCE = re.compile(
 
 
 def parse_reference(text: str) -> tuple[str, str]:
-    """The repository as it was written, and its digest or else its tag, if it has either."""
+    """Return the repository as it was written, and its digest or else its tag, if it has either."""
     match = _REFERENCE.fullmatch(text) if len(text) < 512 else None
     if not match:
         raise UsageError(
@@ -52,16 +52,20 @@ def parse_reference(text: str) -> tuple[str, str]:
 
 
 def join_reference(repository: str, version: str) -> str:
+    """Return an image's name from its repository, and its tag or digest."""
     return f"{repository}{'@' if ':' in version else ':'}{version}"
 
 
 def wanted_key(machine: Machine, image_tag: str, image_id: str = "") -> dict[str, str]:
-    """The key of a part that fits, less its user. `image_tag` is empty for a named cache."""
+    """Return the key of a part that fits, less its user. `image_tag` is empty for a named cache."""
     return machine_key(machine) | {"tag": image_tag, "image": image_id.removeprefix("sha256:")}
 
 
 def tag_for(name: str, key: Mapping[str, str], scope: Scope = Scope.TAG) -> str:
-    """Readable, and different for different keys. `key` needs only the fields of that scope."""
+    """Return the tag of a scope's cache image: readable, and different for different keys.
+
+    `key` needs only the fields of that scope.
+    """
     fields = {field: key[field] for field in _TAG_FIELDS[scope]}
     words = [name.rpartition("/")[2], scope, *fields.values()]
     slugs = [re.sub(r"[^a-z0-9._]+", "-", word.lower())[:20].strip("-._") for word in words]
@@ -69,12 +73,15 @@ def tag_for(name: str, key: Mapping[str, str], scope: Scope = Scope.TAG) -> str:
 
 
 def path_of(part: Part) -> str:
-    """Where a part lies in a cache image: where the plan mounts it."""
+    """Return where a part lies in a cache image: where the plan mounts it."""
     if part.scope == Scope.DRIVER:
         return kinds.CUDA.path
     return part.field("path") or f"{kinds.ROOT}/{part.scope}"
 
 
 def rekeyed(part: Part, field: str, value: str) -> Part:
-    """The same part for another tag or user. One that is not kept per `field` stays as it is."""
+    """Return the same part for another tag or user.
+
+    One that is not kept per `field` stays as it is.
+    """
     return part._replace(key=tuple((f, value if f == field else old) for f, old in part.key))

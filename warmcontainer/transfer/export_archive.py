@@ -16,7 +16,7 @@ from warmcontainer.transfer.manifest import Manifest, can_travel
 
 
 def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
-    """`path` is `-` for standard output."""
+    """Write what may leave of a cache to an archive. `path` is `-` for standard output."""
     if path == "-" and os.isatty(1):
         raise UsageError("an archive is not text for a terminal", fix="pipe it, or give -o FILE")
     cache = find_cache(setup.open(), image)
@@ -38,7 +38,10 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
 
 
 def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Part]:
-    """A tag narrows the export to what that image can use, on whichever host."""
+    """Return the parts to export.
+
+    A tag narrows the export to what that image can use, on whichever host.
+    """
     repository, tag = split_reference(image)
     wanted: dict[str, str] = {}
     found = None
@@ -51,7 +54,10 @@ def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Par
     current_keys = [python_of(setup, found), found.build] if found else []
 
     def fits(value: str) -> bool:
-        """Without the image, its Python is unknown, so the part of any Python may be its own."""
+        """Return whether a key's value may be this image's.
+
+        If the image is missing, any Python may.
+        """
         return not value or value in current_keys or (not found and value.startswith("python"))
 
     return [
@@ -63,6 +69,7 @@ def _choose(setup: Setup, image: str, name: str, stored: list[Part]) -> list[Par
 
 @contextlib.contextmanager
 def _output(path: str) -> Iterator[BinaryIO]:
+    """Open the archive's file, pipe or standard output."""
     try:
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             with open(os.dup(1) if path == "-" else path, "wb") as stream:
@@ -82,7 +89,10 @@ def _output(path: str) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[BinaryIO]:
-    """The temporary name is always the same, so the next export takes over a killed one's file."""
+    """Yield a file that replaces `path` once the block succeeds.
+
+    The temporary name is always the same, so the next export takes over a killed one's file.
+    """
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name[:200]}.partial")
     fd = locks.wait_for(partial)

@@ -13,7 +13,10 @@ from warmcontainer.transfer.manifest import Manifest, misfits
 
 
 def import_archive(setup: Setup, path: str, say: Reporter) -> None:
-    """`path` is `-` for standard input."""
+    """Check a whole archive, and only then merge it into the store.
+
+    `path` is `-` for standard input.
+    """
     store = setup.open().store
     with _input(path) as file, cache_access.unpacking(store) as incoming:
         try:
@@ -34,7 +37,7 @@ def import_archive(setup: Setup, path: str, say: Reporter) -> None:
 
 
 def _say_what_does_not_fit(setup: Setup, manifest: Manifest, say: Reporter) -> None:
-    """An archive may be for several kinds of host, so one fitting part of each kind is enough."""
+    """Warn of each kind for which the archive has no part that fits this host."""
     machine = detect.machine(setup.store)
     fitting = {part: held for part, held in manifest.parts.items() if not misfits([part], machine)}
     served = manifest._replace(parts=fitting).kinds
@@ -47,6 +50,7 @@ def _say_what_does_not_fit(setup: Setup, manifest: Manifest, say: Reporter) -> N
 
 
 def _input(path: str) -> BinaryIO:
+    """Open the archive's file or standard input."""
     if path == "-" and os.isatty(0):
         raise UsageError(
             "standard input is a terminal", fix="pipe the archive in, or name its file"

@@ -19,6 +19,8 @@ _WHITEOUT = ".wh."
 
 
 class Layer(NamedTuple):
+    """A finished layer, in a file."""
+
     path: str
     digest: str
     size_bytes: int
@@ -37,6 +39,8 @@ class Place(NamedTuple):
 
 
 class LayerWriter:
+    """Writes one layer's tar, and hashes it on the way."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._hash = hashlib.sha256()
@@ -47,7 +51,7 @@ class LayerWriter:
     def add_cache(
         self, place: Place, files: Iterable[tuple[Member, Content]], *, is_driver: bool = False
     ) -> int:
-        """Open to any uid. Returns how many of the files the image below does not have."""
+        """Add one cache, open to any uid. Return how many of its files the image below lacks."""
         self._add_parents(posixpath.dirname(place.path), place)
         self._add_folder(place.path)
         for folder in driver_cache.FOLDERS if is_driver else ():
@@ -74,19 +78,21 @@ class LayerWriter:
         return added
 
     def add_read_only(self, place: Place, files: Iterable[tuple[Member, Content]]) -> int:
-        """As `add_cache`, for files that no container may change."""
+        """Add one cache whose files no container may change."""
         self._folder_mode = 0o755
         added = self.add_cache(place, ((m._replace(mode=0o644), content) for m, content in files))
         self._folder_mode = 0o777
         return added
 
     def finish(self) -> Layer:
+        """End the tar, and return the layer."""
         self._write(tar.END)
         self._file.flush()
         digest = f"sha256:{self._hash.hexdigest()}"
         return Layer(self._file.name, digest, self._file.tell(), self._newest_s)
 
     def _add_parents(self, path: str, place: Place) -> None:
+        """Add the folders above a cache, with the owners and modes that the image gives them."""
         if path not in self._folders:
             self._add_parents(posixpath.dirname(path), place)
             self._folders.add(path)
@@ -94,6 +100,7 @@ class LayerWriter:
             self._add(place.parents.get(path, new)._replace(path=f"{path}/"))
 
     def _add_folder(self, path: str) -> None:
+        """Add a folder of a cache and those above it, each once."""
         if path not in self._folders:
             self._add_folder(posixpath.dirname(path))
             self._folders.add(path)
@@ -111,7 +118,10 @@ class LayerWriter:
 
 
 def _is_there(member: Member, below: Member | None, is_driver: bool) -> bool:
-    """A driver entry's name is the hash of what it was compiled from, so its age says nothing."""
+    """Return whether the image below has this file already.
+
+    A driver entry's name is the hash of what it was compiled from, so its age says nothing.
+    """
     return (
         below is not None
         and bool(below.mode & 0o004)
@@ -121,7 +131,10 @@ def _is_there(member: Member, below: Member | None, is_driver: bool) -> bool:
 
 
 def place_in(files: ImageFiles, path: str) -> Place:
-    """Links are resolved, because a layer would put a folder in their place."""
+    """Return where a cache goes in an image, and what the image has there.
+
+    Links are resolved, because a layer would put a folder in their place.
+    """
     if not (real := files.real_path(f"{path}/.")):
         raise InputError(
             f"the cache belongs at {path}, but the image has a file in its way",

@@ -37,7 +37,7 @@ _GZIP_LEVEL = 4
 def load_new(
     setup: Setup, reference: str, layers: Sequence[Layer], labels: Mapping[str, str]
 ) -> None:
-    """An image FROM scratch."""
+    """Load an image that has only these layers."""
     newest = datetime.fromtimestamp(min(max(x.newest_s for x in layers), _LATEST_S), timezone.utc)
     config = {
         "architecture": setup.engine.version().get("Arch", ""),
@@ -56,7 +56,7 @@ def load_new(
 def load_on_top(
     setup: Setup, reference: str, base: Image, layer: Layer, change: Callable[[Config], Config]
 ) -> None:
-    """The base image with one more layer. `change` gets its container configuration.
+    """Load the base image with one more layer. `change` gets its container configuration.
 
     The whole base passes through, from `save` to `load`: only that gives its exact configuration,
     and only some engines accept an archive that leaves out the layers they have.
@@ -64,6 +64,7 @@ def load_on_top(
     layer = _as_pushed(setup, layer)
 
     def stream(saved: Reader) -> Iterator[bytes]:
+        """Yield the saved archive without its listings, and then our layer and configuration."""
         documents: dict[str, bytes] = {}
         for member in saved:
             content: Iterator[bytes] = map(bytes, saved.content())
@@ -99,7 +100,10 @@ def load_on_top(
 
 
 def _as_pushed(setup: Setup, layer: Layer) -> Layer:
-    """Compressed, where the engine would not do that itself. The digest stays that of the tar."""
+    """Return the layer compressed, where the engine would not do that.
+
+    Its digest stays the tar's.
+    """
     if not setup.engine.info(setup.store).pushes_as_loaded:
         return layer
     if not os.path.exists(path := f"{layer.path}.gz"):
@@ -115,7 +119,7 @@ def _as_pushed(setup: Setup, layer: Layer) -> Layer:
 def _image(
     config: Config, below: Sequence[str], layers: Sequence[Layer], reference: str, made_by: str
 ) -> Iterator[bytes]:
-    """The new layers, the configuration, and the listing that ends an image archive."""
+    """Yield the new layers, the configuration, and the listing that ends an image archive."""
     names = list(below)
     rootfs = config["rootfs"]
     for layer in layers:
@@ -138,7 +142,7 @@ def _image(
 
 
 def _load(engine: Engine, reference: str, archive: Iterator[bytes]) -> None:
-    """A load that fails leaves the name as it was."""
+    """Send an image archive to the engine. A load that fails leaves the name as it was."""
     before = engine.image(reference)
     with sdk.explained(), contextlib.closing(sdk.connect(engine.endpoint)) as client:
         # A large image keeps the engine silent for as long as it takes to unpack.

@@ -20,6 +20,8 @@ _HOST_FIELDS = {"driver": "driver", "arch": "GPU architecture", "gpu": "GPU", "c
 
 
 class Manifest(NamedTuple):
+    """The name of a cache, and the parts that an archive or image holds of it."""
+
     name: str
     image: str
     parts: Mapping[Part, tuple[str, ...]]
@@ -45,6 +47,7 @@ class Manifest(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str | bytes) -> "Manifest":
+        """Read a manifest. Raise Refused for a damaged one, and InputError for a later format."""
         try:
             document = json.loads(text)
             version = document["format"]
@@ -67,12 +70,14 @@ class Manifest(NamedTuple):
 
 
 def _line(value: Any) -> str:
+    """Return the value if it is one printable line. Raise ValueError if not."""
     if not isinstance(value, str) or len(value) > 4096 or not value.isprintable():
         raise ValueError
     return value
 
 
 def _part(row: Any) -> Part:
+    """Read one part of a manifest. Raise ValueError for one that may not travel."""
     part = Part.from_json(row)
     path = part.field("path")
     if not can_travel(part) or (path is not None and path != clean_path(path)):
@@ -81,7 +86,9 @@ def _part(row: Any) -> Part:
 
 
 def can_travel(part: Part) -> bool:
-    """Downloads may be licensed or private, and a remote engine's volumes are out of reach.
+    """Return whether a part may be sent to another host.
+
+    Downloads may be licensed or private, and a remote engine's volumes are out of reach.
 
     A part for one command line is of no use elsewhere.
     """
@@ -89,7 +96,7 @@ def can_travel(part: Part) -> bool:
 
 
 def misfits(parts: Iterable[Part], machine: Machine) -> list[str]:
-    """One phrase for each way in which these parts are for another host."""
+    """Return one phrase for each way in which these parts are for another host."""
     found = (
         f"{_HOST_FIELDS[field]} {theirs or 'none'} (this host has {ours or 'none'})"
         for part in parts
@@ -108,7 +115,7 @@ class Tally:
         self._folders: set[int] = set()
 
     def add(self, path: str, size_bytes: int) -> None:
-        """The folders that lead to a file count too: each takes a disk block."""
+        """Count a file, and the folders that lead to it. Raise Refused beyond the limits."""
         self.files += 1
         self.size_bytes += size_bytes
         while (path := path.rpartition("/")[0]) and hash(path) not in self._folders:

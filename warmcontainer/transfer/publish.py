@@ -22,7 +22,10 @@ _ATTEMPTS, _SAME_FAILURES, _SETTLE_S = 20, 3, 3
 def publish(
     setup: Setup, image: str, repository: str, user: str, is_whole: Callable[[], bool]
 ) -> None:
-    """`is_whole` says whether nothing has been written to the cache since it was found quiet."""
+    """Merge the registry's entries with ours and push, until the registry has them all.
+
+    `is_whole` says whether nothing has been written to the cache since it was found quiet.
+    """
     wanted, quiet = cache_access.Wanted.here(setup, image), Reporter(lambda text: None)
     seen: dict[str, str] = {}
     failures: list[tuple[str, dict[str, str]]] = []

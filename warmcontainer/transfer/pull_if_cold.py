@@ -17,7 +17,10 @@ _PAUSES_S = (0, 60, 300, 900, 3600)
 
 
 def pull_if_cold(planned: Planned, say: Reporter) -> None:
-    """Call it with the cache prepared and held. Never raises, and warns once at most."""
+    """Pull from the `from` repository. This never raises, and warns once at most.
+
+    Call it with the cache prepared and held.
+    """
     source = planned.setup.settings.from_
     try:
         problem = _share_an_attempt(planned, source, say) if source else ""
@@ -29,6 +32,7 @@ def pull_if_cold(planned: Planned, say: Reporter) -> None:
 
 
 def _share_an_attempt(planned: Planned, source: str, say: Reporter) -> str:
+    """Pull, unless another start has just tried or a pause is on. Return any problem."""
     parts = sorted(part.folder_name for part in planned.plan.mounts.values())
     path = os.path.join(planned.cache.path, f"pulled-{digest([source, parts])}")
     with taking_turn(path) as turn:
@@ -57,7 +61,10 @@ def _pause_left_s(last: Attempt, now: float) -> float:
 
 
 def _pull(planned: Planned, source: str) -> str:
-    """The SDK is imported only here, so that a start which does not pull stays quick."""
+    """Pull the plan's parts, and return what arrived, in words.
+
+    The SDK is imported only here, so that a start which does not pull stays quick.
+    """
     from warmcontainer.transfer import pull_images
     from warmcontainer.transfer.cache_access import Wanted
     from warmcontainer.transfer.cache_image import rekeyed

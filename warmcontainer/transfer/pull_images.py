@@ -28,9 +28,9 @@ def pull(
     adopt: Adopt = lambda part: part,
     names: set[tuple[str, str]] | None = None,
 ) -> str:
-    """Returns what was pulled, in words. `source` is a repository, or one image in it.
+    """Merge in the cache images that fit, and return what was pulled, in words.
 
-    `names` gains the scope and path of each file.
+    `source` is a repository, or one image in it. `names` gains the scope and path of each file.
     """
     store, engine = setup.store, setup.engine
     repository, version = cache_image.parse_reference(source)
@@ -58,6 +58,8 @@ def pull(
 
 
 class _Puller:
+    """Fetches cache images from one repository, and unpacks the parts that fit."""
+
     def __init__(
         self,
         setup: Setup,
@@ -78,6 +80,7 @@ class _Puller:
         self.unfit: list[str] = []
 
     def fetch_scope(self, scope: Scope) -> bool:
+        """Fetch the first image that the registry has for a scope. Return whether there was one."""
         return any(map(self.fetch, self._wanted.tags(scope)))
 
     def fetch(self, version: str) -> bool:
@@ -100,6 +103,7 @@ class _Puller:
         return True
 
     def _unpack(self, reference: str) -> None:
+        """Copy out each part of a pulled image that fits this host."""
         if (image := self._engine.image(reference)) is None:
             raise EngineError(f"{reference} was removed as it arrived", fix="try again")
         if cache_image.LABEL not in image.labels:
@@ -118,13 +122,17 @@ class _Puller:
                         self._incoming.mark_private(target)
 
     def _target_of(self, part: Part) -> Part | None:
-        """Another tag's entries are harmless, and are met only in an image that the user named."""
+        """Return the part of this store that a pulled part goes into, or None if it does not fit.
+
+        Another tag's entries are harmless, and are met only in an image that the user named.
+        """
         key = self._wanted.keys()[0]
         part = cache_image.rekeyed(self._wanted.with_current_key(part), "tag", key["tag"])
         self.unfit += misfits([part], self._wanted.machine)
         return None if differences(part, key) else self._adopt(part)
 
     def _copy(self, files: ImageFiles, path: str, part: Part) -> None:
+        """Unpack one part's folder of the image, checking each file."""
         if not files.exists(path):
             raise Refused(f"lacks {path}")
         with files.archive(path) as reader:
@@ -138,6 +146,7 @@ class _Puller:
 
 
 def _nothing_fits(source: str, wanted: cache_access.Wanted, unfit: list[str]) -> Missing:
+    """Return the error for a repository with no cache for this host."""
     machine = wanted.machine
     host = f"driver {machine.driver} on {machine.arch_names}" if machine.gpus else "no GPU"
     return Missing(

@@ -22,6 +22,7 @@ _STAGING_TAG = "staging"
 
 
 def push(setup: Setup, image: str, repository: str, say: Reporter) -> None:
+    """Push a cache, and name each image as it arrives."""
     for reference in push_each(setup, image, repository, say):
         say(f"pushed {reference}")
 
@@ -34,7 +35,7 @@ def push_each(
     may_move: Callable[[str], bool] | None = None,
     already_sent: Names = (),
 ) -> Iterator[str]:
-    """Yields each image's reference once it is in the registry. The main one is the last.
+    """Push a cache, and yield each image's reference once it is there. The main one is the last.
 
     `may_move` is asked about each tag at the last moment, and ends the push if it says no.
     """
@@ -84,7 +85,10 @@ def push_each(
 
 
 def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[str, ...]]:
-    """What fits this host and image. Caches are code, so those of two uids are never mixed."""
+    """Return the parts that fit this host and image.
+
+    Caches are code, so two uids are never mixed.
+    """
     cache = outgoing.cache
     stored = [part for part in cache.parts().values() if part and can_travel(part)]
     stored.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
@@ -106,12 +110,16 @@ def choose(outgoing: Outgoing, wanted: cache_access.Wanted) -> dict[Part, tuple[
 
 
 def _scopes_to_push(parts: Mapping[Part, object]) -> list[Scope]:
-    """The main image goes last: a pull that finds it looks for the others."""
+    """Return the scopes that get an image.
+
+    The main image goes last: a pull that finds it looks for the others.
+    """
     filled = {part.scope for part in parts}
     return [*(s for s in (Scope.DRIVER, *kinds.PER_BUILD, Scope.CPU) if s in filled), Scope.TAG]
 
 
 def _layer(outgoing: Outgoing, part: Part, workspace: str) -> Layer:
+    """Write one part as a layer."""
     is_driver = part.scope == Scope.DRIVER
     with open(os.path.join(workspace, part.folder_name), "wb") as file:
         writer = LayerWriter(file)

@@ -37,7 +37,7 @@ def check_readable(cache: CacheFolder, parts: Iterable[Part]) -> None:
 
 
 class Outgoing:
-    """Links and special files are never opened. `left_out` hears of all else that stays behind."""
+    """Reads the files that may leave a cache. Links and special files are never opened."""
 
     def __init__(self, cache: CacheFolder, withheld: Withheld, *, repairable: bool) -> None:
         """`repairable` is whether the copy goes to a store, where `run` finds cut-short entries."""
@@ -47,12 +47,13 @@ class Outgoing:
         self._left_out: list[str] = []
 
     def warnings(self) -> Iterator[str]:
+        """Yield a line about the files that could not be read, if there were any."""
         if self._left_out:
             others = f", and {len(self._left_out) - 1} more" if self._left_out[1:] else ""
             yield f"left out {self._left_out[0]}{others}"
 
     def kinds_in(self, part: Part) -> tuple[str, ...]:
-        """The kinds of which the part holds any file that may leave."""
+        """Return the kinds of which the part holds any file that may leave."""
         if part.kind:
             return (part.kind,) if self._holds_files(part, "") else ()
         try:
@@ -63,12 +64,13 @@ class Outgoing:
         return tuple(n for n in names if n.isprintable() and self._holds_files(part, n))[:100]
 
     def _holds_files(self, part: Part, subfolder: str) -> bool:
+        """Return whether a subfolder of the part has any file that may leave."""
         with contextlib.suppress(OSError), self._opened(part, subfolder) as fd:
             return any(not self._stays(part, subfolder, file) for file in tree.walk(fd))
         return False
 
     def files(self, part: Part, subfolder: str = "") -> Iterator[tuple[Member, Content]]:
-        """In name order, without the driver's index. Read each content before the next."""
+        """Yield each file that may leave, in name order. Read each content before the next."""
         with contextlib.ExitStack() as stack:
             try:
                 fd = stack.enter_context(self._opened(part, subfolder))
@@ -95,10 +97,12 @@ class Outgoing:
                     yield self._read(file, opened)
 
     def _stays(self, part: Part, subfolder: str, file: tree.File) -> bool:
+        """Return whether a file is private, holds a secret, or never travels."""
         path = f"{subfolder}/{file.path}" if subfolder else file.path
         return self.withheld.stays(part, path, file.status)
 
     def _read(self, file: tree.File, opened: BinaryIO) -> tuple[Member, Content]:
+        """Return an open file's tar member and its content."""
         status = os.fstat(opened.fileno())
         size_bytes = status.st_size
         content: Content
@@ -112,7 +116,7 @@ class Outgoing:
         return Member(file.path, size_bytes, mode, status.st_mtime_ns), content
 
     def _leftovers(self, fd: int, kind: str) -> set[str]:
-        """A build's lock would hang every container that received it."""
+        """Return the paths of what killed containers left, which would break a receiver."""
         found: set[str] = set()
         for name, finder in ((row.name, row.leftovers) for row in kinds.KINDS):
             if kind in (name, "") and (find := leftovers.FINDERS.get(finder)):
@@ -123,6 +127,7 @@ class Outgoing:
         return found
 
     def _leave_out(self, path: str, error: OSError) -> None:
+        """Note a file that could not be read."""
         self._left_out.append(f"{path[:200]} ({error.strerror})")
 
     def _opened(self, part: Part, subfolder: str) -> contextlib.AbstractContextManager[int]:
@@ -130,6 +135,7 @@ class Outgoing:
 
 
 def _exactly(file: BinaryIO, size_bytes: int, path: str) -> Iterator[bytes]:
+    """Yield `size_bytes` of a file. Raise Refused if it has become shorter."""
     while size_bytes:
         chunk = file.read(min(size_bytes, CHUNK_BYTES))
         if not chunk:

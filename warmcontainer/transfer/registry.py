@@ -26,6 +26,8 @@ _MISSING = re.compile(r"(manifest|name) unknown|not found|does not exist", re.I)
 
 
 class Timeouts(NamedTuple):
+    """How long to wait for a registry."""
+
     first_answer_s: float = 120
     silence_s: float = 600
     total_s: float = math.inf
@@ -40,7 +42,7 @@ class Missing(RegistryError):
 
 
 def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> None:
-    """`version` is a tag or a digest."""
+    """Pull an image into the engine. `version` is a tag or a digest."""
 
     def start(api: docker.APIClient) -> Any:
         return api.pull(repository, version, stream=True, decode=True)
@@ -50,7 +52,7 @@ def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> N
 
 
 def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
-    """Returns the reference, with its digest if the engine tells it."""
+    """Push an image. Return its reference, with the digest if the engine tells it."""
 
     def start(api: docker.APIClient) -> Any:
         return api.push(repository, tag, stream=True, decode=True)
@@ -63,7 +65,7 @@ def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
 
 
 def digest_of(engine: Engine, repository: str, tag: str) -> str:
-    """Empty if the registry has no such image, or the engine cannot ask."""
+    """Return a tag's digest, or nothing if the registry lacks it or the engine cannot ask."""
     with (
         contextlib.closing(sdk.connect(engine.endpoint)) as client,
         contextlib.suppress(*sdk.FAILURES),
@@ -79,7 +81,10 @@ def _follow(
     failure: str,
     timeouts: Timeouts,
 ) -> Iterator[Event]:
-    """The SDK waits for ever on a pull, and on a credential helper, so it gets its own thread."""
+    """Yield the events of a pull or push, and raise on an error or a timeout.
+
+    The SDK waits for ever on a pull, and on a credential helper, so it gets its own thread.
+    """
     events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
     given_up = threading.Event()
 
@@ -113,6 +118,7 @@ def _follow(
 
 
 def _explain(failure: str, error: Exception) -> Exception:
+    """Return an error of the SDK in the user's terms."""
     if refusal := sdk.refusal_in(error):
         return _judge(failure, refusal)
     if isinstance(error, docker.errors.DockerException):
@@ -123,7 +129,10 @@ def _explain(failure: str, error: Exception) -> Exception:
 
 
 def _judge(failure: str, problem: str) -> RegistryError:
-    """Engines pass on a registry's words, and not its status."""
+    """Return the error for a registry's refusal, by its words.
+
+    Engines do not pass on its status.
+    """
     text = f"{failure}: {problem.strip()}"
     if _REFUSED.search(problem):
         return RegistryError(text, fix="check the repository's name, and `docker login` to it")

@@ -58,7 +58,10 @@ class Incoming:
         self._open_folder.close()
 
     def add(self, part: Part, path: str, member: Member, content: Iterable[memoryview]) -> None:
-        """`path` is below the part's data, and `member` has passed `check_member`."""
+        """Write one file of a part.
+
+        `path` is below the part's data, and `member` has passed `check_member`.
+        """
         self.tally.add(path, member.size_bytes)
         if member.kind == FOLDER or (path == driver_cache.INDEX and part.scope == Scope.DRIVER):
             return
@@ -87,6 +90,7 @@ class Incoming:
             open(os.path.join(self.path, part.folder_name, merge.PRIVATE), "w").close()
 
     def _enter(self, part: Part, parent: str) -> None:
+        """Open the folder that the next files go into, creating the part if it is new."""
         if parent.count("/") >= tree.MAX_DEPTH:
             raise Refused(f"holds folders more than {tree.MAX_DEPTH} deep")
         self._open_folder.close()

@@ -22,7 +22,9 @@ _CLOCK_SLACK_S = 0.02  # File times lag the clock by a tick.
 _PRIVATE = "written with a mount, a secret or stdin present, or by an older release"
 
 
-class _Survey(NamedTuple):
+class _Review(NamedTuple):
+    """What one look through a part found."""
+
     made: float
     entries: dict[str, str]
     """For each entry that stays, the name of the secret in it, or nothing if it is private."""
@@ -31,27 +33,29 @@ class _Survey(NamedTuple):
 
 
 class Withheld:
+    """Judges the files of one cache on their way out."""
+
     def __init__(self, cache: CacheFolder, include_private: bool, already_sent: Names = ()) -> None:
         """Files that are `already_sent` to the same place are not private there."""
         self._cache, self._include_private = cache, include_private
         self._already_sent = already_sent
         self._secrets = fingerprints.Finder(cache)
-        self._surveys: dict[Part, _Survey] = {}
+        self._reviews: dict[Part, _Review] = {}
         self._stayed: dict[str, set[tuple[str, str]]] = {}
 
     def stays(self, part: Part, path: str, status: os.stat_result) -> bool:
-        """`path` is below the part's data."""
+        """Return whether a file must not leave. `path` is below the part's data."""
         if _never_leaves(part, path):
             return True
-        survey, entry = self._survey(part), _entry_of(part, path)
-        if entry in survey.entries:
-            self._stayed.setdefault(survey.entries[entry], set()).add(
+        review, entry = self._review(part), _entry_of(part, path)
+        if entry in review.entries:
+            self._stayed.setdefault(review.entries[entry], set()).add(
                 (_split(part, path)[0], entry)
             )
             return True
-        if status.st_ctime < survey.made:
+        if status.st_ctime < review.made:
             return False
-        # It may have been written since the survey, by a container that has started since.
+        # It may have been written since the review, by a container that has started since.
         with contextlib.suppress(OSError), tree.folder(self._cache.data_path(part)) as fd:
             parent, _, name = path.rpartition("/")
             self._secrets = fingerprints.Finder(self._cache)
@@ -63,7 +67,8 @@ class Withheld:
         return True
 
     def sends_private(self, parts: Collection[Part]) -> bool:
-        return any(self._survey(part).has_private for part in parts)
+        """Return whether private files are among those that leave, by `--include-private`."""
+        return any(self._review(part).has_private for part in parts)
 
     def summary(self) -> str:
         """Say what stayed, of the files that were asked about."""
@@ -75,19 +80,21 @@ class Withheld:
             phrases.append(f"{_counted(private)} {_PRIVATE}; --include-private sends those")
         return f"kept on this host: {', and '.join(phrases)}" if phrases else ""
 
-    def _survey(self, part: Part) -> _Survey:
-        if part not in self._surveys:
-            self._surveys[part] = self._look_through(part)
-        return self._surveys[part]
+    def _review(self, part: Part) -> _Review:
+        """Return the part's review, making it on the first call."""
+        if part not in self._reviews:
+            self._reviews[part] = self._look_through(part)
+        return self._reviews[part]
 
-    def _look_through(self, part: Part) -> _Survey:
+    def _look_through(self, part: Part) -> _Review:
+        """Find each entry of a part that is private or holds a secret."""
         made, known = time.time() - _CLOCK_SLACK_S, origins.read(self._cache, part)
         entries: dict[str, str] = {}
         has_private = False
         if not self._secrets.fingerprints and not (
             known.has_private and part.scope != Scope.DRIVER
         ):
-            return _Survey(made, entries)
+            return _Review(made, entries)
         with contextlib.suppress(FileNotFoundError), tree.folder(self._cache.data_path(part)) as fd:
             for file in tree.walk(fd):
                 entry = _entry_of(part, file.path)
@@ -100,13 +107,15 @@ class Withheld:
                     entries[entry] = name
                 elif is_private and _holds_program(part, file.path):
                     has_private = True
-        return _Survey(made, entries, has_private)
+        return _Review(made, entries, has_private)
 
     def _keeps_private(self, part: Part, path: str) -> bool:
+        """Return whether the file would have to stay if it were private."""
         is_allowed = self._include_private or (part.scope, path) in self._already_sent
         return not is_allowed and _holds_program(part, path)
 
     def _secret_in(self, folder_fd: int, name: str) -> str:
+        """Return the name of a secret whose value is in the file or its name, or nothing."""
         if not self._secrets.fingerprints:
             return ""
         # A file that cannot be opened now cannot be sent either.
@@ -124,6 +133,7 @@ def _split(part: Part, path: str) -> tuple[str, str]:
 
 
 def _never_leaves(part: Part, path: str) -> bool:
+    """Return whether the file is of a sort that stays whatever its origin."""
     if part.scope == Scope.DRIVER:
         return path == driver_cache.INDEX
     name, below = _split(part, path)
@@ -134,6 +144,7 @@ def _never_leaves(part: Part, path: str) -> bool:
 
 
 def _holds_program(part: Part, path: str) -> bool:
+    """Return whether the file's kind can hold constants, data or source of the user's program."""
     kind = kinds.BY_NAME.get(_split(part, path)[0])
     if kind is None or kind.holds_program or part.field("sources"):
         return True
@@ -142,7 +153,10 @@ def _holds_program(part: Part, path: str) -> bool:
 
 
 def _entry_of(part: Part, path: str) -> str:
-    """A library fails on an entry that lacks some of its files, so these stay together."""
+    """Return the path of the entry that a file belongs to.
+
+    A library fails on an entry that lacks some of its files, so these stay together.
+    """
     name, below = _split(part, path)
     kind = kinds.BY_NAME.get(name)
     folder = re.match(kind.entry_folder, below) if kind and kind.entry_folder else None
@@ -150,5 +164,6 @@ def _entry_of(part: Part, path: str) -> str:
 
 
 def _counted(entries: set[tuple[str, str]]) -> str:
+    """Return a phrase such as `3 entries (jax, triton)`."""
     names = ", ".join(sorted({name for name, _ in entries if name.isprintable()})[:10])
     return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'} ({names})"

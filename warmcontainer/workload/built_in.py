@@ -13,13 +13,15 @@ from warmcontainer.workload import profiles
 
 
 def built_in(planned: Planned, framework: str = "") -> WarmUp | None:
-    """None if the image has no framework, and no Python to load CUDA's libraries with."""
+    """Return the built-in warm-up of the image's framework, or None if none can run."""
     profile = profiles.choose(planned.facts.frameworks, framework)
     return profiles.workload(profile, programs_in(planned.setup, planned.facts), Templates().read)
 
 
 def programs_in(setup: Setup, facts: Facts) -> list[str] | None:
-    """Which of `profiles.PROGRAMS` the container can start. None where the image cannot tell."""
+    """Return which of `profiles.PROGRAMS` the container can start, or None if the image cannot
+    tell.
+    """
     search_path = facts.env.get("PATH", DEFAULT_PATH)
     folders = [clean_path(folder, facts.workdir) for folder in search_path.split(":")]
     # The NVIDIA runtime's own folders are on the PATH of every CUDA image, and hold no interpreter.

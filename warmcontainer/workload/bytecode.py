@@ -15,7 +15,10 @@ from warmcontainer.workload.runner import Workload, run_workload
 
 
 def fill(planned: Planned, args: RunArgs, say: Reporter) -> None:
-    """The cache must be held. This does nothing for an image that ships its bytecode."""
+    """Compile the bytecode that the image lacks, if that is not done yet.
+
+    The cache must be held.
+    """
     setup, facts, cache = planned.setup, planned.facts, planned.cache
     part = places.bytecode_part(facts)
     looked_path = os.path.join(cache.part_path(part), "nothing-lacking")

@@ -31,6 +31,7 @@ _HELPER_START_S = 30
 
 @contextlib.contextmanager
 def ports_of(setup: Setup, container: str) -> Iterator["Ports"]:
+    """Start the helper in a container's network, and yield the way to its ports."""
     store, engine = setup.store, setup.engine
     with (
         scratch(store, engine) as space,
@@ -51,12 +52,13 @@ def ports_of(setup: Setup, container: str) -> Iterator["Ports"]:
 
 
 class Ports:
-    """Both methods raise OSError if nothing answers."""
+    """Connects to the ports of one container. Both methods raise OSError if nothing answers."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
 
     def connect(self, port: int, timeout_s: float) -> socket.socket:
+        """Return a socket that is connected to the port, over IPv4 or IPv6."""
         for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
             self._channel.send(bytes([family]))
             for fd in socket.recv_fds(self._channel, 1, 1)[1]:
@@ -70,7 +72,7 @@ class Ports:
     def ask(
         self, method: str, port: int, path: str, body: bytes, timeout_s: float
     ) -> tuple[int, str]:
-        """The reply's status and its start."""
+        """Send an HTTP request, and return the reply's status and the start of its body."""
         with contextlib.closing(http.client.HTTPConnection("localhost", port)) as connection:
             connection.sock = self.connect(port, timeout_s)
             is_json = body.lstrip()[:1] in (b"{", b"[")

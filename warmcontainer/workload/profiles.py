@@ -12,6 +12,8 @@ _PYTHONS = ("python3", "python")
 
 
 class Profile(NamedTuple):
+    """How to run the built-in warm-up of one framework."""
+
     name: str
     module: str = ""
     """What the warm-up imports, to tell which of an image's Pythons can run it."""
@@ -39,6 +41,7 @@ PROGRAMS = (SHELL, *dict.fromkeys(name for row in PROFILES for name in row.inter
 
 
 def named(name: str) -> Profile:
+    """Return the profile of a `--framework` value. Raise UsageError if there is none."""
     wanted = name.strip().lower()
     if wanted not in NAMES:
         choice = "pytorch or torch7 (Lua)" if wanted == "torch" else f"one of {', '.join(NAMES)}"
@@ -47,14 +50,14 @@ def named(name: str) -> Profile:
 
 
 def choose(frameworks: Collection[str], name: str = "") -> Profile:
-    """The profile that the user named, or else that of an image's leading framework."""
+    """Return the profile that the user named, or else that of an image's leading framework."""
     return named(name) if name else next((p for p in PROFILES if p.name in frameworks), PLAIN)
 
 
 def workload(
     profile: Profile, programs: Sequence[str] | None, read: Callable[[str], str]
 ) -> WarmUp | None:
-    """The built-in warm-up, with its code among the arguments so that it needs no mount.
+    """Return the built-in warm-up, with its code among the arguments so that it needs no mount.
 
     `programs` are those of `PROGRAMS` that the container has, or None if that is unknown. `read`
     returns a file of templates/. The entrypoint is replaced, as it may be the application itself.

@@ -29,13 +29,18 @@ _PROBE_TIMEOUT_S = 10
 
 
 class Server(NamedTuple):
+    """How to tell that a server is ready, and what to ask it then."""
+
     probe: Probe
     requests: tuple[tuple[ServerRequest, bytes], ...] = ()
     """Each with its body."""
 
 
 def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
-    """What the settings ask for, checked before anything starts."""
+    """Return the server that `--ready` and `--request` describe, or None.
+
+    Raise if it cannot work.
+    """
     store, engine, settings = setup.store, setup.engine, setup.settings
     if not settings.ready:
         if settings.requests:
@@ -53,12 +58,16 @@ def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
 
 
 def _body(path: str) -> bytes:
+    """Return a request's body from its file, without a BOM."""
     data = text_files.read_bytes(path, _MAX_BODY_BYTES) if path else b""
     return data.removeprefix(codecs.BOM_UTF8)
 
 
 class ServerClient(contextlib.ExitStack):
-    """Of one running container. `new_lines` gives its output, or what is new of it."""
+    """Probes a running container for readiness, and sends it requests.
+
+    `new_lines` returns the container's output, or what is new of it.
+    """
 
     def __init__(self, setup: Setup, container: str, new_lines: Callable[[], Iterable[bytes]]):
         super().__init__()
@@ -71,6 +80,7 @@ class ServerClient(contextlib.ExitStack):
         return self.enter_context(ports_of(self._setup, self.container))
 
     def is_ready(self, probe: Probe, left_s: float = _PROBE_TIMEOUT_S) -> bool:
+        """Probe once, and return whether the server is ready."""
         engine, timeout_s = self._setup.engine, max(0.1, min(left_s, _PROBE_TIMEOUT_S))
         if probe.kind == ProbeKind.LOG:
             lines = (line.decode(errors="replace").rstrip("\r\n") for line in self._new_lines())

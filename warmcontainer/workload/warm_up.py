@@ -18,6 +18,8 @@ Runner = Callable[[Planned, WarmUp], None]
 
 
 def cli_runner(args: RunArgs) -> Runner:
+    """Return a runner that starts the warm-up with the flags of this `docker run` line."""
+
     def run(planned: Planned, warm_up: WarmUp) -> None:
         from warmcontainer.workload.runner import Workload, run_workload
         from warmcontainer.workload.server import server_for
@@ -32,6 +34,7 @@ def cli_runner(args: RunArgs) -> Runner:
 
 
 def chosen(planned: Planned, say: Reporter) -> WarmUp | None:
+    """Return the warm-up that the settings ask for, or None."""
     text = planned.setup.settings.warm_up
     if text.partition(":")[0] != AUTO:
         return parse_warm_up(text) if text else None
@@ -44,7 +47,7 @@ def chosen(planned: Planned, say: Reporter) -> WarmUp | None:
 
 
 def is_done(planned: Planned, warm_up: WarmUp) -> bool:
-    """A warm-up stays done while every part that it filled is still the one in the plan."""
+    """Return whether the warm-up has succeeded, and each part that it filled is still planned."""
     scopes = read_json(_record_path(planned, warm_up))
     return isinstance(scopes, list) and all(
         os.path.exists(os.path.join(planned.cache.part_path(part), _marker(planned, warm_up)))
@@ -85,10 +88,12 @@ def run_now(planned: Planned, warm_up: WarmUp, runner: Runner) -> None:
 
 
 def _marker(planned: Planned, warm_up: WarmUp) -> str:
+    """Return the name of the file that marks this warm-up as done on this machine."""
     settings, machine = planned.setup.settings, machine_key(planned.facts.machine)
     served = [settings.ready, settings.requests] if settings.ready else []
     return f"warmed-{digest([warm_up, machine, planned.has_gpu, *served])}"
 
 
 def _record_path(planned: Planned, warm_up: WarmUp) -> str:
+    """Return the file that lists the scopes which the warm-up filled."""
     return os.path.join(planned.cache.path, _marker(planned, warm_up))

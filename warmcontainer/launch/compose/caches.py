@@ -42,7 +42,10 @@ _RUN_FLAGS = {
 def additions_for(
     project: Project, names: Collection[str], held: contextlib.ExitStack, say: Reporter
 ) -> dict[str, Additions]:
-    """A service whose caches cannot be set up is left out, with a warning."""
+    """Prepare the services' caches, and return what the override says of each.
+
+    A service whose caches cannot be set up is left out, with a warning.
+    """
     warn = functools.cache(say.warn)
     groups: dict[str, dict[str, Planned]] = {}
     for name, planned in _plans(project, names, Reporter(say, warn)).items():
@@ -63,6 +66,7 @@ def additions_for(
 
 
 def _plans(project: Project, names: Collection[str], say: Reporter) -> dict[str, Planned]:
+    """Plan each service. One that cannot be planned is left out, with a warning."""
     line = project.line
     enabled = [flag for flag in line.own if flag.name == "--warm-enable"]
     setup_for = functools.cache(lambda reference: Setup.load(reference, enabled).open())
@@ -122,10 +126,12 @@ def _refuse_warm_up(_planned: Planned, _warm_up: WarmUp) -> None:
 
 
 def _with_plan(planned: Planned, prepared: Planned) -> Planned:
+    """Return one service's record with the plan that its group was prepared for."""
     return planned._replace(plan=prepared.plan)
 
 
 def _additions(planned: Planned) -> Additions:
+    """Return the plan as a service's `environment`, `volumes` and `tmpfs`."""
     mounts = planned.mounts()
     return {
         "environment": {k: for_compose(v) for k, v in planned.plan.environment.items()},
@@ -135,6 +141,7 @@ def _additions(planned: Planned) -> Additions:
 
 
 def _volume(mount: Mount, selinux: bool) -> dict[str, Any]:
+    """Return a mount in Compose's long form."""
     # With `create_host_path`, Compose uses the syntax of `-v`, which cannot say a colon.
     bind: dict[str, Any] = {"create_host_path": ":" not in mount.source + mount.target}
     return {
@@ -147,6 +154,7 @@ def _volume(mount: Mount, selinux: bool) -> dict[str, Any]:
 
 
 def _with_run_flags(service: Container, line: ComposeLine) -> Container:
+    """Return the service's container as the flags of `compose run` change it."""
     flags = [Flag(_RUN_FLAGS[name], value) for name, value in line.flags if name in _RUN_FLAGS]
     args = RunArgs((), tuple(flags), tuple(line.operands), ())
     given = containers.from_args(args, read_env_files(args), os.environ)
@@ -165,6 +173,7 @@ def _with_run_flags(service: Container, line: ComposeLine) -> Container:
 
 
 def _is_null(fd: int) -> bool:
+    """Return whether the descriptor is /dev/null, or closed."""
     try:
         return os.path.samestat(os.fstat(fd), os.stat(os.devnull))
     except OSError:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def compose(words: Sequence[str], cli_options: Sequence[str], say: Reporter) -> NoReturn:
+    """Add the caches if the line can create containers, and become Compose."""
     line = parse(compose_program(cli_options), words)
     with contextlib.ExitStack() as held:
         invocation = line.invocation(line.rest)
@@ -34,6 +35,7 @@ def compose(words: Sequence[str], cli_options: Sequence[str], say: Reporter) -> 
 
 
 def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -> Invocation:
+    """Read the project, prepare its caches, and return the command that has our override."""
     if any(map(_is_pipe, line.option_values("-f", "--file", "--env-file"))):
         raise UsageError("the project is in a pipe, which cannot be read twice", fix="save it")
     reading = line.ask("config", "--format=json", *line.named_services)
@@ -92,6 +94,7 @@ def _obstacle(engine: "Engine") -> str:
 
 
 def _check_chosen(project: "Project", say: Reporter) -> None:
+    """Warn of each `--warm-service` that names no service."""
     if others := set(project.line.chosen_services) - set(project.services):
         from warmcontainer.config.settings import nearest
 
@@ -102,7 +105,7 @@ def _check_chosen(project: "Project", say: Reporter) -> None:
 
 
 def _starts(project: "Project", name: str, kept: "Kept | None") -> bool:
-    """Whether a container of the service may start with our caches."""
+    """Return whether a container of the service may start with our caches."""
     if kept is None:
         return True
     is_scaled = project.line.subcommand == "scale" or project.line.values("--scale")
@@ -112,6 +115,7 @@ def _starts(project: "Project", name: str, kept: "Kept | None") -> bool:
 
 
 def _replicas(service: Mapping[str, Any]) -> int:
+    """Return how many containers the service asks for."""
     return int(service.get("scale", service.get("deploy", {}).get("replicas", 1)))
 
 

@@ -38,11 +38,13 @@ class Kept(NamedTuple):
 
 
 def labelled(additions: Additions, service: Mapping[str, Any]) -> Additions:
+    """Return the additions with a label that records them, and the service they are for."""
     record = {"format": FORMAT_VERSION, "service": _fingerprint(service), "additions": additions}
     return additions | {"labels": {LABEL: for_compose(json.dumps(record, sort_keys=True))}}
 
 
 def containers_by_service(project: Project) -> dict[str, list[Row]]:
+    """Return the project's containers, stopped ones too, without those of `compose run`."""
     found: dict[str, list[Row]] = {}
     for row in project.engine.containers(f"{_COMPOSE}.project={project.name}", stopped_too=True):
         labels = row.get("Labels") or {}
@@ -53,11 +55,15 @@ def containers_by_service(project: Project) -> dict[str, list[Row]]:
 
 
 def is_ours(row: Row) -> bool:
+    """Return whether we have added anything to the container."""
     return LABEL in row["Labels"] or bool(_unlabelled_additions(row))
 
 
 def kept_services(project: Project, rows: Mapping[str, list[Row]]) -> dict[str, Kept]:
-    """Call it once the images have been built and pulled."""
+    """Return the services that Compose would leave alone, each with the additions that it has.
+
+    Call it once the images have been built and pulled.
+    """
     current = {
         name: [row for row in found if _has_current_image(project, name, row)]
         for name, found in rows.items()
@@ -81,6 +87,7 @@ def kept_services(project: Project, rows: Mapping[str, list[Row]]) -> dict[str, 
 
 
 def _is_made_anew(project: Project, name: str) -> bool:
+    """Return whether the line's own flags give the service a new container."""
     line = project.line
     is_named = name in line.named_services or not line.named_services
     if line.subcommand == "run":
@@ -91,6 +98,7 @@ def _is_made_anew(project: Project, name: str) -> bool:
 
 
 def _has_current_image(project: Project, name: str, row: Row) -> bool:
+    """Return whether the container runs the build that its service names now."""
     image = project.image_of(name)
     if image is None or row["ImageID"] == image.id.partition("#")[0]:
         return image is not None
@@ -100,6 +108,7 @@ def _has_current_image(project: Project, name: str, row: Row) -> bool:
 
 
 def _recorded_additions(row: Row, service: Mapping[str, Any]) -> Additions | None:
+    """Return the additions in the container's label, or None if its service has changed since."""
     with contextlib.suppress(ValueError):
         text = row["Labels"][LABEL]
         match json.loads(text):
@@ -110,6 +119,7 @@ def _recorded_additions(row: Row, service: Mapping[str, Any]) -> Additions | Non
 
 
 def _fingerprint(service: Mapping[str, Any]) -> str:
+    """Return a digest of what Compose compares when it decides to recreate a container."""
     hashed = {key: value for key, value in service.items() if key not in _NOT_HASHED}
     if "deploy" in hashed:
         hashed["deploy"] = {k: v for k, v in hashed["deploy"].items() if k != "replicas"}
@@ -117,7 +127,10 @@ def _fingerprint(service: Mapping[str, Any]) -> str:
 
 
 def _unlabelled_additions(row: Row) -> Additions:
-    """Plain Compose added nothing. Release 3cfa368 left its additions in the last file."""
+    """Return our additions to a container without our label.
+
+    Plain Compose added nothing. Release 3cfa368 left its additions in the last file.
+    """
     labels = row["Labels"]
     path = labels.get(f"{_COMPOSE}.project.config_files", "").rpartition(",")[2]
     match read_json(path) if "/memos/compose-" in path else None:
@@ -155,5 +168,6 @@ def _unchanged(project: Project, rows: Mapping[str, Row]) -> set[str]:
 
 
 def _refers_to_another(service: Mapping[str, Any]) -> bool:
+    """Return whether the service shares another's volumes, network, IPC or processes."""
     modes: Iterable[str] = (service.get(key, "") for key in ("network_mode", "ipc", "pid"))
     return bool(service.get("volumes_from")) or any(mode.startswith("service:") for mode in modes)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 
 def _table(valued: str, switches: str) -> dict[str, bool]:
+    """Return whether each flag takes a value, from the names of those that do and do not."""
     return dict.fromkeys(valued.split(), True) | dict.fromkeys(switches.split(), False)
 
 

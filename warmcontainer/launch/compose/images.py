@@ -65,10 +65,12 @@ def settle(project: Project, cached: Collection[str]) -> Settled:
 
 
 def has_valid_policy(line: ComposeLine) -> bool:
+    """Return whether Compose will accept the line's `--pull`."""
     return all(policy in _FLAG_POLICIES for policy in line.values("--pull")[-1:])
 
 
 def _policy(project: Project, name: str) -> str:
+    """Return the service's pull policy, as the line's flags change it."""
     service = project.services[name]
     if project.line.is_on("--build") and "build" in service:
         return "build"
@@ -78,6 +80,7 @@ def _policy(project: Project, name: str) -> str:
 
 
 def _must_pull(project: Project, name: str, policy: str) -> bool:
+    """Return whether Compose would pull the service's image now."""
     if "image" not in project.services[name] or policy in ("never", "build"):
         return False
     if policy == "always" or project.image_of(name) is None:
@@ -95,6 +98,7 @@ def _interval_s(policy: str) -> int | None:
 
 
 def _last_tagged(project: Project, name: str) -> float:
+    """Return when the service's image was last pulled or tagged, in seconds since 1970."""
     details = project.engine.call("GET", f"/images/{project.reference_of(name)}/json") or {}
     text = (details.get("Metadata") or {}).get("LastTagTime") or "0001-01-01T00:00:00Z"
     # Python 3.10 reads neither nanoseconds nor `Z`.
@@ -102,6 +106,7 @@ def _last_tagged(project: Project, name: str) -> float:
 
 
 def _run(project: Project, *words: str) -> None:
+    """Run a subcommand that changes images. If it fails, exit with its status."""
     line = project.line
     command = line.invocation(words).words
     if status := subprocess.run(command, stdin=line.project_input(), stdout=2).returncode:

@@ -20,6 +20,8 @@ _OVERRIDE_NAMES = [
 
 
 class Invocation(NamedTuple):
+    """A command to run."""
+
     words: list[str]
     environment: Mapping[str, str] = {}
     """What to add to ours."""
@@ -50,6 +52,8 @@ class Question:
 
 
 class ComposeLine(NamedTuple):
+    """A `docker compose` line, taken apart."""
+
     program: Sequence[str]
     options: list[Flag]
     """Those before the subcommand."""
@@ -63,12 +67,15 @@ class ComposeLine(NamedTuple):
     is_understood: bool = True
 
     def values(self, *names: str) -> list[str]:
+        """Return the values of these flags of the subcommand."""
         return [flag.value or "" for flag in self.flags if flag.name in names]
 
     def option_values(self, *names: str) -> list[str]:
+        """Return the values of these options from before the subcommand."""
         return [flag.value or "" for flag in self.options if flag.name in names]
 
     def is_on(self, *names: str) -> bool:
+        """Return whether a switch is given, under any of its names, and not set to false."""
         given = [flag.value for flag in (*self.options, *self.flags) if flag.name in names]
         return bool(given) and is_true(given[-1])
 
@@ -85,9 +92,11 @@ class ComposeLine(NamedTuple):
 
     @property
     def chosen_services(self) -> list[str]:
+        """The services that `--warm-service` names."""
         return [flag.value or "" for flag in self.own if flag.name == "--warm-service"]
 
     def without_flags(self, *names: str) -> "ComposeLine":
+        """Return the line without these flags of the subcommand."""
         flags = [flag for flag in self.flags if flag.name not in names]
         words = [_word(flag) for flag in flags]
         return self._replace(flags=flags, rest=[self.subcommand, *words, *self.operands])
@@ -106,6 +115,7 @@ class ComposeLine(NamedTuple):
         return Invocation([*line, *words], environment)
 
     def ask(self, *words: str, added_file: str = "") -> Question:
+        """Start a subcommand on the same project, whose answer can be awaited later."""
         return Question(self.invocation(words, added_file), self.project_input())
 
     def project_input(self) -> int:
@@ -143,7 +153,10 @@ class ComposeLine(NamedTuple):
 
 
 def parse(program: Sequence[str], words: Sequence[str]) -> ComposeLine:
-    """Our flags may stand anywhere, except in the command of a `run` or `exec`."""
+    """Take the words after `compose` apart.
+
+    Our flags may stand anywhere, except in the command of a `run` or `exec`.
+    """
     reader = _WordReader(program, words)
     options = reader.take_flags(known_flags.GLOBAL)
     subcommand = reader.take_word() if reader.is_understood else ""
@@ -178,15 +191,18 @@ class _WordReader:
         self.is_understood = True
 
     def take_word(self) -> str:
+        """Consume the next word, keeping it for Compose."""
         self.typed += self.words[:1]
         return self.words.pop(0) if self.words else ""
 
     def take_rest(self) -> list[str]:
+        """Consume all the words that are left."""
         if self.words[0] == "--":
             self.take_word()
         return [self.take_word() for _ in list(self.words)]
 
     def take_own_flag(self) -> bool:
+        """Consume the next flag if it is ours, and return whether it was."""
         name, equals, value = self.words[0].partition("=")
         if name not in OWN_FLAGS:
             return False
@@ -199,7 +215,9 @@ class _WordReader:
         return True
 
     def take_flags(self, table: Mapping[str, bool], *subcommand: str) -> list[Flag]:
-        """Stops at the first operand, or at a flag that Compose does not know either."""
+        """Consume and return flags, up to the first operand or one that Compose does not know
+        either.
+        """
         found: list[Flag] = []
         while self.words and self.words[0].startswith("-") and self.words[0] not in ("-", "--"):
             if self.take_own_flag():
@@ -216,6 +234,7 @@ class _WordReader:
         return found
 
     def _in_help(self, subcommand: Sequence[str]) -> dict[str, bool]:
+        """Return the flags that the installed Compose lists for a subcommand."""
         import subprocess
 
         command = [*self._program, *subcommand, "--help"]
@@ -250,6 +269,7 @@ def _word(flag: Flag) -> str:
 
 
 def _has_file_settings(env_file: str) -> bool:
+    """Return whether an env file may change which files Compose reads."""
     with contextlib.suppress(OSError), open(env_file, "rb") as file:
         text = file.read()
         return b"COMPOSE_FILE" in text or b"COMPOSE_PATH_SEPARATOR" in text
@@ -257,4 +277,5 @@ def _has_file_settings(env_file: str) -> bool:
 
 
 def _first_in(folder: str, names: Sequence[str]) -> list[str]:
+    """Return the first of these files that the folder has, as a list of one or none."""
     return list(filter(os.path.exists, (os.path.join(folder, name) for name in names)))[:1]

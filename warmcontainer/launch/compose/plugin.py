@@ -20,7 +20,10 @@ _SYSTEM_FOLDERS = [
 
 
 def compose_program(cli_options: Sequence[str]) -> list[str]:
-    """`cli_options` are Docker's own, from before `compose`."""
+    """Return the words that start Compose.
+
+    `cli_options` are Docker's own, from before `compose`.
+    """
     docker = processes.find_program("docker")
     if docker and (plugin := _plugin_of(docker)):
         # This tells the plug-in that it is one, and where the CLI is.
@@ -34,7 +37,10 @@ def compose_program(cli_options: Sequence[str]) -> list[str]:
 
 
 def _plugin_of(docker: str) -> str:
-    """Return nothing for a wrapper, a snap or Podman, and for a CLI with more plug-in folders."""
+    """Return the plug-in that this CLI would start, if that is certain.
+
+    It is not for a wrapper, a snap or Podman, nor for a CLI with more plug-in folders.
+    """
     config = os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker")
     if os.path.basename(os.path.realpath(docker)) != "docker" or not _is_binary(docker):
         return ""

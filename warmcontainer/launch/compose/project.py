@@ -16,7 +16,7 @@ _MAX_SECRET_BYTES = 64 << 10
 
 
 class Project:
-    """It has the services that the line works on: the named or active ones, and their needs."""
+    """The services that a line works on: the named or active ones, and those that they need."""
 
     def __init__(self, line: ComposeLine, config: str, engine: Engine) -> None:
         self.line, self.config, self.engine = line, config, engine
@@ -29,13 +29,17 @@ class Project:
         self._images: dict[tuple[str, str], Image | None] = {}
 
     def reference_of(self, name: str) -> str:
-        """Compose names an image that it builds after the project and the service."""
+        """Return the name of a service's image.
+
+        Compose names an image that it builds after the project and the service.
+        """
         is_old_style = self.line.is_on("--compatibility")
         is_old_style = is_old_style or os.environ.get("COMPOSE_COMPATIBILITY") in ("1", "true")
         built = f"{self.name}{'_' if is_old_style else '-'}{name}"
         return _text(self._all_services[name].get("image")) or built
 
     def image_of(self, name: str) -> Image | None:
+        """Return the service's image, or None if the engine lacks it."""
         platform = self.services[name].get("platform")
         key = (self.reference_of(name), platform or os.environ.get("DOCKER_DEFAULT_PLATFORM", ""))
         if key not in self._images:
@@ -43,14 +47,19 @@ class Project:
         return self._images[key]
 
     def forget_images(self) -> None:
+        """Make `image_of` ask the engine again, after a pull or a build."""
         self._images.clear()
 
     def wants_caches(self, name: str) -> bool:
+        """Return whether `--warm-service` names the service, or without that flag, whether it asks
+        for a GPU.
+        """
         if chosen := self.line.chosen_services:
             return name in chosen
         return service_wants_gpu(self._read(name))
 
     def container_of(self, name: str) -> Container:
+        """Return what the service asks of its container, with borrowed mounts and its secrets."""
         service, container = self.services[name], self._read(name)
         borrowed: list[UserMount] = []
         others = []
@@ -68,6 +77,7 @@ class Project:
         )
 
     def _read(self, name: str) -> Container:
+        """Return what the service's own definition asks of its container."""
         service = self._all_services[name]
         variables = service.get("environment") or {}
         return read_service(service, _text, self._source_of)._replace(
@@ -86,6 +96,7 @@ class Project:
         return _text(definition.get("file")) or f"{section}:{name}"
 
     def _secret(self, name: str) -> str:
+        """Return the text of a secret, from its variable or its file."""
         definition = self._document["secrets"][name]
         if variable := definition.get("environment"):
             return os.environ.get(variable) or self._variables.get(variable, "")
@@ -101,4 +112,5 @@ class Project:
 
 
 def _text(value: object, _key: str = "") -> str:
+    """Return a value of `compose config` as the container gets it."""
     return "" if value is None else str(value).replace("$$", "$")
