@@ -251,7 +251,7 @@ def test_a_long_scan_shows_progress_on_stderr_only(on_terminal, monkeypatch, cap
     monkeypatch.setattr(doctor_request, "_PROGRESS_AFTER_S", -1)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: on_terminal)
     monkeypatch.setenv("TERM", "xterm")
-    doctor_request.answer(doctor_request.Request(None, "env", None, ["90"], None, [], True))
+    doctor_request.answer(doctor_request.DoctorRequest(None, "env", None, ["90"], None, [], True))
     out, err = capfd.readouterr()
     assert json.loads(out)["verdict"] == "jit"
     assert "scanning env" in err and ("\x1b[" in err) == on_terminal

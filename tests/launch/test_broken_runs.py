@@ -90,7 +90,8 @@ def test_a_store_that_would_fail_a_compile_keeps_only_the_drivers_cache(
 
 def test_a_container_that_is_not_roots_restarts_without_the_store(wc, image, store_path):
     folders = f"${INDUCTOR} ${INDUCTOR}/aotautograd $VLLM_CACHE_ROOT $TRITON_CACHE_DIR"
-    script = f"set -e; for d in {folders}; do mkdir -p $d; cat $d/e || true; echo $d > $d/e; done"
+    step = "mkdir -p {0}; cat {0}/e || true; echo {0} > {0}/e"
+    script = "set -e; " + "; ".join(step.format(folder) for folder in folders.split())
     flags = ("--network=none", "--user=1000")
     container = wc("create", *flags, image, "sh", "-c", script).stdout.strip()
     docker("cp", __file__, f"{container}:/copied")
