@@ -28,8 +28,8 @@ app = typer.Typer(
 )
 app.command(cls=DockerStyleCommand)(run.run)
 # `dispatch` takes these three before Typer does. They stand here for the help.
-app.command("create", cls=DockerStyleCommand, help="`docker create`, with caches.")(run.run)
-app.command("compose", help="`docker compose`, with caches for its GPU services.")(lambda: None)
+app.command("create", cls=DockerStyleCommand, help="Create a container, with caches.")(run.run)
+app.command("compose", help="Run `docker compose`, with caches for GPU services.")(lambda: None)
 app.command("docker", help="Stand in for `docker`, as does a link of that name.")(lambda: None)
 app.command(cls=DockerStyleCommand)(warm.warm)
 app.command(cls=DockerStyleCommand)(verify_bench.verify)

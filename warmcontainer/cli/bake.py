@@ -25,7 +25,7 @@ from warmcontainer.prepare.setup import Setup
 
 def bake(
     ctx: typer.Context,
-    tag: Annotated[str, typer.Option("--tag", metavar="NEW", help="The name of the new image.")],
+    tag: Annotated[str, typer.Option("--tag", metavar="NEW", help="Give the new image this name.")],
     warm_up: WarmUp = None,
     warm_name: WarmName = None,
     warm_enable: WarmEnable = None,

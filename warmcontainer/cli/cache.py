@@ -81,7 +81,7 @@ def _timestamp(seconds: float) -> str:
 
 @app.command("dir")
 def dir_(
-    name: Annotated[str, typer.Argument(metavar="IMAGE", help="An image or a cache's name.")],
+    name: Annotated[str, typer.Argument(metavar="IMAGE", help="Name an image or a cache.")],
 ) -> None:
     """Print the folder of the store that holds a cache."""
     print(find_cache(Setup.load(name), name).path)
@@ -89,7 +89,7 @@ def dir_(
 
 @app.command()
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Images or cache names.")],
+    names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Name images or caches.")],
 ) -> None:
     """Remove the cache of an image's repository, unless a container is using it."""
 

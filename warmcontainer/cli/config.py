@@ -61,7 +61,9 @@ def _text(key: str, value: Any) -> str:
 
 @app.command()
 def trust(
-    path: Annotated[str | None, typer.Argument(help="By default the project's file.")] = None,
+    path: Annotated[
+        str | None, typer.Argument(help="Trust this file, and not the project's nearest one.")
+    ] = None,
 ) -> None:
     """Let a project's file, as it is now, set warm-ups, cache names, kinds and registries."""
 

@@ -9,7 +9,8 @@ from warmcontainer.cli.tables import AsJson
 
 def doctor(
     image: Annotated[
-        str | None, typer.Argument(metavar="IMAGE", help="A local image. It is not started.")
+        str | None,
+        typer.Argument(metavar="IMAGE", help="Examine this local image. It is not started."),
     ] = None,
     path: Annotated[
         str | None,
@@ -22,7 +23,7 @@ def doctor(
         list[str] | None,
         typer.Option(
             metavar="GPU",
-            help="sm_86, 8.6, H100, 'RTX 3090' and so on. Repeatable. By default, this host's.",
+            help="Judge for this GPU and not this host's: sm_86, 8.6, H100. Repeatable.",
         ),
     ] = None,
     driver: Annotated[

@@ -5,6 +5,11 @@ import typer
 EXAMPLES = {
     "run": "run --rm --gpus all myapp python infer.py",
     "create": "create --name app --gpus all myapp",
+    "compose": "compose up -d",
+    "docker": "docker run --rm --gpus all myapp",
+    "config": "config --image myapp",
+    "cache": "cache ls",
+    "generate": "generate k8s myapp",
     "warm": "warm --gpus all myapp python infer.py",
     "verify": "verify --gpus all myapp python infer.py",
     "bench": "bench --gpus all myapp python infer.py",
@@ -33,6 +38,7 @@ def add_examples(app: typer.Typer, prefix: str = "") -> None:
         command.epilog = _epilog(prefix + (command.name or command.callback.__name__))
     for group in app.registered_groups:
         assert group.typer_instance
+        group.epilog = _epilog(f"{prefix}{group.name}")
         add_examples(group.typer_instance, f"{prefix}{group.name} ")
 
 

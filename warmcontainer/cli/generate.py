@@ -17,19 +17,22 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Write deployment files that keep the caches.", no_args_is_help=True)
 
-Image = Annotated[str, typer.Argument(metavar="IMAGE", show_default=False)]
+Image = Annotated[
+    str, typer.Argument(metavar="IMAGE", help="Write it for this image.", show_default=False)
+]
 Framework = Annotated[
-    str, typer.Option(metavar="NAME", help=f"{', '.join(NAMES)}. By default, the image's.")
+    str,
+    typer.Option(metavar="NAME", help=f"Use this profile and not the image's: {', '.join(NAMES)}."),
 ]
 CacheImage = Annotated[
     str, typer.Option(metavar="IMAGE", help="Start from this image made by `cache push`.")
 ]
 ToolsImage = Annotated[
-    str, typer.Option(metavar="IMAGE", help="A static BusyBox, for images that have no shell.")
+    str, typer.Option(metavar="IMAGE", help="Take a shell from this static BusyBox image.")
 ]
-Command = Annotated[str, typer.Option("--command", metavar="COMMAND", help="What IMAGE runs.")]
+Command = Annotated[str, typer.Option("--command", metavar="COMMAND", help="Run this in IMAGE.")]
 TemplateFolder = Annotated[
-    str | None, typer.Option(metavar="DIR", help="Files that replace the built-in templates.")
+    str | None, typer.Option(metavar="DIR", help="Prefer this folder's templates to ours.")
 ]
 Output = Annotated[
     str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
@@ -53,7 +56,9 @@ def compose(
         typer.Option(metavar="COMMAND", help="Run this first. `auto` is the built-in workload."),
     ] = None,
     command: Command = "",
-    user: Annotated[str, typer.Option("--user", metavar="USER", help="Who IMAGE runs as.")] = "",
+    user: Annotated[
+        str, typer.Option("--user", metavar="USER", help="Run IMAGE as this user.")
+    ] = "",
     warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
@@ -62,7 +67,7 @@ def compose(
     output: Output = None,
     force: Force = False,
 ) -> None:
-    """A compose file for IMAGE, or an override for the GPU services of an existing one."""
+    """Write a compose file for IMAGE, or an override for the GPU services of an existing one."""
     from warmcontainer.generate import compose_file
     from warmcontainer.generate.common import write_output
     from warmcontainer.generate.compose_project import ProjectFiles
@@ -86,9 +91,9 @@ def compose(
 
 @app.command()
 def dockerfile(
-    image: Annotated[str, typer.Argument(metavar="IMAGE")],
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="Start from this image.")],
     snippet: Annotated[
-        bool, typer.Option("--snippet", help="Only the lines to add to your own Dockerfile.")
+        bool, typer.Option("--snippet", help="Print only the lines to add to your Dockerfile.")
     ] = False,
     warm_enable: WarmEnable = None,
     framework: Framework = "",
@@ -98,7 +103,7 @@ def dockerfile(
     output: Output = None,
     force: Force = False,
 ) -> None:
-    """A Dockerfile that adds the cache settings to IMAGE, and copies in a cache."""
+    """Write a Dockerfile that adds the cache settings to IMAGE, and copies in a cache."""
     from warmcontainer.generate import docker_file
     from warmcontainer.generate.common import write_output
 
@@ -117,13 +122,14 @@ def k8s(
         typer.Option(metavar="NAME", help="Cover this container, not those that ask for a GPU."),
     ] = None,
     restricted: Annotated[
-        bool, typer.Option("--restricted", help="No hostPath and no root: the cache is the pod's.")
+        bool,
+        typer.Option("--restricted", help="Use no hostPath and no root. The cache is the pod's."),
     ] = False,
     daemonset: Annotated[
-        bool, typer.Option("--daemonset", help="A DaemonSet that seeds GPU nodes for IMAGE.")
+        bool, typer.Option("--daemonset", help="Write a DaemonSet that seeds GPU nodes for IMAGE.")
     ] = False,
     command: Command = "",
-    user: Annotated[str, typer.Option(metavar="UID", help="Who IMAGE runs as.")] = "",
+    user: Annotated[str, typer.Option(metavar="UID", help="Run IMAGE as this user.")] = "",
     warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
@@ -132,7 +138,7 @@ def k8s(
     output: Output = None,
     force: Force = False,
 ) -> None:
-    """A Deployment for IMAGE, or an existing manifest with caches for its GPU containers."""
+    """Write a Deployment for IMAGE, or add caches to the GPU containers of a manifest."""
     from warmcontainer.generate import k8s_manifest
     from warmcontainer.generate.common import write_output
 

@@ -30,9 +30,13 @@ _METRICS = (
 
 
 def stats(
-    image: Annotated[str, typer.Argument(metavar="[IMAGE]", show_default=False)] = "",
+    image: Annotated[
+        str, typer.Argument(metavar="[IMAGE]", help="Show only this cache.", show_default=False)
+    ] = "",
     as_json: AsJson = False,
-    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics.")] = False,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print Prometheus metrics.")
+    ] = False,
 ) -> None:
     """Show how many starts were warm, why the others were not, and the time saved."""
     if as_json and prometheus:

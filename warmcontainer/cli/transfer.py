@@ -9,13 +9,16 @@ from warmcontainer.cli.docker_style import IncludePrivate, WarmName
 from warmcontainer.cli.messages import say
 from warmcontainer.prepare.setup import Setup
 
-ImageName = Annotated[str, typer.Argument(metavar="IMAGE", help="The image whose cache it is.")]
+ImageName = Annotated[
+    str, typer.Argument(metavar="IMAGE", help="Name the image whose cache it is.")
+]
 
 
 def export(
-    image: Annotated[str, typer.Argument(metavar="IMAGE", help="An image or a cache's name.")],
+    image: Annotated[str, typer.Argument(metavar="IMAGE", help="Name an image or a cache.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="The archive; - for a pipe.")
+        str,
+        typer.Option("--output", "-o", metavar="FILE", help="Name the archive, or - for a pipe."),
     ],
     include_private: IncludePrivate = False,
 ) -> None:
@@ -26,7 +29,7 @@ def export(
 
 
 def import_(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="The archive; - for a pipe.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Name the archive, or - for a pipe.")],
 ) -> None:
     """Merge an exported cache into the store. A cache is code: import only what you trust."""
     from warmcontainer.transfer.import_archive import import_archive
@@ -37,7 +40,8 @@ def import_(
 def push(
     image: ImageName,
     repository: Annotated[
-        str, typer.Argument(metavar="REPOSITORY", help="Such as registry.example.com/team/caches.")
+        str,
+        typer.Argument(metavar="REPOSITORY", help="Push here, as to registry.example.com/caches."),
     ],
     warm_name: WarmName = None,
     include_private: IncludePrivate = False,

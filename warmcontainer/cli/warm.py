@@ -40,7 +40,8 @@ def warm(
         bool, typer.Option("--all-libraries", help="Compile every library in the image.")
     ] = False,
     jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", min=1, metavar="N", help="At most N cores.")
+        int | None,
+        typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile on at most N cores."),
     ] = None,
     every_image: Annotated[
         bool, typer.Option("--all", help="Warm every image used in the last 30 days.")
