@@ -71,7 +71,7 @@ test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead compose current_stacks scale archive doctor; do \
+	for name in overhead compose current_stacks against_by_hand scale archive doctor; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

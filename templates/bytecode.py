@@ -1,65 +1,66 @@
-"""Compile the modules that an image has no bytecode for, into the folder argv[1].
+"""Compile an image's modules for the bytecode cache. It runs on the image's own Python.
 
-Each entry is named by the hash of its source. argv[2] is the source of the hook that reads them,
-and argv[3] the number of processes. It runs on the image's own Python, with none of the user's
-mounts.
+Arguments: a work folder, the source of the hook that reads the cache, and the number of processes.
+The folder's file `paths` lists the modules. Without it, they are all that lack a .pyc file. New
+entries go to the folder's `entries`.
 """
 
+import marshal
+import multiprocessing
 import os
 import sys
+import warnings
+from importlib.util import cache_from_source
 
 WORTH_IT = 100
-target, hook_source, jobs = sys.argv[1:4]
+work, hook_source, jobs = sys.argv[1:4]
+hook = {"__name__": "hook"}
+exec(hook_source, hook)
 
 
-def sources():
-    """Return the modules of installed packages and of this Python's search path."""
-    searched = tuple(os.path.realpath(path) + "/" for path in sys.path if os.path.isabs(path))
+def all_lacking():
+    """Return the modules with no .pyc file in packages, the search path and the working folder."""
+    folders = [path for path in [*sys.path, os.getcwd()] if os.path.isabs(path) and path != "/"]
+    searched = tuple(os.path.realpath(path) + "/" for path in folders)
     found = []
     for folder, below, names in os.walk("/"):
         below[:] = [name for name in below if not os.path.ismount(os.path.join(folder, name))]
         if "-packages/" in folder + "/" or (folder + "/").startswith(searched):
             found += [os.path.join(folder, name) for name in names if name.endswith(".py")]
-    return found
+    lacking = [path for path in found if not os.path.exists(cache_from_source(path))]
+    return lacking if len(lacking) >= WORTH_IT else []
 
 
-def write(name, data):
-    path = os.path.join(target, name)
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    temporary = os.path.join(target, "%s.tmp" % os.urandom(8).hex())
-    with open(temporary, "wb") as file:
-        file.write(data)
-    os.replace(temporary, path)
+def wanted():
+    """Return the paths of the modules to compile."""
+    if not os.path.exists(work + "/paths"):
+        return all_lacking()
+    with open(work + "/paths", "rb") as file:
+        return [path for path in os.fsdecode(file.read()).split("\0") if os.path.isfile(path)]
 
 
 def build(path):
-    """A module with an error or a warning gets no entry, so that Python still reports that."""
+    """Write a module's entry. One with an error or a warning gets none, so Python reports that."""
     try:
         with open(path, "rb") as file:
             source = file.read()
+        name = hook["entry_name"](source)
+        if os.path.exists(hook["CACHE"] + name):
+            return
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             code = compile(source, "<cached>", "exec", dont_inherit=True, optimize=0)
     except (SyntaxError, ValueError, OSError, RecursionError, MemoryError, Warning):
         return
-    write(hook["entry_name"](source), marshal.dumps(code))
+    target = os.path.join(work, "entries", name)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    temporary = os.path.join(work, "%d.tmp" % os.getpid())
+    with open(temporary, "wb") as file:
+        marshal.dump(code, file)
+    os.replace(temporary, target)
 
 
-if sys.version_info >= (3, 8) and sys.implementation.name == "cpython":
-    import marshal
-    import multiprocessing
-    import warnings
-    from importlib.util import MAGIC_NUMBER, cache_from_source
-
-    hook_path = os.path.join(os.path.dirname(os.path.realpath(os.__file__)), "sitecustomize")
-    lacking = [path for path in sources() if not os.path.exists(cache_from_source(path))]
-    if sum("-packages/" in path for path in lacking) >= WORTH_IT and not os.path.exists(hook_path):
-        os.umask(0)
-        hook_code = compile(hook_source, "<warmcontainer bytecode>", "exec", optimize=0)
-        hook = {"__name__": "hook"}
-        exec(hook_code, hook)
-        with multiprocessing.get_context("fork").Pool(int(jobs)) as pool:
-            pool.map(build, lacking, 50)
-        # With no source beside it, compileall has nothing to write in the read-only folder.
-        write("hook/__init__.pyc", MAGIC_NUMBER + bytes(12) + marshal.dumps(hook_code))
-        write("hook-path", os.fsencode(hook_path))
+os.umask(0)
+os.nice(19)
+with multiprocessing.get_context("fork").Pool(int(jobs)) as pool:
+    pool.map(build, wanted(), 20)

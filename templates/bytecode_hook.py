@@ -2,6 +2,7 @@
 
 This is mounted as the package `sitecustomize` in the standard library. Every other import, and
 every explicit compile, is Python's own. It imports nothing that Python has not loaded already.
+It also lists the image's modules that the cache lacked, and keeps Inductor's precompiled headers.
 """
 
 import _frozen_importlib as bootstrap
@@ -11,7 +12,8 @@ import marshal
 import os
 import sys
 
-CACHE = "/var/cache/warmcontainer/bytecode/"
+ROOT = "/var/cache/warmcontainer/"
+CACHE, MISSES = ROOT + "bytecode/", ROOT + ".misses/"
 NAME = "sitecustomize"
 
 
@@ -22,19 +24,37 @@ def entry_name(source):
     return "%s/%s-%d" % (name[:2], name[2:], len(source))
 
 
+def list_miss(path):
+    """Note a module for warmcontainer to compile. One in a mount is never noted."""
+    try:
+        if os.stat(os.path.dirname(path)).st_dev == os.stat("/").st_dev:
+            fd = os.open(MISSES + str(os.geteuid()), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+            try:
+                os.write(fd, os.fsencode(path) + b"\0")
+            finally:
+                os.close(fd)
+    except OSError:
+        pass
+
+
 def cached_code(loader, path):
+    """Return the module's code from the cache, or None."""
     try:
         if os.path.exists(external.cache_from_source(path)):
             return None
         with open(CACHE + entry_name(loader.get_data(path)), "rb") as file:
             code = marshal.loads(file.read())
+    except FileNotFoundError:
+        list_miss(path)
+        return None
     except (OSError, EOFError, ValueError, TypeError):
         return None
     _imp._fix_co_filename(code, path)
     return code
 
 
-def install():
+def use_cache():
+    """Make Python's loader of source files try the cache first."""
     usual_get_code = external.SourceLoader.get_code
     usual_compiler = external.SourceLoader.source_to_code
 
@@ -45,6 +65,28 @@ def install():
         return code or usual_get_code(self, fullname)
 
     external.SourceFileLoader.get_code = get_code
+
+
+def keep_precompiled_headers():
+    """Move Inductor's headers into its cache folder. It has no variable for them.
+
+    A mount at their own place would make an entrypoint's `rm -rf /tmp/*` fail.
+    """
+
+    def create_module(self, spec):
+        if spec.name == "torch._inductor.codecache":
+            usual_exec = self.exec_module
+
+            def exec_module(module):
+                usual_exec(module)
+                folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
+                if folder.startswith(ROOT) and hasattr(module, "_HEADER_LOCK_DIR"):
+                    module._HEADER_DIR = folder + "/precompiled_headers"
+                    module._HEADER_LOCK_DIR = module._HEADER_DIR + "/locks"
+
+            self.exec_module = exec_module
+
+    external.SourceFileLoader.create_module = create_module
 
 
 def hidden_spec():
@@ -65,7 +107,8 @@ if __name__ == NAME:
         "no_debug_ranges" in sys._xoptions or os.environ.get("PYTHONNODEBUGRANGES")
     )
     if has_usual_compiler:
-        install()
+        use_cache()
+    keep_precompiled_headers()
     hidden = hidden_spec()
     if hidden is None:
         raise ModuleNotFoundError("No module named %r" % NAME, name=NAME)

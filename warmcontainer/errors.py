@@ -43,4 +43,8 @@ class Refused(ValueError):
 
 def in_words(error: Exception) -> str:
     """Return an error as one line of a warning, for work that must go on whatever went wrong."""
-    return str(error) if isinstance(error, WarmcontainerError | OSError) else repr(error)
+    return (
+        str(error)
+        if isinstance(error, WarmcontainerError | WorkloadFailed | OSError)
+        else repr(error)
+    )

@@ -19,8 +19,7 @@ from warmcontainer.doctor.diagnosis import GpuTarget
 from warmcontainer.doctor.examine_code import choose_targets
 from warmcontainer.doctor.examine_log import MAX_LOG_BYTES, examine_log
 from warmcontainer.doctor.findings_host import EngineHealth, Host, StoreHealth, host_findings
-from warmcontainer.engine.client import unreachable
-from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.engine.endpoint import Endpoint, unreachable
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.gpu import detect
 from warmcontainer.planner.facts import Gpu, Machine

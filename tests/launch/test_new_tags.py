@@ -58,10 +58,11 @@ def test_the_next_commit_compiles_nothing_with_a_real_jax(wc, jax_image, new_tag
 def test_sglangs_kernels_are_kept_beside_a_data_mount_and_its_model_data_stays(wc, image, tmp_path):
     line = [*RUN, "-v", f"{tmp_path}:/models", image, "sh", "-c"]
     folders = "$SGLANG_DG_CACHE_DIR $SGLANG_JIT_CACHE_DIR $SGLANG_CACHE_DIR/paged_experts"
-    wc(*line, f"for d in {folders}; do mkdir $d; echo x > $d/file; done")
-    count = f"find {folders} -type f 2>/dev/null | wc -l"
-    assert wc(*line, count).stdout == "3\n"
+    files = [f"{folder}/file" for folder in folders.split()]
+    wc(*line, f"mkdir {folders}; " + "; ".join(f"echo x > {file}" for file in files))
+    count = f"cat {' '.join(files)} || true"
+    assert wc(*line, count).stdout == "x\n" * 3
     wc("cache", "export", image, "-o", "archive")
     wc("cache", "rm", image)
     wc("cache", "import", "archive")
-    assert wc(*line, count).stdout == "2\n"
+    assert wc(*line, count).stdout == "x\n" * 2

@@ -46,7 +46,7 @@ def for_each(step, variables=VARIABLES):
 )
 def test_every_cache_is_there_in_the_next_container(wc, make_image, flags, changes):
     image = make_image(*changes, files=DROP_PRIVILEGES)
-    flags = [*flags, "--warm-enable=torch-extensions,cupy,numba,warp"]
+    flags = [*flags, "--warm-enable=torch-extensions,cupy,numba,warp,vllm,sglang"]
     first = wc(*RUN, *flags, image, *for_each(write))
     second = wc(*RUN, *flags, image, *for_each(read))
     assert second.stdout.split() == ["compiled"] * len(VARIABLES)

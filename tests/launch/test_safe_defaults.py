@@ -142,4 +142,4 @@ def test_an_installed_plug_in_makes_vllm_unchecked(wc, make_image, package, is_k
     path = f"site-packages/{package}.dist-info/entry_points.txt"
     image = make_image(files={path: "[vllm.general_plugins]\nname = module:register\n"})
     wc("doctor", image, "--arch=H100")
-    assert (VLLM in variables(wc, image, "vllm", "serve")) == is_kept
+    assert (VLLM in variables(wc, image)) == is_kept

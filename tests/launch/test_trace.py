@@ -3,7 +3,7 @@
 import json
 
 from tests.support.caches import RUN, write
-from tests.support.stand_in import helpers_of, wait_for
+from tests.support.stand_in import LIB, helpers_of, wait_for
 from warmcontainer.planner.kinds import KINDS
 
 DEBUG = {"WARMCONTAINER_DEBUG": "trace"}
@@ -25,7 +25,7 @@ def test_a_miss_can_be_read_from_the_trace(wc, image, tmp_path):
 
 
 def test_background_processes_write_to_it_too(wc, gpu, with_modules, tmp_path, store_path):
-    wc("run", *gpu.flags, with_modules("a", "b"), env=DEBUG)
+    wc("run", *gpu.flags, with_modules("a", "b"), "sh", "-c", f"workload {LIB}; sleep 2", env=DEBUG)
     wait_for(lambda: not helpers_of(store_path))
     assert len({row["pid"] for row in events(tmp_path, "lock-held")}) > 1
 

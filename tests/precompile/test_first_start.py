@@ -226,7 +226,7 @@ def test_an_image_that_compiles_nothing_is_cold_once_for_each_build(wc, make_ima
     line = ["run", "--rm", "--network=none", image, "true"]
     assert ": cold: first run" in wc(*line).stderr
     for _ in range(3):
-        assert ": nothing to cache: " in wc(*line).stderr
+        assert ": unknown: " in wc(*line).stderr
     make_image("ENV REBUILT=1", tag=image)
     assert ": cold: " in wc(*line).stderr
 

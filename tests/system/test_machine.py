@@ -25,7 +25,8 @@ def test_only_readable_gpus_are_carried_over(remembered, expected, monkeypatch, 
     store = Store(str(tmp_path / "store"))
     detect.machine(store)
     answer = failed | {"gpus": remembered, "problem": ""}
-    store.remember("machine", store.recall("machine") | {"answer": answer})
+    identity, _, asked_at = store.recall("machine")
+    store.remember("machine", [identity, answer, asked_at])
     boot.write_text("the next boot")
     found = detect.machine(store)
     assert (found.gpus, found.gpu_problem) == (expected, "NVML crashed")

@@ -37,5 +37,7 @@ def test_a_detached_process_has_its_own_session_and_only_the_watched_pipe(
 def test_every_entry_point_that_is_named_in_a_string_exists():
     source = "".join(path.read_text() for path in (REPO / "warmcontainer").rglob("*.py"))
     named = re.findall(r'python_command\(\s*"([\w.]+)", "(\w+)"', source)
+    helpers = re.findall(r'(?:start_background\(|message = )"(warmcontainer\.[\w.]+)"', source)
+    named += [(module, "main") for module in helpers]
     assert len(named) >= 5
     assert all(callable(getattr(importlib.import_module(m), name)) for m, name in named)

@@ -8,6 +8,7 @@ import pytest
 from tests.support import images, leaks
 from tests.support.caches import RUN
 from tests.support.images import docker
+from tests.support.stand_in import helpers_of, wait_for
 
 MODULES = {f"site-packages/m{n}.py": f"N = {n}" for n in range(120)}
 # Prints what it imported, and how many modules Python had to compile for that.
@@ -35,7 +36,7 @@ def build(new_tag, tmp_path):
 
 def test_warm_fills_it_and_it_is_never_stale(wc, build, new_tag, tmp_path):
     image = build(None, MODULES, "ENV PYTHONDONTWRITEBYTECODE=1")
-    assert wc(*RUN, image, *COMMAND).stdout == "7 1\n"
+    assert wc(*RUN, "--warm-no-precompile", image, *COMMAND).stdout == "7 1\n"
     found = json.loads(wc("doctor", image, "--arch=H100", "--json").stdout)["findings"]
     assert "compileall -q -j0 /site-packages" in str(found)
     wc("warm", image)
@@ -104,4 +105,56 @@ def test_no_code_of_a_container_gets_into_it(wc, build, tmp_path):
     )
     assert "Read-only" in wc(*RUN, mount, image, "sh", "-c", script, status=1).stderr
     archive = leaks.exported(wc, image, "--include-private")
-    assert b"hook-path" in archive and b"PRIVATE" not in archive
+    assert b"<cached>" in archive and b"PRIVATE" not in archive
+
+
+APP = {f"app/own{n}.py": f"OWN = {n}" for n in range(30)}
+MANY = IMPORT.replace("import json", f"import {', '.join(f'own{n}' for n in range(30))}, json")
+
+
+def entries(store_path):
+    return len(list(store_path.glob("caches/*/tag-*/data/??/*")))
+
+
+@pytest.mark.parametrize("flags", [(), ("--user=1234", "--read-only"), ("-d",)])
+def test_the_second_run_has_what_the_first_imported(wc, build, store_path, flags):
+    image = build(None, MODULES | APP, "WORKDIR /app")
+    wc(*RUN, *flags, image, "python3", "-c", MANY)
+    wait_for(lambda: not helpers_of(store_path))
+    assert wc(*RUN, image, "python3", "-c", MANY).stdout == "7 0\n"
+    assert 30 < entries(store_path) < 100
+
+
+def test_a_new_commit_reuses_it_and_adds_only_what_changed(wc, build, store_path):
+    first = build(None, MODULES | APP, "WORKDIR /app")
+    line = ("--network=none", "--warm-name=app")
+    assert "bytecode" in wc("verify", *line, first, "python3", "-c", MANY, status=1).stdout
+    wc("verify", *line, first, "python3", "-c", MANY)
+    second = build(first, {"site-packages/m7.py": "N = 888"})
+    assert wc("run", "--rm", *line, second, "python3", "-c", MANY).stdout == "888 1\n"
+    wc("warm", *line, first)
+    before = entries(store_path)
+    wc("warm", *line, second)
+    assert entries(store_path) == before + 1
+
+
+def test_it_travels_in_an_archive(wc, build, tmp_path):
+    image, other_host = build(None, MODULES | APP, "WORKDIR /app"), {"WARMCONTAINER_HOME": "other"}
+    wc("warm", "--network=none", image, "python3", "-c", MANY)
+    wc("cache", "export", image, "-o", "archive")
+    wc("cache", "import", "archive", env=other_host)
+    assert wc(*RUN, image, "python3", "-c", MANY, env=other_host).stdout == "7 0\n"
+
+
+def test_compileall_can_write_in_the_hooks_folder(wc, build):
+    script = "import compileall as c, os; print(c.compile_dir(os.__file__[:-5] + 'sitecustomize'))"
+    assert wc(*RUN, build(), "python3", "-c", script).stdout.endswith("True\n")
+
+
+def test_inductors_headers_go_to_its_cache_folder(wc, build):
+    files = {
+        "site-packages/torch/_inductor/codecache.py": "_HEADER_DIR = _HEADER_LOCK_DIR = '/tmp'"
+    }
+    script = "from torch._inductor import codecache; print(codecache._HEADER_DIR)"
+    printed = wc(*RUN, build(None, files), "python3", "-c", script).stdout
+    assert printed == "/var/cache/warmcontainer/cpu/inductor/precompiled_headers\n"

@@ -11,7 +11,7 @@ from tests.support import servers
 from tests.support.caches import RUN, listed, repository
 from tests.support.images import docker
 from tests.support.servers import PORT
-from tests.support.stand_in import wait_for
+from tests.support.stand_in import helpers_of, wait_for
 
 URL = f"http://localhost:{PORT}"
 OFFLINE = ("--network=none", "--health-cmd=test -e /tmp/up", "--health-interval=1h")
@@ -20,10 +20,11 @@ TCP = ("--network=none", f"--ready=tcp:{PORT}")
 
 
 @pytest.fixture
-def image(new_tag, tmp_path):
+def image(new_tag, tmp_path, store_path):
     Path("body").write_text("[kernel]")
     image = servers.server_image(new_tag(), tmp_path / "files")
     yield image
+    wait_for(lambda: not helpers_of(store_path))
     assert docker("ps", "-aq", "--filter", f"ancestor={image}") == ""
 
 

@@ -13,6 +13,7 @@ from warmcontainer.cli import (
     generate,
     run,
     stats,
+    timeline,
     transfer,
     verify_bench,
     warm,
@@ -34,6 +35,7 @@ app.command("docker", help="Stand in for `docker`, as does a link of that name."
 app.command(cls=DockerStyleCommand)(warm.warm)
 app.command(cls=DockerStyleCommand)(verify_bench.verify)
 app.command(cls=DockerStyleCommand)(verify_bench.bench)
+app.command(cls=DockerStyleCommand)(timeline.timeline)
 app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
 app.command()(stats.stats)

@@ -41,7 +41,7 @@ def _row(cache: CacheUsage) -> list[str]:
     """Return a cache's line of the table."""
     last_run = "-"
     if cache.compiled:
-        last_run = "compiled" if cache.compiled[-1] else "no compiling"
+        last_run = "compiled" if cache.compiled[-1] else "added nothing"
     return [
         cache.name,
         format_size(cache.size_bytes) + ("" if cache.complete else " or more"),

@@ -13,6 +13,7 @@ EXAMPLES = {
     "warm": "warm --gpus all myapp python infer.py",
     "verify": "verify --gpus all myapp python infer.py",
     "bench": "bench --gpus all myapp python infer.py",
+    "timeline": "timeline --gpus all --ready tcp:8000 myserver",
     "bake": "bake --gpus all myapp --tag myapp:warm",
     "doctor": "doctor myapp --arch H100",
     "stats": "stats myapp",

@@ -19,6 +19,7 @@ _METRICS = (
     ("starts_total", "counter", "starts", "Containers started on the cache."),
     ("warm_starts_total", "counter", "warm_starts", "Those that found it warm."),
     ("misses_total", "counter", "misses", "Those that did not, by reason."),
+    ("unknown_starts_total", "counter", "unknown_starts", "Those of which neither is known."),
     ("cache_size_bytes", "gauge", "size_bytes", "What the cache holds."),
     (
         "saved_seconds",
@@ -50,7 +51,10 @@ def stats(
     elif prometheus:
         sys.stdout.buffer.write("".join(_metrics(records)).encode(errors="replace"))
     else:
-        print_table(("CACHE", "STARTS", "WARM", "MISSES", "SIZE", "TIME SAVED"), map(_row, records))
+        print_table(
+            ("CACHE", "STARTS", "WARM", "MISSES", "UNKNOWN", "SIZE", "TIME SAVED"),
+            map(_row, records),
+        )
 
 
 def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
@@ -61,6 +65,7 @@ def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
         "starts": sum(starts.counts.values()),
         "warm_starts": starts.counts.get(CacheState.WARM.value, 0),
         "misses": starts.misses,
+        "unknown_starts": starts.unknown,
         "size_bytes": meter.measure(cache).size_bytes,
         "saved_seconds": starts.saved_s,
         "saved_method": starts.method,
@@ -74,7 +79,14 @@ def _row(record: dict[str, Any]) -> list[str]:
     if saved_s is not None:
         saved = f"{format_duration(saved_s) if saved_s > 0 else 'none'}: {saved}"
     counts = (str(record["starts"]), str(record["warm_starts"]))
-    return [record["name"], *counts, misses or "-", format_size(record["size_bytes"]), saved]
+    return [
+        record["name"],
+        *counts,
+        misses or "-",
+        str(record["unknown_starts"]),
+        format_size(record["size_bytes"]),
+        saved,
+    ]
 
 
 def _metrics(records: Sequence[dict[str, Any]]) -> Iterator[str]:

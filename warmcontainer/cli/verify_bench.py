@@ -32,7 +32,7 @@ def verify(
     timeout: Timeout = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a workload with the driver's JIT disabled, and check that no cache gains an entry.
+    """Run a workload with the driver's JIT disabled, and check that it compiles nothing.
 
     Exits with 0 if it is warm, 1 for a miss, and 3 if the workload fails whatever the cache.
     """
@@ -69,7 +69,7 @@ def bench(
     ] = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Time plain `docker run`, a first start and a warm start. Your own cache is not touched."""
+    """Time plain `docker run`, mounts by hand, a first and a warm start. Your cache is not used."""
 
     args = run_args(ctx)
     timings = time_starts(Setup.load(args.image, args.own), args, repeat, say)
@@ -79,6 +79,7 @@ def bench(
                 "plain_seconds": timings.plain_s,
                 "first_seconds": timings.first_s,
                 "warm_seconds": timings.warm_s,
+                "by_hand_seconds": timings.by_hand and timings.by_hand.seconds,
                 "first_speedup": timings.plain_s / timings.first_s,
                 "warm_speedup": timings.plain_s / timings.warm_s,
                 "cache_helps": timings.helps,
@@ -89,11 +90,14 @@ def bench(
             }
         )
         return
+    labels = ("docker run", "first start", "warm start")
     times_s = (timings.plain_s, timings.first_s, timings.warm_s)
-    for row, label in enumerate(("docker run", "first start", "warm start")):
-        seconds = times_s[row]
-        drawn = bar(seconds / max(times_s), 40)
-        was_ready = f"  (ready after {timings.ready_s[row]:.2f} s)" if timings.ready_s else ""
+    rows = list(zip(labels, times_s, timings.ready_s or (None, None, None), strict=True))
+    if timings.by_hand:
+        rows.insert(1, ("-v by hand", timings.by_hand.seconds, timings.by_hand.ready_s))
+    for label, seconds, ready_s in rows:
+        drawn = bar(seconds / max(row[1] for row in rows), 40)
+        was_ready = f"  (ready after {ready_s:.2f} s)" if ready_s else ""
         print(f"{label:<12} {drawn} {seconds:8.2f} s  {timings.plain_s / seconds:6.1f}x{was_ready}")
     if not timings.helps:
         print(

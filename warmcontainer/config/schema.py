@@ -121,10 +121,16 @@ class _ConfigReader:
             raise self.error(
                 key, f"{name!r} cannot name a folder", "use letters, digits and dashes"
             )
-        row = dict(self.fields(node, ["variable", "self_keyed"]))
+        row = dict(self.fields(node, ["variable", "path", "self_keyed"]))
         variable = self.text(row["variable"]).strip() if "variable" in row else ""
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-            fix = "add `variable: NAME`, with the variable that names its folder"
+        path = self.text(row["path"]).strip() if "path" in row else ""
+        if path and variable:
+            raise self.error(key, f"the kind {name!r} has a variable and a path", "give one")
+        if path and not (path.startswith(("/", "~/")) and path.isprintable()):
+            problem = f"the path {path!r} is not a folder of the container"
+            raise self.error(row["path"], problem, "start it with / or ~/")
+        if not path and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
+            fix = "add `variable: NAME` for the variable that names its folder, or `path: FOLDER`"
             raise self.error(key, f"the kind {name!r} has no valid variable", fix)
         if variable in kinds.NEVER_SET:
             problem = f"setting {variable} would move access tokens or hide the image's files"
@@ -133,4 +139,5 @@ class _ConfigReader:
             self_keyed = "self_keyed" in row and read_switch(self.text(row["self_keyed"]))
         except ValueError as error:
             raise self.error(row["self_keyed"], f"self_keyed: {error}", "correct it") from error
-        return name, {"variable": variable, "self_keyed": self_keyed}
+        place: dict[str, Any] = {"path": path} if path else {"variable": variable}
+        return name, place | {"self_keyed": self_keyed}

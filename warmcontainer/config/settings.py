@@ -11,7 +11,7 @@ from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import split_reference
-from warmcontainer.planner.kinds import Kind, Scope
+from warmcontainer.planner.kind import Kind, Scope
 from warmcontainer.text.units import parse_duration, parse_size
 
 _T = TypeVar("_T")
@@ -193,7 +193,8 @@ class Settings:
         for layer in reversed(self.layers):
             for name, row in layer.values.get("kinds", {}).items():
                 scope = Scope.TAG if row.get("self_keyed") else Scope.IMAGE
-                custom[name] = Kind(name, row["variable"], scope, is_users_own=True)
+                variable, folder = row.get("variable", ""), row.get("path", "")
+                custom[name] = Kind(name, variable, scope, is_users_own=True, own_folder=folder)
         known = [*(kind.name for kind in kinds.KINDS), *custom]
         for key in ("enable", "disable", _ALSO_ENABLE):
             names, source = self.with_source(key)

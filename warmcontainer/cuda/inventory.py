@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmcontainer.binary.fatbin import Entry, Module
 
 # Raise this when a scan would find something else, so that remembered scans are made again.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _MAX_LINK_HOPS = 40
 
 
@@ -64,6 +64,8 @@ class Inventory:
     """In words, the libraries that give wrong numbers on sm_80 and later."""
     uncompiled: dict[str, int] = field(default_factory=dict)
     """The folders of Python packages that lack much bytecode, and for how many modules."""
+    lacks_bytecode: bool = False
+    """Whether many modules lack it, in those folders or any others."""
     server_plugin: str = ""
     """An installed package that vLLM or SGLang would load as a plug-in, if there is one."""
 
@@ -116,6 +118,7 @@ def from_json(stored: Any) -> Inventory | None:
             links=dict(stored["links"]),
             frameworks=dict(stored["frameworks"]),
             server_plugin=stored["server_plugin"],
+            lacks_bytecode=stored["lacks_bytecode"],
             cuda_version=stored["cuda_version"],
             cudnn_version=stored["cudnn_version"],
             compat_drivers=tuple(map(CompatDriver._make, stored["compat_drivers"])),

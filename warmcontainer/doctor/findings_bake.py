@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from warmcontainer.doctor.findings import Finding, Severity
-from warmcontainer.planner import kinds
 from warmcontainer.planner.bake_label import LABEL, Bake, read_label
+from warmcontainer.planner.kind import ROOT
 
 
 def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Finding]:
@@ -31,7 +31,7 @@ def findings(labels: Mapping[str, str], arch: int, driver: str) -> Iterator[Find
             f"The baked cache fits {host}"
             + ("." if driver else ", where the driver is the one named here."),
             tuple(map(_describe, fitting)),
-            f"Nothing. With --read-only, add -v {kinds.ROOT}, or the driver ignores the cache.",
+            f"Nothing. With --read-only, add -v {ROOT}, or the driver ignores the cache.",
             cache_helps=True,
         )
     elif bakes:

@@ -116,6 +116,16 @@ PHASES = (
     ),
     Phase(
         _not_compiling(
+            "autotuning",
+            "A library was timing its kernels, to choose the fastest for each shape.",
+            "Where the library saves its choices, `warmcontainer run` keeps them. Otherwise turn "
+            "the search off, at some cost in speed: see vLLM's --no-enable-flashinfer-autotune.",
+        ),
+        begins=("autotuning process starts",),
+        ends=("autotuning process ends", "autotune benchmarking takes"),
+    ),
+    Phase(
+        _not_compiling(
             "loading-weights",
             "The model's weights were being read, or fetched if they were not there.",
             "Keep them on a fast local disk, in a mount that outlives the container.",

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmcontainer.engine import platforms, podman
-from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.engine.endpoint import Endpoint, unreachable
 from warmcontainer.errors import EngineError
 from warmcontainer.planner.facts import Image
 from warmcontainer.store.root import Store
@@ -21,6 +21,7 @@ from warmcontainer.system import trace
 
 TIMEOUT_S = 20
 _INFO_LIFETIME_S = 3600
+_DELETED = 2
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._/:@")
 
 
@@ -54,29 +55,6 @@ class EngineInfo(NamedTuple):
     exports_outlive_containers: bool = False
     pushes_as_loaded: bool = False
     """The containerd image store does not compress a layer on its way out."""
-
-
-def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
-    """Return the error for an engine that is not installed, not running, forbidden or silent."""
-    url = endpoint.url
-    if isinstance(error, PermissionError):
-        return EngineError(
-            f"no permission to use the container engine at {url}",
-            fix="add yourself to the docker group and log in again",
-        )
-    if isinstance(error, TimeoutError):
-        return EngineError(
-            f"the container engine at {url} is not answering", fix="check its log, or restart it"
-        )
-    if isinstance(error, FileNotFoundError) and not endpoint.cli:
-        return EngineError(
-            f"Docker is not installed: there is no docker command and no engine at {url}",
-            fix="install Docker or Podman, or set DOCKER_HOST",
-        )
-    return EngineError(
-        f"the container engine at {url} is not running",
-        fix="start it (`sudo systemctl start docker`), or set DOCKER_HOST",
-    )
 
 
 def quote(text: str) -> str:
@@ -245,6 +223,11 @@ class Engine:
     def container(self, name: str) -> dict[str, Any]:
         """Return what `docker inspect` shows of a container, or {} if it is gone."""
         return dict(self.call("GET", f"/containers/{name}/json") or {})
+
+    def changed_paths(self, container: str) -> list[str]:
+        """Return the paths that a container has added or changed, outside its mounts."""
+        rows = self.call("GET", f"/containers/{container}/changes", timeout_s=None) or ()
+        return [row["Path"] for row in rows if row["Kind"] != _DELETED]
 
     def wait(self, container: str, timeout_s: float | None = None) -> int | None:
         """Wait for a container, and return its exit status, or None if it is gone."""

@@ -78,3 +78,26 @@ def _context_url() -> str:
         raise EngineError(
             f"the Docker context {name!r} does not exist", fix="choose one from `docker context ls`"
         ) from error
+
+
+def unreachable(endpoint: Endpoint, error: BaseException) -> EngineError:
+    """Return the error for an engine that is not installed, not running, forbidden or silent."""
+    url = endpoint.url
+    if isinstance(error, PermissionError):
+        return EngineError(
+            f"no permission to use the container engine at {url}",
+            fix="add yourself to the docker group and log in again",
+        )
+    if isinstance(error, TimeoutError):
+        return EngineError(
+            f"the container engine at {url} is not answering", fix="check its log, or restart it"
+        )
+    if isinstance(error, FileNotFoundError) and not endpoint.cli:
+        return EngineError(
+            f"Docker is not installed: there is no docker command and no engine at {url}",
+            fix="install Docker or Podman, or set DOCKER_HOST",
+        )
+    return EngineError(
+        f"the container engine at {url} is not running",
+        fix="start it (`sudo systemctl start docker`), or set DOCKER_HOST",
+    )

@@ -16,6 +16,7 @@ from warmcontainer.store.root import Store
 from warmcontainer.text.printable import printable
 
 _SILENCE_TIMEOUT_S = 300
+_TYPE_BITS = 0x8F280000  # Go's ModeType
 _MAX_LINKS, _IS_FOLDER = 40, 1 << 31
 
 
@@ -54,6 +55,11 @@ class ImageFiles:
 
     def size_bytes(self, path: str) -> int:
         return int((self._status(self.real_path(path) or "/") or {}).get("size", 0))
+
+    def is_filled_file(self, path: str) -> bool:
+        """Return whether `path` is a regular file that is not empty."""
+        status = self._status(path) or {}
+        return bool(status.get("size")) and not status.get("mode", 0) & _TYPE_BITS
 
     def link_target(self, path: str) -> str:
         """Return where a link leads, or nothing if `path` is no link."""

@@ -10,8 +10,8 @@ import docker.errors
 import requests
 import urllib3
 
-from warmcontainer.engine.client import Engine, HttpRequest, Reply, unreachable
-from warmcontainer.engine.endpoint import Endpoint
+from warmcontainer.engine.client import Engine, HttpRequest, Reply
+from warmcontainer.engine.endpoint import Endpoint, unreachable
 from warmcontainer.errors import EngineError
 
 # Copying a large image's files can keep an engine silent for minutes.

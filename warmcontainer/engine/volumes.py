@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from warmcontainer.engine.client import Engine
 from warmcontainer.engine.scratch import idle_container
 from warmcontainer.planner.keys import volume_name
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder

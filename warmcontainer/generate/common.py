@@ -219,8 +219,7 @@ def write_output(
     elif os.path.isfile(path):
         # The old file stays whole if the disk is full.
         real_path, mode = os.path.realpath(path), os.stat(path).st_mode
-        write_atomically(real_path, text.encode())
-        os.chmod(real_path, mode & 0o777)
+        write_atomically(real_path, text.encode(), mode & 0o777)
     else:
         is_new = not os.path.lexists(path)
         try:

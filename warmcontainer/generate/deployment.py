@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import ROOT, Scope
 from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.transfer import cache_image
@@ -101,7 +100,7 @@ def own_folders(deployment: Deployment) -> list[Folder]:
     ]
 
 
-def cache_image_folders(deployment: Deployment, root: str = kinds.ROOT) -> list[Folder]:
+def cache_image_folders(deployment: Deployment, root: str = ROOT) -> list[Folder]:
     """Return the folders to fill from a cache image.
 
     These are only the caches that check their own entries, since no step can tell its host.
@@ -109,7 +108,7 @@ def cache_image_folders(deployment: Deployment, root: str = kinds.ROOT) -> list[
     return [
         Folder(
             slot.kind.name,
-            root + slot.kind.path.removeprefix(kinds.ROOT),
+            root + slot.kind.path.removeprefix(ROOT),
             deployment.place_of(slot),
         )
         for slot in deployment.plan.slots

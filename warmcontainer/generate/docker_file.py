@@ -9,6 +9,7 @@ from warmcontainer.planner import kinds, safety
 from warmcontainer.planner.container import Container, is_within
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
+from warmcontainer.planner.kind import ROOT
 from warmcontainer.text import quoting
 from warmcontainer.workload.profiles import SHELL
 
@@ -39,8 +40,8 @@ def dockerfile(image: str, snippet: bool, options: Options) -> str:
     parents: dict[str, str] = {}
     places = {}
     for slot in planned.plan.slots:
-        ours = is_within(slot.path, kinds.ROOT)
-        parent = kinds.ROOT if ours else posixpath.dirname(slot.path)
+        ours = is_within(slot.path, ROOT)
+        parent = ROOT if ours else posixpath.dirname(slot.path)
         top = parents.setdefault(parent, "caches" if ours else f"own-{slot.kind.name}")
         places[planned.place_of(slot)] = f"{top}/{posixpath.relpath(slot.path, parent)}"
 
@@ -58,7 +59,7 @@ def dockerfile(image: str, snippet: bool, options: Options) -> str:
         framework=planned.profile.title,
         image=image,
         stage_image=tools_image or image,
-        seeds=[(options.cache_image, kinds.ROOT, _SEED)] if options.cache_image else [],
+        seeds=[(options.cache_image, ROOT, _SEED)] if options.cache_image else [],
         command=[SHELL, "-c", options.templates.read("prepare.sh"), "prepare"],
         folders=[folder._replace(target=places[folder.target]) for folder in folders],
         copies={f"{WORKPLACE}/{top}": parent for parent, top in parents.items()},

@@ -29,7 +29,7 @@ from warmcontainer.generate.k8s_pods import Node, label_for
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, clean_path, covering
 from warmcontainer.planner.keys import digest, folder_name, split_reference
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.text import text_files, yaml_files, yaml_nodes
 from warmcontainer.text.quoting import for_kubernetes, yaml_data, yaml_text, yaml_words
 from warmcontainer.text.yaml_nodes import Addition, data_of, expanded

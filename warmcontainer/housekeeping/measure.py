@@ -2,27 +2,52 @@
 
 import contextlib
 import os
+import re
 
 from warmcontainer.engine import cache_users, volumes
 from warmcontainer.engine.reclaim import reclaim
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage, PartUsage, run_windows
 from warmcontainer.planner.keys import Part, volume_name
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
+from warmcontainer.planner.kinds import BY_NAME
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, RUNS, CacheFolder
 from warmcontainer.system import tree
 
 # Frameworks touch these on a hit too.
-_BOOKKEEPING = ("lock", "-atime", ".lockfile", ".ninja_log", ".ninja_deps", "build.ninja", ".pyc")
+_BOOKKEEPING = (
+    "lock",
+    ".log",
+    ".log.1",
+    "-shm",
+    "-wal",
+    "-atime",
+    ".lockfile",
+    ".ninja_log",
+    ".ninja_deps",
+    "build.ninja",
+    ".pyc",
+)
 
 
 def is_entry(part: Part | None, file: tree.File) -> bool:
     """Return whether a file is the result of compiling something."""
     if part and part.scope == Scope.DRIVER:
         return file.path != driver_cache.INDEX
-    return not file.path.endswith(_BOOKKEEPING)
+    return not is_bookkeeping(file.path)
+
+
+def is_bookkeeping(path: str) -> bool:
+    """Return whether a file is a lock, a log or the like, by its name."""
+    return path.endswith(_BOOKKEEPING)
+
+
+def is_unpacked(kind_name: str, path: str) -> bool:
+    """Return whether a hit writes the file again, from another file of the cache."""
+    kind = BY_NAME.get(kind_name)
+    return bool(kind and kind.unpacked_pattern and re.match(kind.unpacked_pattern, path))
 
 
 def measure_store(setup: Setup) -> list[CacheUsage]:
@@ -68,7 +93,7 @@ class Meter:
                         sizes[kind] = sizes.get(kind, 0) + file.disk_bytes
                         for position, (start, end) in enumerate(windows):
                             if start <= file.status.st_mtime < end and is_entry(part, file):
-                                compiled[position] = True
+                                compiled[position] |= not is_unpacked(kind, file.path)
             except OSError as error:
                 shut_out.append(error)
             if part and part.field("engine"):

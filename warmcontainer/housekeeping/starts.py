@@ -10,6 +10,7 @@ from warmcontainer.store.paths import read_count
 from warmcontainer.store.root import Store
 
 _PREFIX = "starts-"
+_UNKNOWN = (CacheState.UNKNOWN.value, CacheState.UNSEEN.value)
 
 
 class Starts(NamedTuple):
@@ -22,8 +23,13 @@ class Starts(NamedTuple):
 
     @property
     def misses(self) -> dict[str, int]:
-        no_misses = (CacheState.WARM.value, CacheState.NOTHING_TO_CACHE.value)
+        no_misses = (CacheState.WARM.value, *_UNKNOWN)
         return {state: count for state, count in self.counts.items() if state not in no_misses}
+
+    @property
+    def unknown(self) -> int:
+        """How many starts are known neither as warm nor as a miss."""
+        return sum(self.counts.get(state, 0) for state in _UNKNOWN)
 
 
 class _Benchmark(NamedTuple):

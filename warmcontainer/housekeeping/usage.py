@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 
 GROWING_RUNS = 3
 

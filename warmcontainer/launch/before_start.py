@@ -23,7 +23,7 @@ from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import write_json
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.workload import warm_up
+from warmcontainer.workload import bytecode, warm_up
 
 if TYPE_CHECKING:
     from warmcontainer.launch.launch import StartTasks
@@ -76,6 +76,7 @@ def ready_to_start(
             prepared.lock_fds += launch.start_companion(companion, planned.facts.container.command)
             companion = b""
             warm_up.run_once(planned, workload, runner, say)
+            bytecode.fill(planned, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
         _tidy_if_due(planned.setup)
@@ -83,9 +84,14 @@ def ready_to_start(
             "runs_path": os.path.join(planned.cache.path, RUNS),
             "counter_path": counter_path(planned.cache, warmth.state),
             "companion_request": companion,
+            "filler_request": b"" if has_companion else bytecode.filler_request(planned, detached),
         }
         # The next run of a cold cache has something else to say, whatever this one does.
-        is_news = warmth.state in (CacheState.FIRST_RUN, CacheState.EMPTY)
+        is_news = warmth.state in (
+            CacheState.FIRST_RUN,
+            CacheState.EMPTY,
+            CacheState.PARTLY_REBUILT,
+        )
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
         yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled)
 

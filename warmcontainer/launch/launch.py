@@ -22,7 +22,8 @@ if TYPE_CHECKING:
         runs_path: str
         counter_path: str
         companion_request: bytes
-        """Empty if no companion is needed."""
+        filler_request: bytes
+        """Each is empty if that process is not needed."""
 
     class Launch(TypedDict):
         """A container that is ready to start."""
@@ -46,14 +47,17 @@ def execute(launch: Launch, lock_fds: Sequence[int]) -> NoReturn:
 
 
 def do_tasks(tasks: StartTasks, container_command: Sequence[str], starts: int = 1) -> list[int]:
-    """Count the starts, and start the companion. Return the descriptors to keep open for it."""
+    """Count the starts, and start the helpers. Return the descriptors to keep open for them."""
     try:
         paths.append_stamp(tasks["runs_path"])
         for _ in range(starts):
             paths.count_one(tasks["counter_path"])
     except OSError as error:
         trace.failure(error)  # A lost count must not stop the container.
-    return start_companion(tasks["companion_request"], container_command)
+    fds = start_companion(tasks["companion_request"], container_command)
+    if request := tasks["filler_request"]:
+        fds.append(processes.start_background("warmcontainer.launch.bytecode_filler", request))
+    return fds
 
 
 def start_companion(request: bytes, container_command: Sequence[str]) -> list[int]:

@@ -14,16 +14,22 @@ from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.gpu import detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
-from warmcontainer.prepare import container_mounts, mounted_files, privacy, store_facts
+from warmcontainer.prepare import container_mounts, mounted_files, privacy, repairs, store_facts
 from warmcontainer.prepare.image_facts import places_on_host
-from warmcontainer.store import driver_cache, fingerprints, origins, paths, scan_summary
+from warmcontainer.store import (
+    bytecode_part,
+    driver_cache,
+    fingerprints,
+    origins,
+    paths,
+    scan_summary,
+)
 from warmcontainer.store.root import write_atomically
 from warmcontainer.system import trace
 
 _LIFETIME_S = 3600
 # File times lag the clock by a tick.
 _CLOCK_SLACK_S = 0.02
-_MAX_WATCHED_ENTRIES = 2000
 
 
 def record(
@@ -95,7 +101,6 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         *config_files.possible_files(),
         *endpoint.context_files(),
         *args.values("--env-file"),
-        store_facts.bytecode_folder(facts, cache),
         *store_facts.signs_of_use(facts, cache, bool(settings.name)).values(),
         *(path for markers in mounted_files.library_markers(facts).values() for path in markers),
         *(origins.period_path(cache, part) for part in privacy.tracked_parts(planned)),
@@ -111,20 +116,14 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
             found.append(os.path.join(data, driver_cache.INDEX))
             found += [planned.ledger.state_path, planned.ledger.shortfall_path]
         if slot.kind.leftovers:
-            found += _watched_below(folder)
+            watched = repairs.leftovers_watch(cache, slot).paths
+            found += [os.path.join(folder, path) for path in watched]
+        if slot.hook:
+            found += [
+                bytecode_part.HOOK_TEMPLATE,
+                bytecode_part.hook_folder(cache.part_path(slot.part)),
+            ]
     return list(dict.fromkeys(found))
-
-
-def _watched_below(top: str) -> list[str]:
-    """Return a kind's folders, the nearest first. A killed container may leave a file in any."""
-    found = [os.path.join(top, name) for name in os.listdir(top)]
-    for path in found:  # The list grows as it is read.
-        if len(found) >= _MAX_WATCHED_ENTRIES:
-            break
-        if not os.path.islink(path):
-            with contextlib.suppress(OSError), os.scandir(path) as entries:
-                found += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-    return found[:_MAX_WATCHED_ENTRIES]
 
 
 def _borrowed_variables(args: RunArgs) -> list[str]:

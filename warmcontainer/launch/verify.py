@@ -1,32 +1,27 @@
 """`warmcontainer verify`: prove that a workload compiles nothing."""
 
-import contextlib
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs
-from warmcontainer.engine.reclaim import reclaiming
-from warmcontainer.errors import UsageError
-from warmcontainer.housekeeping.measure import is_entry
+from warmcontainer.launch.watched_caches import watching
+from warmcontainer.planner import places, strays
 from warmcontainer.planner.driver_settings import disabling_setting
-from warmcontainer.planner.kinds import CUDA
+from warmcontainer.planner.kinds import BYTECODE, CUDA
 from warmcontainer.planner.plan import NO_JIT
 from warmcontainer.planner.records import Slot
+from warmcontainer.planner.strays import Stray
 from warmcontainer.planner.warmth import nearest_miss
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared, report
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import FILLS
-from warmcontainer.system import tree
+from warmcontainer.system import trace
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.reporter import Reporter
-from warmcontainer.workload.runner import Workload, run_workload
+from warmcontainer.workload import bytecode
+from warmcontainer.workload.runner import Workload, run_workload, started
 from warmcontainer.workload.server import server_for
-
-_REBUILT = (".o", ".so", ".cubin")
-
-_Snapshot = set[tuple[str, str, int, int]]
 
 
 class VerifyVerdict(TextEnum):
@@ -56,60 +51,73 @@ class Verification(NamedTuple):
 
 
 def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
-    """Run the workload with the driver's JIT off, and report each cache that gained an entry."""
+    """Run the workload with the driver's JIT off, and report whatever it compiled, anywhere."""
     planned = plan_for_args(setup.open(), args)
-    if not planned.storage.is_on_host:
-        raise UsageError(
-            "verify watches the cache's folders, and cannot see those of a remote engine",
-            fix="run it on the engine's host, or use `run --warm-strict`",
-        )
     report(planned, say)
     workload = Workload(args, (), server_for(setup, args, planned.facts.image))
-    with Prepared(planned) as prepared:
+    with Prepared(planned) as prepared, watching(prepared.planned, "verify") as caches:
         planned, slots = prepared.planned, prepared.planned.plan.slots
         planned.cache.log(FILLS)
+        bytecode.fill(planned, say)  # What earlier runs have missed is not this one's doing.
         filled = tuple(planned.cache.filled_kinds(slots))
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
-        before = _snapshot(planned, slots)
-        flags = [*planned.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
-        outcome = run_workload(setup, workload._replace(added=flags))
-        status, problem, was_refused = outcome.status, outcome.failure, outcome.was_refused_jit
-        missed = {kind for kind, *_ in _snapshot(planned, slots) - before}
-        fails_anyway = False
-        if status and not was_refused:
-            say(f"the workload {problem}; running it with the JIT on, to tell why")
+        flags = [*caches.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
+        with started(setup, workload._replace(added=flags, keeps_container=True)) as running:
+            result = running.finish()
+            outside = caches.strays(running.container_id(stopped_too=True))
+        missed = {entry.kind: entry.path for entry in caches.new_entries()}
+        trace.event("compiled", examples=missed, outside=[stray.folder for stray in outside])
+        if count := bytecode.fill(planned, say):
+            missed[BYTECODE.name] = ""
+            reasons[BYTECODE.name] = f"it lacked {count:,} modules, which it has now"
+        was_refused, fails_anyway = result.was_refused_jit, False
+        if result.failure and not was_refused:
+            say(f"the workload {result.failure}; running it with the JIT on, to tell why")
             was_refused = _needs_jit(planned, workload)
             fails_anyway = not was_refused
     setting = disabling_setting(planned.facts.env)
     if was_refused or (setting and not filled and not fails_anyway):
-        missed.add(CUDA.name)
+        missed[CUDA.name] = ""
     if setting or CUDA.name not in reasons:
         unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
         reasons[CUDA.name] = f"it is disabled by {setting}" if setting else unkept
-    misses = tuple(Miss(kind, reasons[kind]) for kind in sorted(missed))
+    misses = [Miss(kind, reasons.get(kind) or _unkept(planned, kind)) for kind in sorted(missed)]
+    misses += [_miss_of(stray) for stray in outside if stray.name not in missed]
     verdict = VerifyVerdict.MISS if misses else VerifyVerdict.WARM
     if fails_anyway:
         verdict = VerifyVerdict.WORKLOAD_FAILED
-    return Verification(verdict, status, misses, filled)
+    return Verification(verdict, result.status, tuple(misses), filled)
+
+
+def _miss_of(stray: Stray) -> Miss:
+    config = f"; this line of warmcontainer.yaml keeps it: {stray.config}" if stray.config else ""
+    return Miss(stray.name, stray.cure + config)
+
+
+def _unkept(planned: Planned, kind: str) -> str:
+    """Return why a kind that is not in our folders has compiled."""
+    if any(row.kind == kind and row.reason == places.BY_HAND for row in planned.plan.left_out):
+        return "it is in your own mount, which lacked an entry"
+    return strays.why_not_kept(kind, planned.plan)
 
 
 def _needs_jit(planned: Planned, workload: Workload) -> bool:
-    """Run a workload that failed again, with the JIT on. Return whether the JIT was what it lacked.
+    """Run a workload that failed again, with the JIT on. Return whether that was what it lacked.
 
     The first new entry settles it, so a cold cache does not cost the whole compile.
     """
-    driver = [slot for slot in planned.plan.slots if slot.kind == CUDA]
-    before = _snapshot(planned, driver)
-    added: _Snapshot = set()
+    seen_compiling = False
+    with watching(planned, "verify") as caches:
 
-    def has_compiled() -> bool:
-        # Once we stop the workload for an entry, it counts even if it is gone by the next look.
-        added.update(_snapshot(planned, driver) - before)
-        return bool(added)
+        def has_compiled() -> bool:
+            # Once we stop the workload for an entry, it counts even if it is gone by the next look.
+            nonlocal seen_compiling
+            seen_compiling = seen_compiling or bool(caches.new_entries(CUDA.name))
+            return seen_compiling
 
-    flags = [*planned.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
-    workload = workload._replace(added=flags, shows_output=False, stop_when=has_compiled)
-    return run_workload(planned.setup, workload).status == 0 or has_compiled()
+        flags = [*caches.docker_flags(), *(f"--env={name}=0" for name in NO_JIT)]
+        workload = workload._replace(added=flags, shows_output=False, stop_when=has_compiled)
+        return run_workload(planned.setup, workload).status == 0 or has_compiled()
 
 
 def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
@@ -129,23 +137,3 @@ def _reason(planned: Planned, slot: Slot, filled: tuple[str, ...]) -> str:
     ]
     miss = nearest_miss([slot.part], others)
     return miss.detail if miss else "it was empty; fill it with `warmcontainer warm`"
-
-
-def _snapshot(planned: Planned, slots: Iterable[Slot]) -> _Snapshot:
-    """Return the kind, path, size and time of each entry in these slots."""
-
-    def take() -> _Snapshot:
-        found = set()
-        for slot in slots:
-            with (
-                contextlib.suppress(FileNotFoundError, NotADirectoryError),
-                tree.folder(planned.cache.data_path(slot.part), slot.subfolder) as fd,
-            ):
-                for file in tree.walk(fd, tree.stop_if_shut_out):
-                    if is_entry(slot.part, file):
-                        # Frameworks rewrite small records on a hit, but never their build outputs.
-                        mtime = file.status.st_mtime_ns if file.path.endswith(_REBUILT) else 0
-                        found.add((slot.kind.name, file.path, file.status.st_size, mtime))
-        return found
-
-    return reclaiming(planned.setup.engine, planned.setup.store, planned.cache.path, take)

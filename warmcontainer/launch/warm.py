@@ -43,6 +43,8 @@ class WarmOptions(NamedTuple):
     all_libraries: bool = False
     program: str = ""
     """What the container will execute, where the arguments do not say."""
+    skips_lazy: bool = False
+    """Whether to leave the lazily loaded libraries to the warm-up."""
 
 
 class WarmResult(NamedTuple):
@@ -73,8 +75,10 @@ def warm(
         planned = prepared.planned
         record_image(planned)
         planned.cache.log(FILLS)
-        bytecode.fill(planned, args, say)
-        planned = planned.replan()
+        if workload is None:
+            _fill_bytecode(planned, say, takes_all=True)
+        # A warm-up with the GPU shows which of the lazily loaded modules are needed.
+        options = options._replace(skips_lazy=workload is not None and planned.has_gpu)
         try:
             result = _precompile(planned, args, options, say, watch)
         except DriverUnusable as error:
@@ -91,7 +95,14 @@ def warm(
         except WorkloadFailed as failure:
             fix = "see its output above; what was compiled so far is kept"
             raise WarmcontainerError(f"the warm-up {failure}", fix=fix) from failure
+        finally:
+            _fill_bytecode(planned, say)
     return result._replace(ran_warm_up=True)
+
+
+def _fill_bytecode(planned: Planned, say: Reporter, *, takes_all: bool = False) -> None:
+    if count := bytecode.fill(planned, say, takes_all=takes_all):
+        say(f"compiled the bytecode of {count:,} modules")
 
 
 def _precompile(
@@ -156,14 +167,18 @@ def _choose(
                     fix=f"see `warmcontainer doctor {facts.container.image}` for their names",
                 )
         return [lib for lib in every if any(schedule.named([lib], p) for p in options.libraries)]
-    if options.all_libraries or not every:
+    if options.all_libraries:
+        return every
+    if options.skips_lazy:
+        every = [lib for lib in every if schedule.loads_eagerly(lib, archs, facts.env)]
+    if not every:
         return every
     words = (*facts.argv, options.program, planned.setup.settings.warm_up)
     likely = likely_libraries(inventory, words, facts.env, facts.workdir)
     if not likely:
         say("cannot tell which libraries the command loads, so taking all; --library chooses")
         return every
-    chosen = schedule.needing_jit(likely, archs)
+    chosen = [library for library in every if library in likely]
     if len(chosen) < len(every):
         left_out = len(every) - len(chosen)
         say(f"leaving out {left_out} not seen to be loaded; --all-libraries adds them")

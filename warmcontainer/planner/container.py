@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs, is_true
-from warmcontainer.planner.kinds import ROOT
+from warmcontainer.planner.kind import ROOT
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")

@@ -137,7 +137,11 @@ class Facts(NamedTuple):
     python: str = ""
     """Names the image's Python and C library, which is all that self-checking entries depend on."""
     bytecode_hook: str = ""
-    """Where the hook of this build's bytecode cache belongs. Empty until that cache is filled."""
+    """Where templates/bytecode_hook.py belongs in the standard library, if there is one."""
+    interpreter: str = ""
+    """The path of the Python whose library that is."""
+    may_lack_bytecode: bool = True
+    """False once a scan has found that the image ships its .pyc files."""
     holds_library: Mapping[str, bool] = {}
     """By target, whether each mount that can be seen holds one of `safety.PACKAGES`."""
     sources: str = ""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.planner.facts import Facts, Image, Machine
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 
 _DEFAULT_REGISTRY = re.compile(r"^((index\.|registry-1\.)?docker\.io/)?(library/(?=[^/]+$))?")
 

@@ -1,34 +1,11 @@
 """Every cache that warmcontainer keeps, one row each."""
 
 from collections.abc import Iterable, Mapping
-from enum import Enum
-from typing import NamedTuple
 
-from warmcontainer.text.enums import TextEnum
+from warmcontainer.planner.kind import ROOT, Kind, Safety, Scope
 from warmcontainer.text.units import version_tuple
 
-# Paths inside containers never change: Triton stores full paths, and JAX hashes its own.
-ROOT = "/var/cache/warmcontainer"
 DRIVER_MAX_BYTES = 4 << 30
-
-
-class Scope(TextEnum):
-    """What a kind is kept per. `keys.part_for` turns a scope into a key."""
-
-    DRIVER = "driver"
-    """Per driver version and GPU architecture."""
-    TAG = "tag"
-    """Per Python (or image tag, if there is none), user and GPU architecture."""
-    CPU = "cpu"
-    """As TAG, and per CPU model."""
-    IMAGE = "image"
-    """Per build, user and GPU model."""
-    NATIVE = "native"
-    """As IMAGE, and per CPU model."""
-    DOWNLOADS = "downloads"
-    """Per user only."""
-
-
 SCOPES = tuple(Scope)
 PER_BUILD = (Scope.IMAGE, Scope.NATIVE)
 
@@ -36,78 +13,10 @@ PER_BUILD = (Scope.IMAGE, Scope.NATIVE)
 # where pip and compileall write.
 NEVER_SET = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "PYTHONPYCACHEPREFIX")
 
-
-class Safety(Enum):
-    """Whether a cache notices that its code has changed. This decides if it is on by default."""
-
-    CHECKED = "checked"
-    """Entries are looked up by everything that they were made from. On."""
-    PACKAGED = "packaged"
-    """Entries are made from the library's installed sources. On, unless those may be replaced."""
-    UNCHECKED = "unchecked"
-    """Entries can depend on the user's code or data without noticing a change. Off."""
-
-
-class Kind(NamedTuple):
-    """One library's cache, and how to keep it."""
-
-    name: str
-    variable: str
-    """Names the folder. Empty for a row whose folder has no variable, or that has no folder."""
-    scope: Scope
-    default_place: str = ""
-    """Where the library caches by itself. `{home}` and `{user}` are the container user's."""
-    settings: Mapping[str, str] = {}
-    flag: str = ""
-    """Set if `variable` holds command-line flags, of which this one names the folder."""
-    needs: tuple[str, str] | None = None
-    """A framework and its first version that accepts the setting. Earlier ones die of it."""
-    also_read_by: tuple[str, str] | None = None
-    """The same for a framework that need not be there, but reads the variable if it is."""
-    opt_in: bool = False
-    """Whether it is off by default for another reason than its safety."""
-    frameworks: tuple[str, ...] | None = None
-    """Those whose generated files keep it. None stands for all."""
-    bound_to_gpu: bool = False
-    """Whether an entry is an error on another GPU model, and not a miss."""
-    leftovers: str = ""
-    """Names the function of `store.leftovers` that finds what a killed container leaves."""
-    safety: Safety = Safety.CHECKED
-    compiles_models: bool = False
-    """Whether a packaged kind also compiles model code of the user's, if it is given any."""
-    library_only: bool = False
-    """Whether a checked kind holds nothing of the user's program."""
-    no_export_pattern: str = ""
-    """A pattern for the start of paths that must not leave this host."""
-    entry_folder: str = ""
-    """A pattern for the start of paths whose files are usable only together."""
-    is_users_own: bool = False
-    subfolders: Mapping[str, str] = {}
-    """More variables, each for a path below the kind's own."""
-    is_relocatable: bool = False
-    """Whether its entries work at any path and in any build, so that we may move them."""
-    fixed_path: str = ""
-    """Its path in the container, if that is not in its scope's folder. It is mounted alone."""
-
-    @property
-    def holds_program(self) -> bool:
-        """Whether entries can hold the constants, data or source lines of the user's program."""
-        return not self.library_only and self.safety is not Safety.PACKAGED
-
-    @property
-    def is_bound_to_hardware(self) -> bool:
-        """Whether its entries can crash on another CPU or GPU model."""
-        return self.scope in (Scope.CPU, Scope.NATIVE) or self.bound_to_gpu
-
-    @property
-    def path(self) -> str:
-        """Its folder in the container."""
-        return self.fixed_path or f"{ROOT}/{self.scope}/{self.name}"
-
-
 _TORCH = ("pytorch",)
 _PACKAGED, _UNCHECKED = Safety.PACKAGED, Safety.UNCHECKED
 _CUT = "cut_binaries"
+_XDG = "XDG_CACHE_HOME"
 
 CUDA = Kind(
     "cuda", "CUDA_CACHE_PATH", Scope.DRIVER, "{home}/.nv/ComputeCache",
@@ -117,8 +26,8 @@ CUDA = Kind(
 # It builds Scope.CPU code with -march=native.
 INDUCTOR = Kind(
     "inductor", "TORCHINDUCTOR_CACHE_DIR", Scope.CPU, "/tmp/torchinductor_{user}",
-    frameworks=_TORCH, leftovers=_CUT, no_export_pattern="aotautograd/",
-    entry_folder=r"triton/[^/]+/[^/]+/",
+    frameworks=_TORCH, leftovers=_CUT, no_export_pattern="(aotautograd|precompiled_headers)/",
+    entry_folder=r"triton/[^/]+/[^/]+/", fallbacks={"TMPDIR": "torchinductor_{user}"},
 )  # fmt: skip
 # It misses a changed backward of a custom operator. It is a folder inside Inductor's, and is
 # turned off by an empty mount, because vLLM refuses to start with TORCHINDUCTOR_AUTOGRAD_CACHE=0.
@@ -132,13 +41,15 @@ VLLM = Kind(
     leftovers=_CUT, safety=_PACKAGED, compiles_models=True, fixed_path=f"{ROOT}/{Scope.CPU}/vllm",
     no_export_pattern=r"assets/|.*/cache_key_factors\.json",
     entry_folder=r"torch_compile_cache/(torch_aot_compile/)?[^/]+/|deep_gemm/cache/[^/]+/",
+    unpacked_pattern=r".*/inductor_cache/", fallbacks={_XDG: "vllm"},
 )  # fmt: skip
 TRITON = Kind(
     "triton", "TRITON_CACHE_DIR", Scope.TAG, "{home}/.triton/cache", frameworks=_TORCH,
     leftovers="cut_triton_entries", entry_folder=r"[^/]+/",
+    fallbacks={"TRITON_HOME": ".triton/cache"},
 )  # fmt: skip
-# Entries are named by the hash of their source. Only `warm` writes them, from the image's files.
-BYTECODE = Kind("bytecode", "", Scope.IMAGE, library_only=True, fixed_path=f"{ROOT}/bytecode")
+# Entries are named by the hash of their source. Only we write them, from the image's own files.
+BYTECODE = Kind("bytecode", "", Scope.TAG, library_only=True, fixed_path=f"{ROOT}/bytecode")
 
 KINDS = (
     CUDA,
@@ -148,7 +59,7 @@ KINDS = (
     TRITON,
     Kind(
         "jiterator", "PYTORCH_KERNEL_CACHE_PATH", Scope.TAG, "{home}/.cache/torch/kernels",
-        frameworks=_TORCH, leftovers="cut_single_files",
+        frameworks=_TORCH, leftovers="cut_single_files", fallbacks={_XDG: "torch/kernels"},
     ),
     Kind(
         "jax", "JAX_COMPILATION_CACHE_DIR", Scope.TAG, "",
@@ -173,6 +84,34 @@ KINDS = (
     Kind(
         "humming", "HUMMING_CACHE_DIR", Scope.IMAGE, "{home}/.humming/cache", frameworks=_TORCH,
         leftovers=_CUT, safety=_PACKAGED, entry_folder=r".*/",
+    ),
+    Kind(
+        "cudnn-frontend", "CUDNN_FRONTEND_COMPILED_CACHE", Scope.IMAGE,
+        "{home}/.cache/cudnn_frontend/compiled_plans", frameworks=_TORCH, safety=_PACKAGED,
+        entry_folder=r".*/", fallbacks={_XDG: "cudnn_frontend/compiled_plans"},
+    ),
+    Kind(
+        "cudnn-cake", "CUDNN_FRONTEND_CAKE_CACHE_DIR", Scope.IMAGE,
+        "{home}/.cache/cudnn_frontend/cake", frameworks=_TORCH, safety=_PACKAGED,
+        fallbacks={_XDG: "cudnn_frontend/cake"},
+    ),
+    Kind(
+        "b12x", "B12X_COMPILE_CACHE_DIR", Scope.IMAGE, "{home}/.cache/b12x/compile",
+        frameworks=_TORCH, safety=_PACKAGED, fallbacks={_XDG: "b12x/compile"},
+    ),
+    # One database, whose rows are keyed by the kernel's whole bytecode.
+    Kind(
+        "cutile", "CUDA_TILE_CACHE_DIR", Scope.TAG, "{home}/.cache/cutile-python",
+        frameworks=_TORCH, fallbacks={_XDG: "cutile-python"},
+    ),
+    Kind(
+        "gl-shaders", "__GL_SHADER_DISK_CACHE_PATH", Scope.TAG, "{home}/.cache/nvidia",
+        frameworks=(), entry_folder=r".*/", fallbacks={_XDG: "nvidia"},
+    ),
+    # The results of MIOpen's search, by the shapes of each problem.
+    Kind(
+        "miopen-db", "MIOPEN_USER_DB_PATH", Scope.IMAGE, "{home}/.config/miopen", frameworks=(),
+        library_only=True,
     ),
     BYTECODE,
     Kind("optix", "OPTIX_CACHE_PATH", Scope.IMAGE, "/var/tmp/OptixCache_{user}", frameworks=()),
@@ -199,15 +138,16 @@ KINDS = (
     Kind(
         "torch-extensions", "TORCH_EXTENSIONS_DIR", Scope.IMAGE, "{home}/.cache/torch_extensions",
         frameworks=_TORCH, leftovers="torch_extension_locks", safety=_UNCHECKED,
+        fallbacks={_XDG: "torch_extensions"},
     ),
     # It freezes the values of globals, and misses a change in another file.
     Kind(
         "numba", "NUMBA_CACHE_DIR", Scope.IMAGE, "{home}/.cache/numba", frameworks=(),
-        safety=_UNCHECKED,
+        safety=_UNCHECKED, fallbacks={_XDG: "numba"},
     ),
     Kind(
         "warp", "WARP_CACHE_PATH", Scope.IMAGE, "{home}/.cache/warp", frameworks=(),
-        safety=_UNCHECKED,
+        safety=_UNCHECKED, fallbacks={_XDG: "warp"},
     ),
     Kind(
         "tilelang", "TILELANG_CACHE_DIR", Scope.IMAGE, "{home}/.tilelang/cache", frameworks=_TORCH,
@@ -226,9 +166,16 @@ KINDS = (
         safety=_UNCHECKED,
     ),
     Kind(
-        "huggingface", "HF_HUB_CACHE", Scope.DOWNLOADS, "{home}/.cache/huggingface/hub", opt_in=True
+        "huggingface", "HF_HUB_CACHE", Scope.DOWNLOADS, "{home}/.cache/huggingface/hub",
+        opt_in=True,
+        fallbacks={"HUGGINGFACE_HUB_CACHE": "", "HF_HOME": "hub", _XDG: "huggingface/hub"},
     ),
-    Kind("torch-hub", "TORCH_HOME", Scope.DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True),
+    Kind(
+        "torch-hub", "TORCH_HOME", Scope.DOWNLOADS, "{home}/.cache/torch/hub", opt_in=True,
+        fallbacks={_XDG: "torch/hub"},
+    ),
+    # The variable also hides the modules that the image has prebuilt, and has hung vLLM.
+    Kind("aiter", "AITER_JIT_DIR", Scope.IMAGE, "{home}/.aiter", opt_in=True, safety=_PACKAGED),
     Kind("mxnet-models", "MXNET_HOME", Scope.DOWNLOADS, "{home}/.mxnet", opt_in=True),
     Kind(
         "onnx-tensorrt", "ORT_TENSORRT_CACHE_PATH", Scope.IMAGE,
@@ -266,7 +213,7 @@ def select(
     """
     wanted, unwanted, custom = set(enable), set(disable), tuple(custom)
     # A kind of the user's own may have been built in since. It stays theirs, where it is.
-    taken = {text for kind in custom for text in (kind.name, kind.variable)}
+    taken = {text for kind in custom for text in (kind.name, kind.variable) if text}
     built_in = (kind for kind in KINDS if not taken & {kind.name, kind.variable})
     return tuple(
         kind

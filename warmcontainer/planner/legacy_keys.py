@@ -2,7 +2,8 @@
 
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import Part, digest, part_for
-from warmcontainer.planner.kinds import AOTAUTOGRAD, CUDA, INDUCTOR, VLLM, Kind, Scope
+from warmcontainer.planner.kind import Kind, Scope
+from warmcontainer.planner.kinds import AOTAUTOGRAD, CUDA, INDUCTOR, VLLM
 
 
 def with_first_keys(facts: Facts) -> Facts:

@@ -8,15 +8,16 @@ from warmcontainer.planner import kinds, legacy_keys, safety
 from warmcontainer.planner.container import clean_path, is_within
 from warmcontainer.planner.facts import Facts, Shipped
 from warmcontainer.planner.keys import Part, part_for
-from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, Kind, Safety, Scope
-from warmcontainer.planner.records import PlanOptions, Purpose, Slot, Use
+from warmcontainer.planner.kind import ROOT, Kind, Safety, Scope
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE
+from warmcontainer.planner.records import HOOK_PYCACHE, PlanOptions, Purpose, Slot, Use
 
 # A variable may name one of these, but a lasting mount there would change the whole container.
 _SHARED_FOLDERS = re.compile(
     r"/(tmp|var|var/(tmp|cache|lib|log|run)|run|home|root|opt|srv|mnt|etc|usr|usr/\w+|s?bin|lib\w*"
     r"|(dev|proc|sys)(/.*)?)?"
 )
-_BY_HAND = "it is in a mount of your own"
+BY_HAND = "it is in a mount of your own"
 
 
 class Choice(NamedTuple):
@@ -37,7 +38,7 @@ class Choice(NamedTuple):
 
 def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
     """Return the image's paths that the plan depends on, and whether to look at all of each."""
-    paths = {kinds.ROOT: False} | {mount.target: False for mount in facts.container.mounts}
+    paths = {ROOT: False} | {mount.target: False for mount in facts.container.mounts}
     paths[BYTECODE.path] = False
     for kind in wanted:
         own = own_path(kind, facts)
@@ -52,6 +53,10 @@ def paths_to_probe(facts: Facts, wanted: Iterable[Kind]) -> dict[str, bool]:
 def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
     """Decide where a kind that is on goes: to our folder, to the user's own, or nowhere."""
     own = own_path(kind, facts)
+    if kind.own_folder and own:
+        if facts.mount_over(own):
+            return Choice(reason=BY_HAND)
+        return _at_own_path(kind, facts, options, own)
     if not kind.variable:
         return Choice()
     if own is None or own == kind.path or is_outdated(kind, facts):
@@ -60,7 +65,7 @@ def choose(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) -> 
         return Choice(in_use=False, reason=f"your {kind.variable} names no folder; remove it")
     if mount := facts.mount_over(own):
         if mount.source and not mount.read_only:
-            return Choice(reason=_BY_HAND)
+            return Choice(reason=BY_HAND)
         problem = "is read-only" if mount.read_only else "ends with the container"
         return Choice(
             warning=f"{kind.variable} points into your mount at {mount.target}, which {problem}, "
@@ -85,22 +90,25 @@ def for_autograd(path: str, facts: Facts, options: PlanOptions) -> Choice:
     return Choice(Slot(AOTAUTOGRAD, part, path, former=() if facts.sources else tuple(former)))
 
 
-def bytecode_part(facts: Facts) -> Part:
-    """Return the part that holds this build's bytecode."""
-    return part_for(BYTECODE.scope, facts, False, BYTECODE.name, path=BYTECODE.path)
-
-
-def for_bytecode(facts: Facts) -> Choice:
+def for_bytecode(facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice:
     """Return the slot of the bytecode cache, or why there is none.
 
-    Python finds the cache through a module that is mounted in its standard library.
+    Python finds the cache through a module that is mounted in its standard library. That module
+    also keeps Inductor's precompiled headers, so PyTorch images get it whatever they ship.
     """
     hook = facts.bytecode_hook
     if not hook or BYTECODE.path in facts.shipped:
-        return Choice(reason="the image ships its own, or `warmcontainer warm` has not run yet")
+        return Choice(reason="the image has it baked in, or has no Python 3.8 or later")
+    if purpose.use == Use.FILE or facts.machine.remote:
+        return Choice(reason="it is kept only for containers on this host, and in baked images")
+    if not facts.may_lack_bytecode and "pytorch" not in facts.frameworks:
+        return Choice(reason="the image ships its own")
     if mount := facts.mount_over(hook) or facts.mount_over(BYTECODE.path):
         return Choice(reason=f"your mount at {mount.target} is in its way")
-    return Choice(Slot(BYTECODE, bytecode_part(facts), BYTECODE.path, hook=hook))
+    # Every build and user with this Python shares it, since an entry is named by its source.
+    key = (("path", BYTECODE.path), ("tag", "" if options.name else facts.python))
+    slot = Slot(BYTECODE, Part(BYTECODE.scope, key, BYTECODE.name), BYTECODE.path, hook=hook)
+    return Choice(slot, throwaway=HOOK_PYCACHE)
 
 
 def is_outdated(kind: Kind, facts: Facts) -> bool:
@@ -134,8 +142,9 @@ def _at_own_path(kind: Kind, facts: Facts, options: PlanOptions, own: str) -> Ch
     )
     if foreign or _is_shared(own, facts) or not facts.real(own):
         return Choice(
-            warning=f"{kind.variable} points at {own}, which holds more than a cache and so is "
-            "not kept; give the cache a folder of its own, or remove the variable"
+            warning=f"{kind.variable or f'the kind {kind.name}'} points at {own}, which holds more "
+            "than a cache and so is not kept; give the cache a folder of its own"
+            + (", or remove the variable" if kind.variable else "")
         )
     # A copy of the image's files must not outlive that image.
     is_bound = shipped and not kind.is_relocatable and kind.scope not in kinds.PER_BUILD
@@ -150,21 +159,24 @@ def _at_our_path(kind: Kind, facts: Facts, options: PlanOptions, own: str | None
     place, named = own or default_place(kind, facts), bool(options.name)
     if own is None and place:
         mount = facts.mount_over(place)
-        is_theirs = mount and (mount.target == facts.real(place) or place in facts.filled_by_user)
+        # TMPDIR says where scratch files go, and the other variables where caches do.
+        is_chosen = _fallback_in_use(kind, facts) not in ("", "TMPDIR")
+        is_filled = is_chosen or place in facts.filled_by_user
+        is_theirs = mount and (mount.target == facts.real(place) or is_filled)
         if mount and mount.source and is_theirs and not mount.read_only:
-            return Choice(reason=_BY_HAND)
+            return Choice(reason=BY_HAND)
         if not kind.is_relocatable and place in facts.shipped and not mount:
             return Choice(reason="moving it would hide the one that the image ships; remove that")
     value = None if own == kind.path else value_for(kind, facts)
     mount = facts.mount_over(kind.path)
-    if mount and is_within(mount.target, kinds.ROOT) and not mount.read_only:
-        return Choice(value=value, reason=_BY_HAND)
+    if mount and is_within(mount.target, ROOT) and not mount.read_only:
+        return Choice(value=value, reason=BY_HAND)
     if mount and (mount.source or mount.read_only):
         what = "is read-only" if mount.read_only else "would gain folders of ours"
         warning = f"your mount at {mount.target} {what}, so no cache below it can be kept"
         return Choice(warning=warning, in_use=False)
-    if not facts.real(kinds.ROOT) or facts.shipped.get(kind.path) == Shipped.NOT_A_CACHE:
-        return Choice(warning=f"the image has a file in the way of {kinds.ROOT}", in_use=False)
+    if not facts.real(ROOT) or facts.shipped.get(kind.path) == Shipped.NOT_A_CACHE:
+        return Choice(warning=f"the image has a file in the way of {ROOT}", in_use=False)
     # Driver entries do not depend on their path, so those at another place can move.
     sources = [kind.path]
     if kind.is_relocatable and facts.shipped.get(place) == Shipped.DRIVER_ENTRIES:
@@ -185,6 +197,8 @@ def own_path(kind: Kind, facts: Facts) -> str | None:
     """Return the folder that the kind's variable names: None if it is unset, empty if it is no
     folder.
     """
+    if kind.own_folder:
+        return clean_path(re.sub("^~", lambda _: _home(facts), kind.own_folder))
     if not facts.decides(kind.variable):
         return None
     value = facts.env.get(kind.variable, "")
@@ -209,12 +223,24 @@ def value_for(kind: Kind, facts: Facts) -> str:
 
 def default_place(kind: Kind, facts: Facts) -> str:
     """Return the folder in which the library caches if nobody tells it otherwise."""
-    home = facts.env.get("HOME") or facts.account.home
-    place = kind.default_place.format(home=home, user=facts.account.name)
+    if variable := _fallback_in_use(kind, facts):
+        below = kind.fallbacks[variable].format(user=facts.account.name)
+        return clean_path(f"{facts.env[variable]}/{below}", facts.workdir)
+    place = kind.default_place.format(home=_home(facts), user=facts.account.name)
     return clean_path(place) if place else ""
+
+
+def _fallback_in_use(kind: Kind, facts: Facts) -> str:
+    """Return the variable, such as XDG_CACHE_HOME, that moves the library's default folder."""
+    env = facts.env if kind.fallbacks else {}
+    return next((variable for variable in kind.fallbacks if env.get(variable)), "")
+
+
+def _home(facts: Facts) -> str:
+    return facts.env.get("HOME") or facts.account.home
 
 
 def _is_shared(path: str, facts: Facts) -> bool:
     """Return whether the folder holds more than a cache, as `/tmp` or a home does."""
-    homes = (facts.workdir, facts.env.get("HOME") or facts.account.home, kinds.ROOT)
+    homes = (facts.workdir, _home(facts), ROOT)
     return bool(_SHARED_FOLDERS.fullmatch(path)) or any(is_within(home, path) for home in homes)

@@ -7,7 +7,8 @@ from warmcontainer.planner.container import clean_path, covering, is_within
 from warmcontainer.planner.driver_settings import driver_warnings
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import cache_name, part_for
-from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, TRITON, Kind, Scope
+from warmcontainer.planner.kind import Kind, Scope
+from warmcontainer.planner.kinds import AOTAUTOGRAD, BYTECODE, CUDA, INDUCTOR, TRITON
 from warmcontainer.planner.places import Choice
 from warmcontainer.planner.records import CachePlan, LeftOut, PlanOptions, Purpose, Slot, Use
 
@@ -71,7 +72,7 @@ def _decide(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
     if refusal := _refuse(kind, facts, options, purpose):
         return refusal
     if kind == BYTECODE:
-        return places.for_bytecode(facts)
+        return places.for_bytecode(facts, options, purpose)
     choice = places.choose(kind, facts, options, purpose)
     is_per_build = choice.slot and choice.slot.part.scope in kinds.PER_BUILD
     if is_per_build and purpose.use == Use.FILE and not purpose.pinned:
@@ -137,7 +138,7 @@ def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
     is_spared = kind == CUDA or (kind.scope == Scope.DOWNLOADS and not facts.store_is_full)
     if facts.store_problem and not is_spared and purpose.use == Use.START:
         return Choice(in_use=False, warning=facts.store_problem)
-    has_folder = kind.variable or kind in (AOTAUTOGRAD, BYTECODE)
+    has_folder = kind.variable or kind.own_folder or kind == AOTAUTOGRAD
     if purpose.outlives_build and has_folder and kind.scope in kinds.PER_BUILD:
         reason = "it is kept per build, and `develop` lets Compose change that"
         return refusal(reason, kind.name in options.enabled or safety.shows_use(kind, facts))
@@ -161,7 +162,7 @@ def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
             "a volume would also keep its AOTAutograd folder, which does not notice changed "
             f"code; --warm-enable {AOTAUTOGRAD.name} keeps both"
         )
-    if has_folder and kind != BYTECODE and kind.scope in kinds.PER_BUILD and not purpose.pinned:
+    if has_folder and kind.scope in kinds.PER_BUILD and not purpose.pinned:
         return refusal(_BY_DIGEST, kind.name in options.enabled or safety.shows_use(kind, facts))
     if facts.container.env.get(kind.variable, "") is None:
         return refusal(f"{kind.variable} gets its value from elsewhere; mount that folder yourself")

@@ -5,10 +5,13 @@ from enum import Enum
 from typing import NamedTuple
 
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import CUDA, Kind
+from warmcontainer.planner.kind import ROOT, Kind
+from warmcontainer.planner.kinds import CUDA
 
-HOOK_FOLDER = "hook"
-"""The folder of the bytecode cache that holds the module which reads it."""
+HOOK_PYCACHE = f"{ROOT}/.hook"
+"""Where Python puts the hook's own .pyc file, since the hook's folder is read-only."""
+BYTECODE_MISSES = f"{ROOT}/.misses"
+"""Where the hook lists the modules that the bytecode cache lacked."""
 THROWAWAY_OPTIONS = "rw,exec,mode=777"
 
 

@@ -4,11 +4,12 @@ import re
 
 from warmcontainer.planner.container import UserMount, covering, is_within
 from warmcontainer.planner.facts import Facts
-from warmcontainer.planner.kinds import AOTAUTOGRAD, Kind, Safety
+from warmcontainer.planner.kind import Kind, Safety
+from warmcontainer.planner.kinds import AOTAUTOGRAD
 from warmcontainer.planner.server_command import users_program
 from warmcontainer.text.units import version_tuple
 
-PACKAGES = ("vllm", "sglang", "flashinfer", "humming", "torch", "transformers")
+PACKAGES = ("vllm", "sglang", "flashinfer", "humming", "cudnn", "b12x", "torch", "transformers")
 """The Python packages whose sources the packaged kinds compile."""
 
 # The options and variables by which vLLM and SGLang load code that is not their own. A file of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from warmcontainer.planner import kinds
 from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.keys import Part, differences
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import CachePlan
 
 
@@ -16,7 +16,10 @@ class CacheState(Enum):
 
     WARM = "warm"
     INCOMPLETE = "incomplete"
-    NOTHING_TO_CACHE = "nothing-to-cache"
+    UNKNOWN = "nothing-to-cache"
+    """Earlier runs left no entry. They may have compiled nothing, or have compiled elsewhere."""
+    UNSEEN = "unseen"
+    """The cache is in a remote engine's volumes."""
     FIRST_RUN = "first-run"
     EMPTY = "empty"
     DISABLED = "disabled"
@@ -28,12 +31,17 @@ class CacheState(Enum):
     OTHER_TAG = "other-tag"
     OTHER_IMAGE = "other-image"
     OTHER_SOURCES = "other-sources"
+    PARTLY_REBUILT = "partly-rebuilt"
 
 
 _MESSAGES = {
     CacheState.WARM: "{cache} ({kinds})",
     CacheState.INCOMPLETE: "{cache} has {missing} of {needed} modules still to compile",
-    CacheState.NOTHING_TO_CACHE: "earlier runs of {cache} compiled nothing",
+    CacheState.UNKNOWN: (
+        "earlier runs added nothing to {cache}; `warmcontainer verify` shows if they compile "
+        "elsewhere"
+    ),
+    CacheState.UNSEEN: "{cache} is in volumes of the remote engine, which cannot be looked into",
     CacheState.FIRST_RUN: "first run of {cache}",
     CacheState.EMPTY: "{cache} has {missing} modules to compile",
     CacheState.DISABLED: "cache disabled by {setting}",
@@ -48,12 +56,17 @@ _MESSAGES = {
     CacheState.OTHER_IMAGE: (
         "the image was rebuilt, and this kind of cache is only valid for one build"
     ),
+    CacheState.PARTLY_REBUILT: (
+        "the image was rebuilt, which empties the kinds that are kept per build, but not {kinds}"
+    ),
     CacheState.OTHER_SOURCES: "the mounted source files have changed",
 }
 _HEADINGS = {
     CacheState.WARM: "warm",
     CacheState.INCOMPLETE: "incomplete",
-    CacheState.NOTHING_TO_CACHE: "nothing to cache",
+    CacheState.PARTLY_REBUILT: "incomplete",
+    CacheState.UNKNOWN: "unknown",
+    CacheState.UNSEEN: "unknown",
 }
 # For each field of a part's key, the miss that a difference in it causes. The first one is told.
 _MISSES = {
@@ -114,17 +127,35 @@ def judge(
         missing, needed = shortfall
         return Warmth.of(CacheState.INCOMPLETE, cache=plan.name, missing=missing, needed=needed)
     warm = Warmth.of(CacheState.WARM, cache=plan.name, kinds=", ".join(filled))
-    if filled and (kinds.CUDA.name in filled or not gpu):
-        return warm
-    others = [part for part in filled_elsewhere if not filled or part.scope == Scope.DRIVER]
+    # Bytecode serves every user and build, so it says nothing of the other kinds.
+    compiled = set(filled) - {kinds.BYTECODE.name}
+    if compiled and (kinds.CUDA.name in filled or not gpu):
+        return (
+            None if ran_before else _lost_with_the_build(plan, filled, filled_elsewhere)
+        ) or warm
+    others = [part for part in filled_elsewhere if not compiled or part.scope == Scope.DRIVER]
     if miss := nearest_miss(plan.mounts.values(), others):
         return miss
+    if shortfall and gpu and not compiled:
+        return Warmth.of(CacheState.EMPTY, cache=plan.name, missing=shortfall[0])
     if filled:
         return warm
-    if shortfall and gpu:
-        return Warmth.of(CacheState.EMPTY, cache=plan.name, missing=shortfall[0])
-    state = CacheState.NOTHING_TO_CACHE if ran_before else CacheState.FIRST_RUN
+    state = CacheState.UNKNOWN if ran_before else CacheState.FIRST_RUN
     return Warmth.of(state, cache=plan.name)
+
+
+def _lost_with_the_build(
+    plan: CachePlan, filled: Collection[str], filled_elsewhere: Iterable[Part]
+) -> Warmth | None:
+    """Return the miss of a per-build part that is empty, though an earlier build filled its own."""
+    in_use = {slot.part for slot in plan.slots if slot.kind.name in filled}
+    empty = [p for p in plan.mounts.values() if p.scope in kinds.PER_BUILD and p not in in_use]
+    for other in filled_elsewhere:
+        for part in empty:
+            is_twin = (other.scope, other.kind) == (part.scope, part.kind)
+            if is_twin and set(differences(other, dict(part.key))) == {"image"}:
+                return Warmth.of(CacheState.PARTLY_REBUILT, kinds=", ".join(filled))
+    return None
 
 
 def nearest_miss(wanted: Iterable[Part], held: Iterable[Part]) -> Warmth | None:

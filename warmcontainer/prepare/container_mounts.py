@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.kinds import BYTECODE, ROOT
-from warmcontainer.planner.records import HOOK_FOLDER, THROWAWAY_OPTIONS, CachePlan
+from warmcontainer.planner.kind import ROOT
+from warmcontainer.planner.kinds import BYTECODE
+from warmcontainer.planner.records import BYTECODE_MISSES, THROWAWAY_OPTIONS, CachePlan
+from warmcontainer.store import bytecode_part
 from warmcontainer.store.cache_folder import CacheFolder
 
 _LINKS = "links"
@@ -58,7 +60,9 @@ def direct(plan: CachePlan, sources: Mapping[str, str]) -> list[Mount]:
     """
     mounts = [Mount(target, source, target == BYTECODE.path) for target, source in sources.items()]
     if slot := plan.hook_slot:
-        mounts.append(Mount(slot.hook, os.path.join(sources[slot.path], HOOK_FOLDER), True))
+        part_path = os.path.dirname(sources[slot.path])
+        mounts.append(Mount(slot.hook, bytecode_part.hook_folder(part_path), True))
+        mounts.append(Mount(BYTECODE_MISSES, bytecode_part.misses_folder(part_path)))
     return mounts + [Mount(path) for path in plan.throwaway]
 
 
@@ -101,6 +105,8 @@ def links_path(cache: CacheFolder) -> str:
 def _linked(mounts: list[Mount]) -> list[Mount]:
     """Return the writable caches in our own folder, and the memory that is mounted inside them."""
     caches = [m for m in mounts if m.source and not m.read_only and is_within(m.target, ROOT)]
+    # The hook does without its list of misses.
+    caches = [mount for mount in caches if mount.target != BYTECODE_MISSES]
     return [mount for mount in mounts if any(_is_below(mount, cache) for cache in caches)]
 
 

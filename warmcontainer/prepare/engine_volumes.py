@@ -6,7 +6,7 @@ from warmcontainer.engine import volumes
 from warmcontainer.planner import legacy_keys, warmth
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import Part, digest, volume_name
-from warmcontainer.planner.warmth import Warmth
+from warmcontainer.planner.warmth import CacheState, Warmth
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.storage import Storage
 from warmcontainer.store.cache_folder import CacheFolder
@@ -43,5 +43,7 @@ class EngineVolumes(Storage):
         return True
 
     def warmth(self, planned: Planned) -> Warmth:
-        filled = ["volumes on the remote engine, not looked into"] if self._volumes_existed else []
-        return warmth.judge(planned.plan, planned.facts.env, filled, (), False, planned.has_gpu)
+        found = warmth.judge(planned.plan, planned.facts.env, (), (), False, planned.has_gpu)
+        if self._volumes_existed and found.state == CacheState.FIRST_RUN:
+            return Warmth.of(CacheState.UNSEEN, cache=planned.plan.name)
+        return found

@@ -23,7 +23,7 @@ from warmcontainer.prepare import (
 )
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.storage import Storage
-from warmcontainer.store import driver_cache, merge
+from warmcontainer.store import bytecode_part, driver_cache, merge
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
@@ -127,6 +127,8 @@ def _make_folders(planned: Planned) -> None:
     paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
     for target, part in plan.mounts.items():
         planned.cache.prepare(part, [p[len(target) :] for p in paths if is_within(p, target)])
+    if plan.hook_slot:
+        bytecode_part.prepare(planned.cache.part_path(plan.hook_slot.part))
     if planned.mounts_through_links:
         container_mounts.make_links(planned.direct_mounts(), planned.cache)
 

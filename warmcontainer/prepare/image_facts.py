@@ -10,7 +10,8 @@ from warmcontainer.planner import bake_label
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.facts import Account, Facts, Image, Shipped, find_account
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.kinds import CUDA, KINDS, Kind
+from warmcontainer.planner.kind import Kind
+from warmcontainer.planner.kinds import CUDA, KINDS
 from warmcontainer.planner.places import default_place, paths_to_probe
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import scan_summary
@@ -28,6 +29,8 @@ class Contents(NamedTuple):
     outdated_bakes: Sequence[str] = ()
     real_paths: Mapping[str, str] = {}
     shipped: Mapping[str, Shipped] = {}
+    interpreter: str = ""
+    bytecode_hook: str = ""
 
 
 class _Findings(NamedTuple):
@@ -35,6 +38,8 @@ class _Findings(NamedTuple):
 
     account: list[str]
     python: str
+    interpreter: str
+    bytecode_hook: str
     outdated_bakes: list[str]
     paths: dict[str, list[str]]
     """By `_path_key`: where a path leads, and the value of its `Shipped`."""
@@ -56,9 +61,12 @@ def contents_of(
         passwd = "" if bare.user in ("0", "root") else shipped.passwd(files)
         account = find_account(bare.user, passwd)
         python = shipped.python(files, image.env)
+        interpreter, hook = shipped.place_for_hook(files, image.env)
         for path, whole in paths_to_probe(Facts(container, image, account=account), wanted).items():
             paths[_path_key(path, whole)] = shipped.survey(files, path, whole)
-    known = _Findings(list(account), python, _outdated_bakes(setup, image), paths)
+    known = _Findings(
+        list(account), python, interpreter, hook, _outdated_bakes(setup, image), paths
+    )
     setup.store.remember(key, known)
     contents = _from_findings(known, bare, wanted)
     assert contents
@@ -84,7 +92,15 @@ def _from_findings(known: _Findings, bare: Facts, wanted: Sequence[Kind]) -> Con
         shipped = {path: Shipped(holds) for path, (_, holds) in found.items() if holds}
     except (KeyError, TypeError, ValueError):
         return None
-    return Contents(account, known.python, known.outdated_bakes, real_paths, shipped)
+    return Contents(
+        account,
+        known.python,
+        known.outdated_bakes,
+        real_paths,
+        shipped,
+        known.interpreter,
+        known.bytecode_hook,
+    )
 
 
 def _outdated_bakes(setup: Setup, image: Image) -> list[str]:
@@ -126,10 +142,9 @@ def scan_of(setup: Setup, image: Image, *, may_wait: bool) -> ScanSummary:
     known = scan_summary.recall(setup.store, image.build)
     if known or not may_wait or not image.id:
         return known or ScanSummary()
-    from warmcontainer.scan.image_scan import scan_image
+    from warmcontainer.scan.image_scan import scan_image, summary_of
 
-    found = scan_image(setup.engine, setup.store, image.id)
-    return ScanSummary(found.frameworks, found.miscomputing_libraries, found.server_plugin)
+    return summary_of(scan_image(setup.engine, setup.store, image.id))
 
 
 def assumed_contents(container: Container, is_file: bool) -> Contents:

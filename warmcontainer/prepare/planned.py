@@ -52,7 +52,7 @@ class Planned(NamedTuple):
         return containers.has_toolkit_gpu(facts.container, facts.env, self.info.default_runtime)
 
     def replan(self) -> "Planned":
-        """Plan anew, after the cache has gained bytecode."""
+        """Plan anew, after the cache has gained entries."""
         scan = image_facts.scan_of(self.setup, self.facts.image, may_wait=False)
         return self.with_facts(self.storage.refresh(self.facts._replace(**scan._asdict())))
 

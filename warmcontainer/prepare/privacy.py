@@ -5,7 +5,7 @@ import os
 from warmcontainer.engine import cache_users
 from warmcontainer.planner import kinds, secrets
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store import fingerprints, origins
 from warmcontainer.system import locks

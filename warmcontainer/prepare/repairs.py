@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from warmcontainer.engine import cache_users
+from warmcontainer.planner.kinds import BYTECODE
+from warmcontainer.planner.records import Slot
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store import leftovers
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.watch import Watch
 from warmcontainer.system import tree
 
 _LINKING_S = 2
@@ -34,23 +37,26 @@ def clear_leftovers(planned: Planned) -> Repairs:
         find = leftovers.FINDERS.get(slot.kind.leftovers)
         if find is None:
             continue
-        stamp_path = os.path.join(cache.part_path(slot.part), f"checked-{slot.kind.name}.json")
+        watch = leftovers_watch(cache, slot)
         with (
             contextlib.suppress(FileNotFoundError, NotADirectoryError),
             tree.folder(cache.data_path(slot.part), slot.subfolder) as fd,
         ):
-            if not os.listdir(fd):
+            if watch.is_unchanged(fd):
                 continue
-            stamp, started = read_json(stamp_path), time.time()
-            since = stamp if isinstance(stamp, float) else 0
-            search = functools.partial(find, fd, since)
+            search = functools.partial(find, fd, watch.since)
             if search() and not _remove_if_idle(planned, fd, search):
                 are_pending = True
                 if slot.kind.leftovers in leftovers.FATAL and _stays_cut(fd, search):
                     damaged.append(slot.kind.name)
                 continue
-            write_json(stamp_path, started - 0.05)  # File times lag the clock by a tick.
+            watch.mark_checked(fd)
     return Repairs(are_pending, damaged)
+
+
+def leftovers_watch(cache: CacheFolder, slot: Slot) -> Watch:
+    """Return the record of when a kind's folder was last searched for leftovers."""
+    return Watch(os.path.join(cache.part_path(slot.part), f"watch-{slot.kind.name}.json"))
 
 
 def _remove_if_idle(planned: Planned, fd: int, search: Callable[[], list[str]]) -> bool:
@@ -93,11 +99,11 @@ def open_roots_files(planned: Planned) -> None:
         return
     roots = {0, os.geteuid() if planned.info.rootless else 0}
     for part in planned.plan.mounts.values():
-        stamp_path = os.path.join(planned.cache.part_path(part), "checked-owners.json")
-        stamp, started = read_json(stamp_path), time.time()
+        watch = Watch(os.path.join(planned.cache.part_path(part), "watch-owners.json"))
         with tree.folder(planned.cache.data_path(part)) as fd:
-            _open_below(fd, roots, stamp if isinstance(stamp, float) else 0, tree.MAX_DEPTH)
-        write_json(stamp_path, started - 0.05)
+            if part.kind != BYTECODE.name and not watch.is_unchanged(fd):
+                _open_below(fd, roots, watch.since, tree.MAX_DEPTH)
+                watch.mark_checked(fd)
 
 
 def _open_below(fd: int, roots: set[int], since: float, depth: int) -> None:
@@ -112,6 +118,8 @@ def _open_below(fd: int, roots: set[int], since: float, depth: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(entry.name, dir_fd=fd)
             is_open = status.st_mode & 0o006 == 0o006
+            if status.st_ctime <= since and tree.has_no_subfolders(status):
+                continue
             if stat.S_ISDIR(status.st_mode) and (status.st_uid in roots or status.st_mode & 0o005):
                 with tree.folder(fd, entry.name) as child:
                     if status.st_uid in roots and status.st_mode & 0o007 != 0o007:

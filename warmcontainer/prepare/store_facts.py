@@ -3,22 +3,18 @@
 import contextlib
 import os
 
-from warmcontainer.planner import kinds, places
-from warmcontainer.planner.container import clean_path
+from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import part_for
-from warmcontainer.planner.kinds import AOTAUTOGRAD, INDUCTOR, Safety
+from warmcontainer.planner.kind import Safety
+from warmcontainer.planner.kinds import AOTAUTOGRAD, INDUCTOR
 from warmcontainer.store import paths
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.system import tree
 from warmcontainer.text.units import format_size
-
-HOOK_RECORD = "hook-path"
-"""The last file that templates/bytecode.py writes. It says where the hook belongs."""
 
 
 def with_store(facts: Facts, cache: CacheFolder, named: bool) -> Facts:
-    """Return the facts with what the store knows: its limits, its bytecode, and which kinds were
+    """Return the facts with what the store knows: its limits, and which kinds were
     used.
     """
     signs = signs_of_use(facts, cache, named)
@@ -32,7 +28,6 @@ def with_store(facts: Facts, cache: CacheFolder, named: bool) -> Facts:
             "driver's is kept; correct that, or set WARMCONTAINER_HOME to another folder"
         )
     return facts._replace(
-        bytecode_hook=_bytecode_hook(facts, cache),
         used_before=[name for name, folder in signs.items() if _holds_anything(folder)],
         store_is_full=is_full,
         store_problem=problem,
@@ -49,23 +44,6 @@ def signs_of_use(facts: Facts, cache: CacheFolder, named: bool) -> dict[str, str
             signs[kind.name] = data if own else os.path.join(data, kind.name)
     inductor = cache.data_path(part_for(INDUCTOR.scope, facts, named))
     return signs | {AOTAUTOGRAD.name: os.path.join(inductor, INDUCTOR.name, "fxgraph")}
-
-
-def bytecode_folder(facts: Facts, cache: CacheFolder) -> str:
-    return cache.data_path(places.bytecode_part(facts))
-
-
-def _bytecode_hook(facts: Facts, cache: CacheFolder) -> str:
-    """Return where the bytecode cache's hook belongs, or nothing until that cache is filled."""
-    with (
-        contextlib.suppress(OSError),
-        tree.folder(bytecode_folder(facts, cache)) as fd,
-        tree.open_file(fd, HOOK_RECORD) as file,
-    ):
-        path = os.fsdecode(file.read(1024))
-        if path == clean_path(path) and path.endswith("/sitecustomize") and path.isprintable():
-            return path
-    return ""
 
 
 def _holds_anything(folder: str) -> bool:

@@ -24,6 +24,7 @@ OnLibrary = Callable[[Library], object]
 """Gets each binary as it is read, before the inventory is whole."""
 
 _MANY_MODULES = 100
+_ELSEWHERE = "outside the folders of packages"
 _DRIVER = re.compile(r"/libcuda\.so\.(\d{3,}(?:\.\d+)+)$")
 
 
@@ -53,8 +54,8 @@ class Survey:
         """Note what a path alone shows: a framework, or Python source and bytecode."""
         if path.endswith((".py", ".pyc")) and ".opt-" not in path:
             folder, found, _ = path.partition("-packages/")
-            if found:
-                self._uncompiled[f"{folder}-packages"] += 1 if path.endswith(".py") else -1
+            top = f"{folder}-packages" if found else _ELSEWHERE
+            self._uncompiled[top] += 1 if path.endswith(".py") else -1
         if clue := frameworks.clue_in(path):
             self._clues.add(clue)
 
@@ -94,6 +95,7 @@ class Survey:
         destinations = {path: follow_links(path, self._links) for path in self._links}
         dependents = _dependents(libraries, files, destinations)
         versions = self._versions(libraries)
+        uncompiled = {f: count for f, count in self._uncompiled.items() if count >= _MANY_MODULES}
         return Inventory(
             libraries=tuple(libraries),
             dependents=tuple(dependents),
@@ -107,9 +109,8 @@ class Survey:
             compat_drivers=tuple(sorted(self._drivers)),
             unreadable=tuple(sorted(self._unreadable)),
             miscomputing_libraries=" and ".join(sorted(self._miscomputing_libraries)),
-            uncompiled={
-                f: count for f, count in self._uncompiled.items() if count >= _MANY_MODULES
-            },
+            uncompiled={f: count for f, count in uncompiled.items() if f != _ELSEWHERE},
+            lacks_bytecode=bool(uncompiled),
         )
 
     def _versions(self, libraries: list[Library]) -> dict[str, str]:

@@ -65,11 +65,15 @@ def scan_image(
                     files.let_go()
                 inventory = scan_tar(reader, spool, on_read, on_library)
             store.remember(key, stored.to_json(inventory))
-    summary = ScanSummary(
-        inventory.frameworks, inventory.miscomputing_libraries, inventory.server_plugin
-    )
-    store.remember(memo_key(build), summary)
+    store.remember(memo_key(build), summary_of(inventory))
     return inventory
+
+
+def summary_of(found: Inventory) -> ScanSummary:
+    """Return the few facts of a scan that a plan depends on."""
+    return ScanSummary(
+        found.frameworks, found.miscomputing_libraries, found.server_plugin, found.lacks_bytecode
+    )
 
 
 def scan_tar(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, folder_name
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.paths import STAMP_BYTES, append_stamp
@@ -25,7 +25,7 @@ WAITING = "incoming"
 class CacheFolder:
     """One cache's folder in the store.
 
-    Containers can write only below each part's `data`. Everything else here is ours.
+    Containers can write only below each part's `data` and `misses`. Everything else here is ours.
     """
 
     def __init__(self, store: Store, name: str, folder: str = "") -> None:
@@ -124,13 +124,13 @@ class CacheFolder:
         """Return whether a part, or one kind's subfolder of it, holds any entry."""
         try:
             with tree.folder(self.data_path(part), subfolder) as fd:
-                is_driver = part.scope == Scope.DRIVER
-                if is_driver and driver_cache.lists_entries(fd):
+                if part.scope != Scope.DRIVER:
+                    return tree.holds_a_file(fd)
+                if driver_cache.lists_entries(fd):
                     return True
                 shut: list[str] = []
                 files = tree.walk(fd, lambda path, error: shut.append(path))
-                has_entry = any(not is_driver or f.path != driver_cache.INDEX for f in files)
-                return has_entry or bool(shut)
+                return any(file.path != driver_cache.INDEX for file in files) or bool(shut)
         except OSError:
             return False
 

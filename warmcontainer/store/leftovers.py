@@ -48,16 +48,12 @@ def cut_triton_entries(fd: int, since: float) -> list[str]:
 
     Triton would fail on it for ever.
     """
-    files: dict[str, list[str]] = {}
-    broken = set()
-    for file in tree.walk(fd):
-        entry, _, name = file.path.partition("/")
-        if name and "/" not in name:
-            files.setdefault(entry, []).append(file.path)
-            with contextlib.suppress(OSError):
-                if file.status.st_ctime > since and _is_broken(file):
-                    broken.add(entry)
-    return [path for entry in sorted(broken) for path in files[entry]]
+    found = []
+    for folder, files in _changed_folders(fd, since):
+        with contextlib.suppress(OSError):
+            if folder and "/" not in folder and any(map(_is_broken, files)):
+                found += [file.path for file in files]
+    return found
 
 
 def cut_binaries(fd: int, since: float) -> list[str]:
@@ -66,7 +62,7 @@ def cut_binaries(fd: int, since: float) -> list[str]:
     Inductor links in place, and from then on takes the file's existence for success.
     """
     found = []
-    for folder, files in _changed_folders(fd, "", since):
+    for folder, files in _changed_folders(fd, since):
         cut = [file.path for file in files if _is_cut_binary(file) or _is_wrongly_empty(file)]
         is_one_entry = len(os.path.basename(folder)) >= _HASH_LENGTH
         found += [file.path for file in files] if cut and is_one_entry else cut
@@ -80,31 +76,30 @@ def cut_single_files(fd: int, since: float) -> list[str]:
     """
     return [
         file.path
-        for _, files in _changed_folders(fd, "", since)
+        for _, files in _changed_folders(fd, since)
         for file in files
         if not file.status.st_size or (file.name.endswith(".pb") and _is_cut_protobuf(file))
     ]
 
 
-def _changed_folders(fd: int, path: str, since: float) -> Iterator[tuple[str, list[tree.File]]]:
+def _changed_folders(fd: int, since: float) -> Iterator[tuple[str, list[tree.File]]]:
     """Yield the files of each folder that has gained one. Temporary files are never loaded."""
-    if since == math.inf or path.count("/") >= tree.MAX_DEPTH:
+    if since == math.inf:
         return
-    has_changed, files, subfolders = os.fstat(fd).st_ctime > since, [], []
+    for path, status in tree.folders(fd):
+        if status.st_ctime > since and not any(map(_TEMPORARY.search, path.split("/"))):
+            with contextlib.suppress(OSError), tree.folder(fd, path) as folder_fd:
+                yield path, list(_files_in(folder_fd, path))
+
+
+def _files_in(fd: int, path: str) -> Iterator[tree.File]:
+    """Yield the regular files of one folder, but for temporary ones."""
     with os.scandir(fd) as entries:
         for entry in entries:
-            with contextlib.suppress(OSError):
-                if _TEMPORARY.search(entry.name):
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    subfolders.append(entry.name)
-                elif has_changed and entry.is_file(follow_symlinks=False):
+            if entry.is_file(follow_symlinks=False) and not _TEMPORARY.search(entry.name):
+                with contextlib.suppress(OSError):
                     status = entry.stat(follow_symlinks=False)
-                    files.append(tree.File(os.path.join(path, entry.name), status, fd))
-    yield path, files
-    for name in subfolders:
-        with contextlib.suppress(OSError), tree.folder(fd, name) as child:
-            yield from _changed_folders(child, os.path.join(path, name), since)
+                    yield tree.File(os.path.join(path, entry.name), status, fd)
 
 
 def _is_wrongly_empty(file: tree.File) -> bool:

@@ -10,7 +10,7 @@ import os
 import stat
 
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder

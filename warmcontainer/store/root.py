@@ -29,11 +29,12 @@ class _Tidying(NamedTuple):
     took_s: float
 
 
-def write_atomically(path: str, data: bytes) -> None:
-    """Replace a file in one step. Only its owner can read it."""
+def write_atomically(path: str, data: bytes, mode: int = 0o600) -> None:
+    """Replace a file in one step. By default only its owner can read it."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), mode)
             file.write(data)
         os.replace(temporary, path)
     except BaseException:

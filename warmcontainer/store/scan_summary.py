@@ -11,6 +11,7 @@ class ScanSummary(NamedTuple):
     frameworks: dict[str, str] = {}  # noqa: RUF012
     miscomputing_libraries: str = ""
     server_plugin: str = ""
+    may_lack_bytecode: bool = True
 
 
 def memo_key(build: str) -> str:

@@ -118,6 +118,45 @@ def _walk(fd: int, prefix: str, on_unread: Callable[[str, OSError], None]) -> It
             yield File(prefix + name, status, fd)
 
 
+def has_no_subfolders(status: os.stat_result) -> bool:
+    """Return whether a folder's link count shows that. Some filesystems do not keep the count."""
+    return stat.S_ISDIR(status.st_mode) and status.st_nlink == 2
+
+
+def folders(fd: int, path: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the folder and each one below it with its status, listing as few as it can."""
+    yield path, os.fstat(fd)
+    with os.scandir(fd) as entries:
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    if path.count("/") >= MAX_DEPTH:
+        return
+    for name in names:
+        below = f"{path}/{name}" if path else name
+        with contextlib.suppress(OSError):
+            if has_no_subfolders(status := os.lstat(name, dir_fd=fd)):
+                yield below, status
+            else:
+                with folder(fd, name) as child:
+                    yield from folders(child, below)
+
+
+def holds_a_file(fd: int, depth: int = MAX_DEPTH) -> bool:
+    """Return whether any regular file lies below the folder, or may lie in one shut to us."""
+    with os.scandir(fd) as entries:
+        for entry in entries:
+            if entry.is_file(follow_symlinks=False):
+                return True
+            try:
+                if entry.is_dir(follow_symlinks=False):
+                    with folder(fd, entry.name) as child:
+                        if depth == 0 or holds_a_file(child, depth - 1):
+                            return True
+            except OSError as error:
+                if error.errno not in _GONE:
+                    return True
+    return False
+
+
 def open_file(folder_fd: int, name: str) -> BinaryIO:
     """Open a regular file for reading, and nothing else."""
     if stat.S_ISREG(os.lstat(name, dir_fd=folder_fd).st_mode):

@@ -4,17 +4,19 @@ import os
 from collections.abc import Sequence
 
 from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.binary.tar import Member
 from warmcontainer.engine import temporary_images
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner import bake_label, kinds
 from warmcontainer.planner.container import Container
-from warmcontainer.planner.records import HOOK_FOLDER, Purpose, Slot, Use
+from warmcontainer.planner.records import Purpose, Slot, Use
 from warmcontainer.prepare.plan_container import plan_container, require_image
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import bytecode_part
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import cache_access, cache_image, load_image
 from warmcontainer.transfer.layer_writer import Layer, LayerWriter, place_in
@@ -90,7 +92,11 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
     """Return the slots that have entries to bake, and say why others are left out."""
 
     def filled(of: Planned) -> list[Slot]:
-        slots = (slot for slot in of.plan.slots if slot.kind.variable or slot.hook)
+        slots = (
+            slot
+            for slot in of.plan.slots
+            if slot.kind != kinds.AOTAUTOGRAD and not slot.part.field("line")
+        )
         return [slot for slot in slots if slot.kind.name in outgoing.kinds_in(slot.part)]
 
     slots = filled(planned)
@@ -127,7 +133,9 @@ def _layer(
         for slot, place in zip(slots, places, strict=True):
             files = outgoing.files(slot.part, slot.subfolder)
             if slot.hook:
-                writer.add_read_only(hooks[slot.hook], outgoing.files(slot.part, HOOK_FOLDER))
+                source = bytecode_part.hook_source()
+                hook = Member(bytecode_part.HOOK_FILE, len(source)), [source]
+                writer.add_read_only(hooks[slot.hook], [hook])
                 writer.add_read_only(place, files)
                 grown.append(slot)
             elif writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):

@@ -12,7 +12,7 @@ from warmcontainer.errors import EngineError, Refused, StoreError
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Image, Machine
 from warmcontainer.planner.keys import Part, split_reference
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.prepare.image_facts import python_of
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import merge

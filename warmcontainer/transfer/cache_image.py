@@ -10,7 +10,7 @@ from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import Part, digest, machine_key
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import ROOT, Scope
 
 LABEL = "io.warmcontainer.manifest"
 
@@ -76,7 +76,7 @@ def path_of(part: Part) -> str:
     """Return where a part lies in a cache image: where the plan mounts it."""
     if part.scope == Scope.DRIVER:
         return kinds.CUDA.path
-    return part.field("path") or f"{kinds.ROOT}/{part.scope}"
+    return part.field("path") or f"{ROOT}/{part.scope}"
 
 
 def rekeyed(part: Part, field: str, value: str) -> Part:

@@ -9,8 +9,8 @@ from warmcontainer.binary import tar
 from warmcontainer.binary.tar import FILE, FOLDER, NS, Member
 from warmcontainer.engine.image_files import ImageFiles
 from warmcontainer.errors import InputError
-from warmcontainer.planner import kinds
 from warmcontainer.planner.container import is_within
+from warmcontainer.planner.kind import ROOT
 from warmcontainer.store import driver_cache
 from warmcontainer.transfer.read_cache import Content
 
@@ -96,7 +96,7 @@ class LayerWriter:
         if path not in self._folders:
             self._add_parents(posixpath.dirname(path), place)
             self._folders.add(path)
-            new = Member(path, mode=0o777 if is_within(path, kinds.ROOT) else 0o755, kind=FOLDER)
+            new = Member(path, mode=0o777 if is_within(path, ROOT) else 0o755, kind=FOLDER)
             self._add(place.parents.get(path, new)._replace(path=f"{path}/"))
 
     def _add_folder(self, path: str) -> None:

@@ -8,7 +8,7 @@ from warmcontainer.errors import InputError, Refused
 from warmcontainer.planner.container import clean_path
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import Part, differences, machine_key
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.text.units import format_size
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from warmcontainer.engine import temporary_images
 from warmcontainer.engine.image_files import ImageFiles, files_of
 from warmcontainer.errors import EngineError, InputError, Refused
 from warmcontainer.planner.keys import Part, differences
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.transfer import cache_access, cache_image, registry

@@ -8,7 +8,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part, differences
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.text.reporter import Reporter

@@ -10,7 +10,7 @@ from warmcontainer.binary.tar import CHUNK_BYTES, Member
 from warmcontainer.errors import Refused
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.store import driver_cache, leftovers
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import tree

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from warmcontainer.binary.tar import FILE, FOLDER, Member
 from warmcontainer.errors import Refused
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.cache_folder import DESCRIPTION, WAITING
 from warmcontainer.store.root import write_json

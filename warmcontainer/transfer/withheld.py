@@ -10,7 +10,7 @@ from typing import NamedTuple
 from warmcontainer.binary import unpacked
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kinds import Scope
+from warmcontainer.planner.kind import Scope
 from warmcontainer.store import driver_cache, fingerprints, origins
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import tree

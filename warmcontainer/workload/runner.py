@@ -38,6 +38,10 @@ class Workload(NamedTuple):
     program: Sequence[str] = ()
     """The words in place of `docker run`."""
     env: Mapping[str, str] | None = None
+    keeps_container: bool = False
+    """Whether the container must last until `started` ends, so that its files can be read."""
+    filter_output: Callable[[bytes, float], bytes] = lambda data, seconds: data
+    """Gets each piece of output with its time, and returns what is left of it."""
 
 
 class Result(NamedTuple):
@@ -82,7 +86,7 @@ def started(setup: Setup, workload: Workload) -> Iterator["RunningWorkload"]:
         ((name, value),) = space.labels.items()
         ours = [f"--label={name}={value}"]
         # If a stop races with `--rm`, Docker 20.10 goes on listing the container that it removed.
-        ours += [] if workload.server else ["--rm"]
+        ours += [] if workload.server or workload.keeps_container else ["--rm"]
         program = workload.program or setup.engine.endpoint.command("run")
         # Its own session, so that a Ctrl-C reaches only us, and we remove the container.
         with subprocess.Popen(
@@ -126,9 +130,9 @@ class RunningWorkload:
         """The time since it was started."""
         return time.monotonic() - self._started
 
-    def container_id(self) -> str:
+    def container_id(self, *, stopped_too: bool = False) -> str:
         """Return the ID of its container, or nothing while that is not running."""
-        found = self._setup.engine.containers(self._label)
+        found = self._setup.engine.containers(self._label, stopped_too=stopped_too)
         return str(found[0]["Id"]) if found else ""
 
     def finish(self) -> Result:
@@ -137,12 +141,13 @@ class RunningWorkload:
             server = self._workload.server
             result = self._serve(server) if server else Result(None, self.await_exit())
         except WorkloadFailed as failure:
-            result = Result(failure)
+            result = Result(failure, min(self.seconds, self._ended_s))
         self._stop()
         tail = self.output.tail()
         if result.failure:
             last_lines = " / ".join(tail.strip().splitlines()[-5:]) or "no output"
-            result = Result(WorkloadFailed(f"{result.failure}: {last_lines}", result.status))
+            explained = WorkloadFailed(f"{result.failure}: {last_lines}", result.status)
+            result = result._replace(failure=explained)
         was_refused = any(_REFUSAL.search(line) for _, line in self.output.lines())
         return result._replace(was_refused_jit=was_refused, tail=tail)
 
@@ -201,6 +206,7 @@ class RunningWorkload:
         assert self._cli.stdout
         with contextlib.suppress(OSError, ValueError):
             while data := os.read(self._cli.stdout.fileno(), 1 << 16):
+                data = self._workload.filter_output(data, self.seconds)
                 self.output.append(data, self.seconds)
                 if self._workload.shows_output:
                     with contextlib.suppress(OSError):
