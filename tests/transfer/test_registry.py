@@ -147,7 +147,7 @@ def test_an_unchanged_cache_uploads_nothing_and_each_scope_reaches_only_hosts_th
     wc(*RUN, image, "true")
     (memo,) = third.glob("memos/machine-*")
     record = json.loads(memo.read_text())
-    record["answer"]["cpu"] = "another CPU"
+    record[1]["cpu"] = "another CPU"
     memo.write_text(json.dumps(record))
     wc("cache", "pull", image, registry.repository)
     assert sorted(stored.contents(third)) == ["tag/triton/entry"]
