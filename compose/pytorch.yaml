@@ -15,6 +15,7 @@ x-warm: &warm
     TRITON_CACHE_DIR: /var/cache/warmcontainer/tag/triton
     PYTORCH_KERNEL_CACHE_PATH: /var/cache/warmcontainer/tag/jiterator
     DG_JIT_CACHE_DIR: /var/cache/warmcontainer/tag/deepgemm
+    CUDA_TILE_CACHE_DIR: /var/cache/warmcontainer/tag/cutile
   volumes:
     - warm-driver-d3119ea9:/var/cache/warmcontainer/cuda:nocopy
     - warm-cpu-d89cecc6:/var/cache/warmcontainer/cpu:nocopy
@@ -90,6 +91,7 @@ services:
       triton, /var/cache/warmcontainer/tag/triton, warm-tag-83b2ed9b/triton,
       jiterator, /var/cache/warmcontainer/tag/jiterator, warm-tag-83b2ed9b/jiterator,
       deepgemm, /var/cache/warmcontainer/tag/deepgemm, warm-tag-83b2ed9b/deepgemm,
+      cutile, /var/cache/warmcontainer/tag/cutile, warm-tag-83b2ed9b/cutile,
       ]
     entrypoint:
       - /bin/sh

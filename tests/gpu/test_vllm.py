@@ -1,6 +1,7 @@
 """Real vLLM, with seeded weights on a mount. docs/benchmarks.md explains the variables."""
 
 import os
+import subprocess
 from functools import partial
 
 import pytest
@@ -12,18 +13,20 @@ from tests.support.gpu_images import GPU_FLAGS
 
 
 @pytest.mark.timeout(1800)
-def test_verify_is_right_both_ways_and_the_answers_are_dockers(wc, program, store_path):
+def test_verify_is_right_both_ways_and_the_answers_are_dockers(program, store_path):
     server = current_servers.vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
     image = os.environ["VLLM_IMAGE"]
-    verify = ("verify", *server.asking(image, "body.json"))
+    # Not through `wc`, which takes the tracebacks in vLLM's own log for ours.
+    line = [*program, "verify", *server.asking(image, "body.json")]
+    verify = partial(subprocess.run, line, capture_output=True, text=True)
     cold = side_by_side(
         plain=partial(first_answer, ["docker", "run"], server, image),
-        verify=partial(wc, *verify, status=1),
+        verify=verify,
     )
-    assert "miss: the vllm cache" in cold["verify"].stdout
+    assert cold["verify"].returncode == 1 and "miss: the vllm cache" in cold["verify"].stdout
     warm = side_by_side(
         run=partial(first_answer, [*program, "run"], server, image, store_path),
-        verify=partial(wc, *verify, status=None),
+        verify=verify,
     )
-    assert log_probabilities(warm["run"][1]) == log_probabilities(cold["plain"][1])
     assert warm["verify"].returncode == 0, warm["verify"].stdout
+    assert log_probabilities(warm["run"][1]) == log_probabilities(cold["plain"][1])

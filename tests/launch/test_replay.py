@@ -91,7 +91,7 @@ NOT_INPUTS = (
     r".*\.pyc?|.*/warmcontainer(/\w+)?",  # Code: the recipe watches our sources.
     r"/proc/.*",  # The mount table, and the CPU's model.
     r".*/store/(memos/.*|scratch|tidied\.json)",  # Worked out from watched files, or checked apart.
-    r".*/(lock|runs|starts-.*|(cache|part|used-\w+|checked-[\w-]+)\.json.*)",  # Only written.
+    r".*/(lock|runs|starts-.*|(cache|part|used-\w+|watch-[\w-]+)\.json.*)",  # Only written.
     r".*/(origins\.json|secrets/\w+)|.*/caches/[^/]+/\w+-\w{16}(/data)?",  # Other parts.
     r"[\w-]+",  # A name inside a watched folder of the cache.
 )

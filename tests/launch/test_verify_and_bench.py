@@ -75,7 +75,7 @@ def test_bench_gives_the_warm_starts_a_real_cache_and_leaves_the_users_alone(
     note += "print(d and bool(os.listdir(d)), file=open('/out/log', 'a'))\n"
     words = ["-v", f"{tmp_path}:/out", "--network=none", jax_image, "python3", "-c", note + JAX]
     result = json.loads(wc("bench", "--json", "--repeat=1", *words).stdout)
-    assert (tmp_path / "log").read_text().split() == ["None", "False", "True"]
+    assert (tmp_path / "log").read_text().split() == ["None"] * 3 + ["False", "True"]
     assert result["warm_speedup"] == result["plain_seconds"] / result["warm_seconds"]
     assert list(store_path.glob("caches/*")) == []
 
@@ -85,8 +85,9 @@ def test_bench_says_so_when_warm_is_no_faster(wc, image):
     said = wc(
         "bench", "--repeat=1", "--network=none", image, "sh", "-c", slower_with_a_cache
     ).stdout
-    assert [line[:11] for line in said.splitlines()[:3]] == [
+    assert [line[:11] for line in said.splitlines()[:4]] == [
         "docker run ",
+        "-v by hand ",
         "first start",
         "warm start ",
     ]
@@ -96,3 +97,12 @@ def test_bench_says_so_when_warm_is_no_faster(wc, image):
 def test_bench_refuses_to_time_a_failing_workload(wc, image):
     words = ["--network=none", image, "sh", "-c", "echo broken; exit 4"]
     assert "status 4: broken" in wc("bench", *words, status=1).stderr
+
+
+def test_bench_keeps_the_default_folders_for_its_row_by_hand(wc, image, tmp_path):
+    script = (
+        "mkdir -p ~/.triton/cache; ls ~/.triton/cache | wc -l >> /out/log; touch ~/.triton/cache/k"
+    )
+    line = ("--repeat=1", "--network=none", f"-v{tmp_path}:/out", image, "sh", "-c", script)
+    assert json.loads(wc("bench", "--json", *line).stdout)["by_hand_seconds"] > 0
+    assert (tmp_path / "log").read_text().split() == ["0", "0", "1", "0", "0"]

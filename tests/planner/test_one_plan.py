@@ -14,7 +14,11 @@ from tests.support.caches import RUN, write
 from warmcontainer.planner import kinds
 
 SITE = "/usr/lib/python3/site-packages"
-SELECTED = [kind for kind in kinds.select() if kind.variable and kind.is_on_by_default]
+SELECTED = [
+    kind
+    for kind in kinds.select()
+    if kind.variable and not kind.opt_in and kind.safety.value != "unchecked"
+]
 
 
 @pytest.fixture

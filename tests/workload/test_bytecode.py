@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
-from tests.support import images, leaks
+from tests.support import deploying, images, leaks
 from tests.support.caches import RUN
 from tests.support.images import docker
+from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
 
 MODULES = {f"site-packages/m{n}.py": f"N = {n}" for n in range(120)}
@@ -144,6 +146,39 @@ def test_it_travels_in_an_archive(wc, build, tmp_path):
     wc("cache", "export", image, "-o", "archive")
     wc("cache", "import", "archive", env=other_host)
     assert wc(*RUN, image, "python3", "-c", MANY, env=other_host).stdout == "7 0\n"
+
+
+def test_it_travels_through_a_registry(wc, build, tmp_path):
+    image, other_host = build(None, MODULES | APP, "WORKDIR /app"), {"WARMCONTAINER_HOME": "other"}
+    with Registry(tmp_path / "registry") as registry:
+        wc("warm", "--network=none", f"--push={registry.repository}", image, "python3", "-c", MANY)
+        line = (
+            *RUN,
+            f"--warm-from={registry.repository}",
+            "--user=77",
+            image,
+            "python3",
+            "-c",
+            MANY,
+        )
+        assert wc(*line, env=other_host).stdout == "7 0\n"
+
+
+@pytest.mark.docker_cli
+def test_a_compose_service_fills_it_and_reads_it_when_restarted(wc, build, store_path, tmp_path):
+    image, env = build(None, MODULES | APP, "WORKDIR /app"), deploying.with_plugin(tmp_path)
+    service = {"image": image, "network_mode": "none", "command": ["python3", "-c", MANY]}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
+    up = ("compose", f"-p{os.urandom(4).hex()}", "--warm-service=app", "up")
+    assert "7 0" not in wc(*up, env=env).stdout
+    wait_for(lambda: not helpers_of(store_path))
+    assert "7 0" in wc(*up, env=env).stdout
+
+
+def test_a_container_restarts_without_its_bytecode_cache(wc, build, store_path):
+    container = wc("create", "--network=none", "--warm-no-precompile", build(), *COMMAND).stdout
+    shutil.rmtree(store_path)
+    assert docker("start", "-a", container.strip()).startswith("7 ")
 
 
 def test_compileall_can_write_in_the_hooks_folder(wc, build):

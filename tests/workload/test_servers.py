@@ -88,12 +88,12 @@ def test_an_option_after_the_image_gets_a_hint(wc, image):
     assert "write it before the image" in wc("warm", image, "--warm-up", "x", status=2).stderr
 
 
-def test_an_idle_listener_gets_a_hint_and_ctrl_c_leaves_nothing(program, image):
+def test_ctrl_c_leaves_nothing(program, image):
     line = [*program, "verify", "--network=none", image]
     # A job in a shell's background starts with SIGINT ignored.
     line = ["env", "--default-signal=INT", *line]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
-        assert any(f"add --ready tcp:{PORT}" in text for text in process.stderr)
+        assert any("listening" in text for text in process.stderr)
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130
 

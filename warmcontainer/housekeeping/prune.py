@@ -14,8 +14,9 @@ from warmcontainer.gpu import detect
 from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.usage import Eviction, choose_evictions
 from warmcontainer.planner.keys import volume_name
+from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store import origins
+from warmcontainer.store import bytecode_part, origins
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, tree
 
@@ -80,6 +81,8 @@ def _take_away(
         for part, subfolders in kept_for_restart.items():
             cache.prepare(part, subfolders)
             origins.open_period(cache, part)
+            if part.field("path") == BYTECODE.path:
+                bytecode_part.prepare(cache.part_path(part))
         if os.listdir(cache.path) == ["lock"]:
             os.rename(cache.path, os.path.join(trash, "cache"))
 

@@ -70,7 +70,10 @@ def ready_to_start(
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         trace.event("warmth", state=warmth.state.value, detail=warmth.detail)
         record_image(planned)
-        companion = b"" if has_companion else companion_request(planned, detached, later)
+        companion = filler = b""
+        if not has_companion:
+            companion = companion_request(planned, detached, later)
+            filler = bytecode.filler_request(planned, detached, later)
         if workload:
             # The warm-up needs the companion as much as the container would.
             prepared.lock_fds += launch.start_companion(companion, planned.facts.container.command)
@@ -84,7 +87,7 @@ def ready_to_start(
             "runs_path": os.path.join(planned.cache.path, RUNS),
             "counter_path": counter_path(planned.cache, warmth.state),
             "companion_request": companion,
-            "filler_request": b"" if has_companion else bytecode.filler_request(planned, detached),
+            "filler_request": filler,
         }
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = warmth.state in (

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _QUIET_S = 1.0
 """Misses are compiled once no new one has been listed for this long."""
-_GIVE_UP_AFTER_S, _DETACHED_GRACE_S = 300, 5
+_GIVE_UP_AFTER_S, _AWAIT_START_S = 300, 60
 
 
 def main() -> None:
@@ -27,13 +27,19 @@ def main() -> None:
     os.chdir("/")
     request: FillerRequest = json.loads(processes.read_request())
     listed_bytes, active_at = 0, time.monotonic()
+    may_start = request["later"]
     while time.monotonic() - active_at < _GIVE_UP_AFTER_S:
         has_ended = user_terminal.is_released(_QUIET_S)
         if has_ended and request["detached"]:
             time.sleep(_QUIET_S)
-            has_ended = time.monotonic() - active_at > _DETACHED_GRACE_S and not _is_in_use(request)
+            is_running = _is_in_use(request)
+            may_start = (
+                may_start and not is_running and time.monotonic() - active_at < _AWAIT_START_S
+            )
+            has_ended = not is_running and not may_start
         before_bytes, listed_bytes = listed_bytes, _size_of(request["misses_folder"])
         if listed_bytes and (has_ended or listed_bytes == before_bytes):
+            may_start = False
             _fill(request)
         if listed_bytes != before_bytes:
             active_at = time.monotonic()

@@ -98,7 +98,7 @@ def for_bytecode(facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice
     """
     hook = facts.bytecode_hook
     if not hook or BYTECODE.path in facts.shipped:
-        return Choice(reason="the image has it baked in, or has no Python 3.8 or later")
+        return Choice(reason="it needs Python 3.8 or later, and an image that has none baked in")
     if purpose.use == Use.FILE or facts.machine.remote:
         return Choice(reason="it is kept only for containers on this host, and in baked images")
     if not facts.may_lack_bytecode and "pytorch" not in facts.frameworks:

@@ -34,6 +34,8 @@ class FillerRequest(TypedDict):
     interpreter: str
     misses_folder: str
     detached: bool
+    later: bool
+    """Whether the container is only created now."""
 
 
 class BytecodeCache(NamedTuple):
@@ -115,18 +117,20 @@ class BytecodeCache(NamedTuple):
         image, _, platform = self.image_id.partition("#")
         flags = [Flag("--network", "none"), Flag("--user", "0:0"), Flag("--no-healthcheck")]
         flags.append(Flag("--env", "NVIDIA_VISIBLE_DEVICES=void"))
+        if not takes_all:
+            flags.append(Flag("--workdir", "/"))
         if platform:
             flags.append(Flag("--platform", platform))
         if not takes_all and not self.setup.engine.info(self.setup.store).rootless:
             flags.append(Flag("--cpu-shares", "2"))
         # Only a search for all modules needs the image's own search path.
-        options = ["-B"] if takes_all else ["-B", "-I", "-S"]
+        options = ["-B"] if takes_all else ["-B", "-S"]
         script, hook = Templates().read("bytecode.py"), bytecode_part.hook_source().decode()
         command = [*options, "-c", script, _WORK, hook, str(jobs)]
         return RunArgs((), tuple(flags), (image,)).with_command(command, self.interpreter)
 
 
-def filler_request(planned: Planned, detached: bool) -> bytes:
+def filler_request(planned: Planned, detached: bool, later: bool) -> bytes:
     """Return a `FillerRequest` as JSON, or nothing if there is no work for a filler."""
     target = BytecodeCache.of(planned)
     if target is None or not planned.setup.settings.precompile:
@@ -139,6 +143,7 @@ def filler_request(planned: Planned, detached: bool) -> bytes:
         interpreter=target.interpreter,
         misses_folder=bytecode_part.misses_folder(planned.cache.part_path(target.part)),
         detached=detached,
+        later=later,
     )
     return json.dumps(request).encode()
 
