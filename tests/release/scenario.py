@@ -97,7 +97,7 @@ def _flags(wc, command):
         takes_value = not declared.split()[-1].startswith("-")
         for flag in re.findall(r"(?<![\w-])-[\w-]+", declared):
             yield " ".join([*command, flag, *["VALUE"] * takes_value])
-    for name in re.findall(r"(?m)^  (\w+)", commands):
+    for name in re.findall(r"(?m)^  (\w+)", commands.partition("\n\n")[0]):
         if command or name not in ("compose", "docker"):  # Their flags are Docker's.
             yield from _flags(wc, (*command, name))
 

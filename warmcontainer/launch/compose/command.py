@@ -42,12 +42,13 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
     # These load while Compose reads the project.
     from warmcontainer.engine import endpoint
     from warmcontainer.engine.client import Engine
-    from warmcontainer.launch.compose import existing, images, override
+    from warmcontainer.launch.compose import existing, images, override, prefetch
     from warmcontainer.launch.compose.project import Project
 
     engine = Engine(endpoint.locate())
     obstacle = _obstacle(engine)
-    project = Project(line, reading.answer(), engine)
+    guessed = prefetch.guess(line, engine)
+    project = Project(line, reading.answer(), engine, guessed)
     if not images.has_valid_policy(line):
         return line.invocation(line.rest)
     rows = existing.containers_by_service(project)

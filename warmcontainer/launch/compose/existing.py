@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from warmcontainer.errors import InputError
 from warmcontainer.launch.compose.override import in_memory
+from warmcontainer.launch.compose.prefetch import Row
 from warmcontainer.launch.compose.project import Project
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.root import read_json
@@ -26,8 +27,6 @@ _NOT_HASHED = ("build", "pull_policy", "scale", "depends_on", "profiles")
 
 Additions = dict[str, Any]
 """What our override says of one service."""
-Row = Mapping[str, Any]
-"""A container, as the engine lists it."""
 
 
 class Kept(NamedTuple):
@@ -46,7 +45,7 @@ def labelled(additions: Additions, service: Mapping[str, Any]) -> Additions:
 def containers_by_service(project: Project) -> dict[str, list[Row]]:
     """Return the project's containers, stopped ones too, without those of `compose run`."""
     found: dict[str, list[Row]] = {}
-    for row in project.engine.containers(f"{_COMPOSE}.project={project.name}", stopped_too=True):
+    for row in project.containers:
         labels = row.get("Labels") or {}
         name = labels.get(f"{_COMPOSE}.service")
         if name in project.services and labels.get(f"{_COMPOSE}.oneoff") != "True":
