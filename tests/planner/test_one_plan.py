@@ -44,7 +44,7 @@ def test_make_plan_has_one_caller():
     callers = [
         path.name for path in sources if re.search(r"(?<!def )make_plan\(", path.read_text())
     ]
-    assert callers == ["plan_container.py"]
+    assert callers == ["planned.py"]
 
 
 @pytest.mark.parametrize("what", ["compose", "dockerfile", "k8s"])
