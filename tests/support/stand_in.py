@@ -95,15 +95,16 @@ def wait_for(condition, timeout_s=90):
     return result
 
 
-def helpers_of(store_path):
+def helpers_of(store_path, named=b""):
     """The pids of warmcontainer's background processes that work on this store."""
     found = []
     for pid in filter(str.isdigit, os.listdir("/proc")):
         try:
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
             is_helper = re.search(
-                rb"warmcontainer\.(precompile|housekeeping|launch)\.|cuda_worker", command
+                rb"warmcontainer\.(precompile|housekeeping|launch|snapshot)\.|cuda_worker", command
             )
+            is_helper = is_helper and named in command.rpartition(b"; from ")[2]
             if is_helper and os.fsencode(store_path) in Path(f"/proc/{pid}/environ").read_bytes():
                 found.append(int(pid))
         except OSError:

@@ -9,6 +9,7 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <stdint.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -122,6 +123,28 @@ int cuDeviceGetName(char *text, int size, int device) {
   return snprintf(text, size, "Stand-in %s", arch()), 0;
 }
 static int has_context;
+/* The checkpoint calls are steered, and logged, by files in the driver's mount. */
+#define STEER "/usr/local/nvidia/"
+int cuDeviceGetCount(int *count) { return *count = 1, 0; }
+int cuDeviceGetUuid(char *uuid, int device) {
+  return memset(uuid, access(STEER "other-gpu", F_OK) ? 'a' : 'b', 16), 0;
+}
+static int checkpoint_call(const char *name, int pid, char **pairs) {
+  char path[99];
+  FILE *log = fopen(STEER "calls", "a");
+  fprintf(log, "%s%s%.32s\n", name, pairs && *pairs ? ":" : "", pairs && *pairs ? *pairs : "");
+  fclose(log);
+  snprintf(path, sizeof path, STEER "hang-%s", name);
+  while (!access(path, F_OK)) usleep(10000);
+  snprintf(path, sizeof path, STEER "fail-%s", name);
+  return !access(path, F_OK) || kill(pid, 0) ? 304 : 0;
+}
+int cuCheckpointProcessGetState(int pid, int *state) { return *state = 0; }
+int cuCheckpointProcessLock(int pid) { return checkpoint_call("lock", pid, 0); }
+int cuCheckpointProcessCheckpoint(int pid) { return checkpoint_call("checkpoint", pid, 0); }
+int cuCheckpointProcessRestore(int pid, char **pairs) { return checkpoint_call("restore", pid, pairs); }
+int cuCheckpointProcessUnlock(int pid) { return checkpoint_call("unlock", pid, 0); }
+
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &has_context, 0; }
 int cuDevicePrimaryCtxRelease(int device) { return has_context = 0; }

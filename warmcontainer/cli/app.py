@@ -12,6 +12,7 @@ from warmcontainer.cli import (
     doctor,
     generate,
     run,
+    snapshot,
     stats,
     timeline,
     transfer,
@@ -36,6 +37,7 @@ app.command(cls=DockerStyleCommand)(warm.warm)
 app.command(cls=DockerStyleCommand)(verify_bench.verify)
 app.command(cls=DockerStyleCommand)(verify_bench.bench)
 app.command(cls=DockerStyleCommand)(timeline.timeline)
+app.command(cls=DockerStyleCommand)(snapshot.snapshot)
 app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
 app.command()(stats.stats)

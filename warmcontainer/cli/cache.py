@@ -14,6 +14,8 @@ from warmcontainer.housekeeping.prune import prune as prune_store
 from warmcontainer.housekeeping.prune import remove
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
 from warmcontainer.prepare.setup import Setup, find_cache
+from warmcontainer.store import snapshots
+from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
 
 app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
@@ -23,12 +25,21 @@ app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
 def ls(as_json: AsJson = False) -> None:
     """Show each cache: its size by kind, runs, last use, and whether it still compiles."""
 
+    setup = Setup.load()
     # A cache with neither runs nor entries is only the mount points of a stopped container.
-    caches = [cache for cache in measure_store(Setup.load()) if cache.runs or cache.size_bytes]
+    caches = [cache for cache in measure_store(setup) if cache.runs or cache.size_bytes]
+    kept = snapshots.all_in(setup.store)
     if as_json:
-        print_json({"caches": [_record(cache) for cache in caches]})
+        print_json(
+            {"caches": list(map(_record, caches)), "snapshots": list(map(_snapshot_record, kept))}
+        )
         return
     print_table(("CACHE", "SIZE", "RUNS", "LAST USED", "LAST RUN", "KINDS"), map(_row, caches))
+    if kept:
+        print()
+        print_table(
+            ("SNAPSHOT OF", "SIZE", "RESTORES", "LAST USED", "STATE"), map(_snapshot_row, kept)
+        )
     for cache in caches:
         if cache.grows_every_run:
             say.warn(
@@ -75,6 +86,29 @@ def _record(cache: CacheUsage) -> dict[str, Any]:
     }
 
 
+def _snapshot_row(snapshot: Snapshot) -> list[str]:
+    record = snapshot.record
+    times = f"resumes in {record.restored_s:.1f} s, against {record.cached_s:.1f} s"
+    return [
+        record.image,
+        format_size(snapshot.size_bytes),
+        str(snapshot.restores),
+        f"{format_duration(time.time() - snapshot.last_used)} ago",
+        f"set aside: {snapshot.failures[-1]}" if snapshot.is_set_aside else times,
+    ]
+
+
+def _snapshot_record(snapshot: Snapshot) -> dict[str, Any]:
+    return {
+        "cache": snapshot.record.cache,
+        "image": snapshot.record.image,
+        "size_bytes": snapshot.size_bytes,
+        "restores": snapshot.restores,
+        "last_used": _timestamp(snapshot.last_used),
+        "set_aside": snapshot.is_set_aside,
+    }
+
+
 def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="seconds")
 
@@ -91,7 +125,7 @@ def dir_(
 def rm(
     names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Name images or caches.")],
 ) -> None:
-    """Remove the cache of an image's repository, unless a container is using it."""
+    """Remove the cache and snapshots of an image's repository, unless a container is using it."""
 
     for name in names:
         setup = Setup.load(name)
@@ -111,20 +145,24 @@ def prune(
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Drop caches of replaced drivers, and old ones. Never one that is in use."""
+    """Drop caches and snapshots of replaced drivers, and old ones. Never one that is in use."""
 
     older_than_s = (
         None if older_than is None else parsed("--older-than", older_than, parse_duration)
     )
     max_bytes = None if max_size is None else parsed("--max-size", max_size, parse_size)
     setup = Setup.load(dry=dry_run)
-    limit = setup.settings.max_size if max_bytes is None else max_bytes
-    evictions = prune_store(setup, older_than_s, limit, dry_run=dry_run)
+    dropped, evictions = prune_store(setup, older_than_s, max_bytes, dry_run=dry_run)
+    verb = "would remove" if dry_run else "removed"
+    for snapshot, reason in dropped:
+        size = format_size(snapshot.size_bytes)
+        print(f"{verb} a snapshot of {snapshot.record.image} ({size}): {reason}")
     for eviction in (e for e in evictions if e.size_bytes or e.parts == e.cache.parts):
         share = "" if len(eviction.parts) == len(eviction.cache.parts) else "part of "
         print(
-            f"{'would remove' if dry_run else 'removed'} {share}{eviction.cache.name} "
+            f"{verb} {share}{eviction.cache.name} "
             f"({format_size(eviction.size_bytes)}): {eviction.reason}"
         )
-    freed = format_size(sum(eviction.size_bytes for eviction in evictions))
+    sizes = [*(e.size_bytes for e in evictions), *(e.snapshot.size_bytes for e in dropped)]
+    freed = format_size(sum(sizes))
     print(f"{'would free' if dry_run else 'freed'} {freed}")

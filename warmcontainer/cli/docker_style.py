@@ -28,7 +28,15 @@ Requests = Annotated[
 Timeout = Annotated[
     str | None, typer.Option(metavar="DURATION", help=RUN_HELP["--warm-timeout"][1])
 ]
-_SETTINGS = (*RUN_OPTIONS, "--ready", "--request", "--timeout", "--include-private")
+_SETTINGS = (
+    *RUN_OPTIONS,
+    "--ready",
+    "--request",
+    "--timeout",
+    "--include-private",
+    "--before-snapshot",
+    "--after-restore",
+)
 
 
 class DockerStyleCommand(TyperCommand):

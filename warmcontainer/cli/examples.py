@@ -14,6 +14,7 @@ EXAMPLES = {
     "verify": "verify --gpus all myapp python infer.py",
     "bench": "bench --gpus all myapp python infer.py",
     "timeline": "timeline --gpus all --ready tcp:8000 myserver",
+    "snapshot": "snapshot --gpus all --ready tcp:8000 myserver",
     "bake": "bake --gpus all myapp --tag myapp:warm",
     "doctor": "doctor myapp --arch H100",
     "stats": "stats myapp",

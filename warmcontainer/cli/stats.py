@@ -12,6 +12,7 @@ from warmcontainer.housekeeping.measure import Meter
 from warmcontainer.housekeeping.starts import starts_of
 from warmcontainer.planner.warmth import CacheState
 from warmcontainer.prepare.setup import Setup, find_cache
+from warmcontainer.store import snapshots
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.text.units import format_duration, format_size
 
@@ -20,6 +21,8 @@ _METRICS = (
     ("warm_starts_total", "counter", "warm_starts", "Those that found it warm."),
     ("misses_total", "counter", "misses", "Those that did not, by reason."),
     ("unknown_starts_total", "counter", "unknown_starts", "Those of which neither is known."),
+    ("restores_total", "counter", "restores", "Those that resumed one of its present snapshots."),
+    ("snapshot_size_bytes", "gauge", "snapshot_bytes", "What its snapshots hold."),
     ("cache_size_bytes", "gauge", "size_bytes", "What the cache holds."),
     (
         "saved_seconds",
@@ -59,7 +62,7 @@ def stats(
 
 def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
     """Return a cache's counts as JSON."""
-    starts = starts_of(cache)
+    starts, kept = starts_of(cache), snapshots.all_in(cache.store, cache.name)
     return {
         "name": cache.name,
         "starts": sum(starts.counts.values()),
@@ -67,6 +70,8 @@ def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
         "misses": starts.misses,
         "unknown_starts": starts.unknown,
         "size_bytes": meter.measure(cache).size_bytes,
+        "restores": sum(snapshot.restores for snapshot in kept),
+        "snapshot_bytes": sum(snapshot.size_bytes for snapshot in kept),
         "saved_seconds": starts.saved_s,
         "saved_method": starts.method,
     }
@@ -78,6 +83,10 @@ def _row(record: dict[str, Any]) -> list[str]:
     saved_s, saved = record["saved_seconds"], record["saved_method"]
     if saved_s is not None:
         saved = f"{format_duration(saved_s) if saved_s > 0 else 'none'}: {saved}"
+    if record["snapshot_bytes"]:
+        saved += (
+            f"; {record['restores']} restores, {format_size(record['snapshot_bytes'])} of snapshots"
+        )
     counts = (str(record["starts"]), str(record["warm_starts"]))
     return [
         record["name"],

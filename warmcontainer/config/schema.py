@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from warmcontainer.config.settings import SETTINGS, nearest, read_switch
+from warmcontainer.config.settings import REQUEST_LISTS, SETTINGS, nearest, read_switch
 from warmcontainer.errors import InputError
 from warmcontainer.planner import kinds
 from warmcontainer.text import text_files, yaml_files
@@ -103,7 +103,7 @@ class _ConfigReader:
         read = SETTINGS[key].read
         if read is None:
             return dict(self.kind(*pair) for pair in self.pairs(node))
-        if isinstance(node, yaml.SequenceNode) and key == "requests":
+        if isinstance(node, yaml.SequenceNode) and key in REQUEST_LISTS:
             return [request for item in node.value for request in self.setting(key, item)]
         if isinstance(node, yaml.SequenceNode) and key in ("warm_up", "enable", "disable"):
             text = shlex.join(map(self.text, node.value))

@@ -17,6 +17,7 @@ from warmcontainer.text.units import parse_duration, parse_size
 _T = TypeVar("_T")
 _ALSO_ENABLE = "also_enable"
 """The key of `--warm-enable`, which adds to the `enable` setting and does not replace it."""
+REQUEST_LISTS = ("requests", "before_snapshot", "after_restore")
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -127,6 +128,12 @@ RUN_HELP = {
         "Send the ready server this command, or URL and @FILE. Repeatable.",
     ),
     "--warm-timeout": ("DURATION", "Give up on the workload after this. A server gets 30m."),
+    "--warm-snapshot": (
+        "",
+        "Resume a snapshot if one fits. Each copy repeats the snapshot's random state.",
+    ),
+    "--warm-before-snapshot": ("REQUEST", "Send this just before the dump. Repeatable."),
+    "--warm-after-restore": ("REQUEST", "Send this to each restored copy. Repeatable."),
     "--warm-jobs": ("N", "Precompile on at most N cores."),
     "--warm-precompile": ("", "On a cold cache, compile on every core beside the container."),
     "--warm-no-precompile": ("", "Do not compile in the background."),
@@ -158,6 +165,11 @@ class Settings:
     ready = Setting(_read_probe, "")
     requests = Setting[list[str]](_read_requests, [])
     timeout = Setting(_read_seconds, 0.0, harmless=True)
+    snapshot = Setting(read_switch, False)
+    before_snapshot = Setting[list[str]](_read_requests, [])
+    after_restore = Setting[list[str]](_read_requests, [])
+    snapshot_image = Setting(_read_name, "")
+    snapshot_max_size = Setting(parse_size, 100 << 30, per_image=False)
     precompile = Setting(read_switch, True, harmless=True)
     jobs = Setting(_read_count, 0, harmless=True)
     split = Setting(read_switch, True, harmless=True)
@@ -218,16 +230,17 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def flag_layers(flags: Iterable[Flag]) -> list[SettingsLayer]:
     """Return a layer for each of our flags, the last one first."""
     layers = []
-    requests: list[str] = []
+    requests: dict[str, list[str]] = {key: [] for key in REQUEST_LISTS}
     enabled: list[str] = []
     for name, value in flags:
         text = "true" if value is None else value
-        key = "warm_up" if name == "--warm-up" else name[2:].removeprefix("warm-").replace("-", "_")
+        key = name[2:].removeprefix("warm-").replace("-", "_")
+        key = {"up": "warm_up", "request": "requests"}.get(key, key)
         if key == "no_precompile":
             layers.append(SettingsLayer(name, {"precompile": not _read("precompile", text, name)}))
-        elif key == "request":
-            requests = [*requests, *_read("requests", text, name)]
-            layers.append(SettingsLayer(name, {"requests": requests}))
+        elif key in requests:
+            requests[key] = [*requests[key], *_read(key, text, name)]
+            layers.append(SettingsLayer(name, {key: requests[key]}))
         elif key == "enable":
             enabled = [*enabled, *read_kind_names(text)]
             layers.append(SettingsLayer(name, {_ALSO_ENABLE: enabled}))

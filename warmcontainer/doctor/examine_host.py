@@ -2,8 +2,10 @@
 
 import glob
 import os
+import re
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,7 @@ from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.gpu import detect
+from warmcontainer.planner import snapshot_key
 from warmcontainer.precompile import split_compile
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import mounts
@@ -28,7 +31,11 @@ def check_host() -> Host:
     """Gather the state of the engine, the toolkit, the driver and the store."""
     engine, details = _engine_health()
     host = Host(engine, _toolkit(details), machine := detect.machine(), _store_health())
-    host = replace(host, lacks_for_gpus_flag=lack_for_gpus_flag(details, _cdi_specs()))
+    host = replace(
+        host,
+        lacks_for_gpus_flag=lack_for_gpus_flag(details, _cdi_specs()),
+        lacks_for_snapshots=tuple(_lacks_for_snapshots(host, details)),
+    )
     if not host.store.path:
         return host
     store = Store(host.store.path)
@@ -38,6 +45,19 @@ def check_host() -> Host:
         split_faults=tuple(f"sm_{arch}: {fault}" for arch, fault in faults.items() if fault),
         failures=tuple(f"{time.ctime(at)}: {text}" for at, text in store.failures()),
     )
+
+
+def _lacks_for_snapshots(host: Host, engine_details: dict[str, Any]) -> Iterator[str]:
+    """Name what a snapshot needs and this host lacks."""
+    is_here = engine_details.get("Name") == os.uname().nodename
+    if not is_here or re.search("rootless|userns", str(engine_details.get("SecurityOptions"))):
+        yield "an engine on this host that runs as root, without user remapping"
+    if version_tuple(os.uname().release) < (5, 8):
+        yield "Linux 5.8 or later"
+    if not os.path.exists("/proc/sys/kernel/ns_last_pid"):
+        yield "a kernel with CONFIG_CHECKPOINT_RESTORE"
+    if host.machine.gpus and snapshot_key.driver_problem(host.machine.driver):
+        yield f"driver {snapshot_key.FIRST_DRIVER} or later"
 
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:

@@ -59,6 +59,7 @@ class Host:
     """For each architecture on which the driver failed the trial of split compiles, how."""
     failures: tuple[str, ...] = ()
     lacks_for_gpus_flag: str = ""
+    lacks_for_snapshots: tuple[str, ...] = ()
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:

@@ -65,6 +65,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Json:
         "toolkit": bool(facts.toolkit),
         "driver": facts.machine.driver or None,
         "gpus": gpus,
+        "snapshots_need": list(facts.lacks_for_snapshots),
         "store": {
             "path": store.path or None,
             "usable": store.error is None,

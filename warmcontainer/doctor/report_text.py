@@ -91,7 +91,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
         yield _styled(f"This host has {counted(problems, 'problem')}.", colour)
     else:
         yield _styled("This host is ready.", "green")
-    engine, store = facts.engine, facts.store
+    engine, store, lacks = facts.engine, facts.store, facts.lacks_for_snapshots
     persistence = {True: ", persistence on", False: ", persistence off", None: ""}
     free = f"{format_size(store.free_bytes)} free" if store.free_bytes is not None else ""
     rows = [
@@ -103,6 +103,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
             for n, g in enumerate(facts.machine.gpus)
         ),
         ("Store", ", ".join(filter(None, (store.path, store.filesystem, free)))),
+        ("Snapshot", f"needs {'; '.join(lacks)}" if lacks else "can be taken"),
     ]
     yield ""
     yield from (printable(f"  {name:<8} {value or 'none'}") for name, value in rows)

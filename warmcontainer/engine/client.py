@@ -224,10 +224,10 @@ class Engine:
         """Return what `docker inspect` shows of a container, or {} if it is gone."""
         return dict(self.call("GET", f"/containers/{name}/json") or {})
 
-    def changed_paths(self, container: str) -> list[str]:
+    def changed_paths(self, container: str, *, deleted_too: bool = False) -> list[str]:
         """Return the paths that a container has added or changed, outside its mounts."""
         rows = self.call("GET", f"/containers/{container}/changes", timeout_s=None) or ()
-        return [row["Path"] for row in rows if row["Kind"] != _DELETED]
+        return [row["Path"] for row in rows if deleted_too or row["Kind"] != _DELETED]
 
     def wait(self, container: str, timeout_s: float | None = None) -> int | None:
         """Wait for a container, and return its exit status, or None if it is gone."""
@@ -249,7 +249,7 @@ class Engine:
             contextlib.suppress(TimeoutError),
         ):
             while time.monotonic() < deadline and (line := reply.body.readline(1 << 16)):
-                last = (last + line)[-2000:]
+                last = (last + line)[-(1 << 16) :]
         while (state := self.call("GET", f"{url}/json") or {}).get("Running"):
             if time.monotonic() > deadline:
                 return 124, "it did not end in time"

@@ -14,6 +14,8 @@ from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import read_json, write_json
 
 LABEL = "io.warmcontainer.cache"
+INIT_LABEL = "io.warmcontainer.init"
+"""On the volume that holds a snapshot's `init`. Its value is the store."""
 
 
 def prepare(engine: Engine, cache: CacheFolder, plan: CachePlan, image_id: str) -> bool:

@@ -65,6 +65,17 @@ def is_remembered(found: Machine) -> bool:
     return not found.gpu_problem and (not found.driver or os.path.exists(IDENTITY_FILES[0]))
 
 
+def gpu_memory() -> list[tuple[int, int]]:
+    """Return the used and the total bytes of each GPU, or nothing if NVML does not tell."""
+    import subprocess
+
+    command = processes.python_command("warmcontainer.gpu.nvml_report", "memory")
+    with contextlib.suppress(subprocess.SubprocessError, ValueError):
+        done = subprocess.run(command, capture_output=True, timeout=NVML_TIMEOUT_S)
+        return [(used, total) for used, total in json.loads(done.stdout)]
+    return []
+
+
 def _from_json(answer: Any) -> Machine:
     gpus = tuple(Gpu(**fields) for fields in answer["gpus"])
     return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"])

@@ -24,6 +24,13 @@ def main() -> None:
     os._exit(0)  # Spares the wait for the interpreter to take pynvml apart.
 
 
+def memory() -> None:
+    """Print the used and the total bytes of each GPU."""
+    pynvml.nvmlInit()
+    devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    print(json.dumps([[m.used, m.total] for m in map(pynvml.nvmlDeviceGetMemoryInfo, devices)]))
+
+
 def _describe(index: int) -> dict[str, Any]:
     """Return the fields of a `planner.facts.Gpu`."""
     device = pynvml.nvmlDeviceGetHandleByIndex(index)

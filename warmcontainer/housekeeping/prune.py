@@ -11,12 +11,14 @@ from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch, sweep
 from warmcontainer.errors import StoreError
 from warmcontainer.gpu import detect
+from warmcontainer.housekeeping import prune_snapshots
 from warmcontainer.housekeeping.measure import measure_store
+from warmcontainer.housekeeping.prune_snapshots import SnapshotEviction, with_snapshots
 from warmcontainer.housekeeping.usage import Eviction, choose_evictions
 from warmcontainer.planner.keys import volume_name
 from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store import bytecode_part, origins
+from warmcontainer.store import bytecode_part, origins, snapshots
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, tree
 
@@ -65,6 +67,11 @@ def _take_away(
             for part in filter(None, removed.values())
             if users.stopped is None or cache.data_path(part) in users.stopped
         }
+        for snapshot in snapshots.all_in(setup.store, cache.name):
+            if folders is None:
+                snapshot.remove()
+            elif set(snapshot.record.parts) & set(removed):
+                raise InUse(f"a snapshot needs the cache {cache.name}", fix="remove that first")
         names = os.listdir(cache.path) if is_whole else list(removed)
         try:
             os.makedirs(trash, 0o700, exist_ok=True)
@@ -122,17 +129,27 @@ def _remove_volume(setup: Setup, name: str, engine_url: str) -> None:
 
 def prune(
     setup: Setup, older_than_s: float | None, max_bytes: int | None, *, dry_run: bool = False
-) -> list[Eviction]:
-    """Remove stale and surplus parts. Return what went, or with `dry_run` what would."""
+) -> tuple[list[SnapshotEviction], list[Eviction]]:
+    """Remove stale and surplus snapshots and parts. Return what went, or with `dry_run` what would.
+
+    `max_bytes` bounds each of the two, in place of its setting.
+    """
+    driver, settings = detect.machine(setup.store).driver, setup.settings
+    used_before = None if older_than_s is None else time.time() - older_than_s
+    found = snapshots.all_in(setup.store)
+    limit = settings.snapshot_max_size if max_bytes is None else max_bytes
+    gone = prune_snapshots.choose(found, driver, used_before, limit)
+    gone = [eviction for eviction in gone if dry_run or eviction.snapshot.remove()]
+    kept = [snapshot for snapshot in found if all(e.snapshot != snapshot for e in gone)]
     if not dry_run and setup.store.check():
         clear_leftovers(setup)
     evictions = choose_evictions(
-        measure_store(setup),
-        driver=detect.machine(setup.store).driver,
-        used_before=None if older_than_s is None else time.time() - older_than_s,
-        max_bytes=max_bytes,
+        with_snapshots(measure_store(setup), kept),
+        driver=driver,
+        used_before=used_before,
+        max_bytes=settings.max_size if max_bytes is None else max_bytes,
     )
-    return evictions if dry_run else [e for e in evictions if evict(setup, e)]
+    return gone, evictions if dry_run else [e for e in evictions if evict(setup, e)]
 
 
 def evict(setup: Setup, eviction: Eviction) -> bool:
@@ -150,6 +167,7 @@ def clear_leftovers(setup: Setup) -> None:
     store, engine = setup.store, setup.engine
     sweep(store, engine)
     temporary_images.sweep(engine, store)
+    prune_snapshots.clear_leftovers(setup)
     for pattern, lifetime_s in _LIFETIMES_S.items():
         for path in glob.iglob(os.path.join(glob.escape(store.root), pattern)):
             with contextlib.suppress(OSError):

@@ -6,8 +6,10 @@ import time
 
 from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.prune import clear_leftovers, evict
+from warmcontainer.housekeeping.prune_snapshots import with_snapshots
 from warmcontainer.housekeeping.usage import CacheUsage, choose_evictions
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import snapshots
 from warmcontainer.system import locks, processes
 
 
@@ -25,7 +27,7 @@ def main() -> None:
 def tidy(setup: Setup) -> None:
     """Measure the store, and drop the least recently used parts until it fits."""
     started = time.process_time()
-    caches = measure_store(setup)
+    caches = with_snapshots(measure_store(setup), snapshots.all_in(setup.store))
     took_s = time.process_time() - started
     size_bytes = sum(cache.size_bytes for cache in caches)
     if caches:

@@ -9,7 +9,6 @@ import json
 import os
 import time
 
-from warmcontainer.precompile import user_terminal
 from warmcontainer.system import processes
 
 TYPE_CHECKING = False
@@ -29,7 +28,7 @@ def main() -> None:
     listed_bytes, active_at = 0, time.monotonic()
     may_start = request["later"]
     while time.monotonic() - active_at < _GIVE_UP_AFTER_S:
-        has_ended = user_terminal.is_released(_QUIET_S)
+        has_ended = processes.is_released(_QUIET_S)
         if has_ended and request["detached"]:
             time.sleep(_QUIET_S)
             is_running = _is_in_use(request)

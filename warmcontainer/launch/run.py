@@ -13,7 +13,7 @@ from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import UsageError, in_words
 from warmcontainer.launch import replay_recipe
-from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.launch.before_start import Ready, ready_to_start
 from warmcontainer.launch.launch import execute
 from warmcontainer.launch.publish_request import start_publisher
 from warmcontainer.prepare.container_mounts import Mount
@@ -140,12 +140,30 @@ def _with_cache(
         ready_to_start(planned, cli_runner(args), say, detached=detached, later=later)
     )
     label = start_publisher(ready.planned, say)
+    if settings.snapshot and not later:
+        request, snapshot_label = _with_snapshot(request, ready, say)
+        label = [*label, *snapshot_label]
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
-    if request.replay_words and not label:
+    if request.replay_words and not label and not settings.snapshot:
         replay_recipe.record(
             ready, args, request.replay_words, launch["command"], transcript.said, request.began
         )
     return launch, ready.lock_fds
+
+
+def _with_snapshot(request: _Request, ready: Ready, say: Reporter) -> tuple[_Request, list[str]]:
+    """Return the request as one for a restore if a snapshot fits, and the container's label."""
+    from warmcontainer.snapshot import start
+    from warmcontainer.snapshot.line import Line, Mode
+
+    line = Line(request.args, ready.planned)
+    choice = start.choose(line, say)
+    ready.lock_fds.extend(choice.watched_fds)
+    if choice.init_volume:
+        request = request._replace(
+            args=line.under_init(Mode.RESTORE, choice.init_volume, choice.token)
+        )
+    return request, [f"--label={start.LABEL}={choice.token}"] if choice.token else []
 
 
 def _unprepared_flags(request: _Request, planned: Planned, say: Reporter) -> list[str]:

@@ -68,6 +68,7 @@ class Image(NamedTuple):
     has_health_check: bool = False
     build: str = ""
     """A digest of its layers and configuration: unlike `id`, the same on every engine."""
+    volumes: tuple[str, ...] = ()
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
@@ -92,6 +93,7 @@ class Image(NamedTuple):
             labels=config.get("Labels") or {},
             architecture=details.get("Architecture") or "",
             size_bytes=details.get("Size") or None,
+            volumes=tuple(path.rstrip("/") for path in config.get("Volumes") or ()),
             has_health_check=health_check[0] != "NONE",
         )
 

@@ -26,7 +26,7 @@ def main() -> None:
     if request["detached"]:
         user_terminal.let_go()
     wait_s = _BEFORE_COMPILING_S if request["part"] else _BEFORE_SCANNING_S
-    if user_terminal.is_released(wait_s) and not request["detached"]:
+    if processes.is_released(wait_s) and not request["detached"]:
         return
     user_terminal.let_go_when_released()
     from warmcontainer.precompile.companion_loop import accompany

@@ -22,7 +22,7 @@ from warmcontainer.scan.build_inventory import OnLibrary, ignore
 from warmcontainer.scan.image_scan import OnRead, scan_image
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import LedgerState
-from warmcontainer.system import locks, tree
+from warmcontainer.system import locks, processes, tree
 
 _ENGINE_POLL_S = 0.25
 _GUESS_AFTER_S, _AWAIT_START_S = 2.5, 60
@@ -50,7 +50,7 @@ def accompany(request: CompanionRequest, started: float) -> None:
             companion.precompile(Part.from_json(request["part"]), started)
         elif first:
             if request["detached"]:
-                user_terminal.is_released(GIVE_UP_AFTER_S)
+                processes.is_released(GIVE_UP_AFTER_S)
             if companion.is_needed():
                 companion.scan()
 
@@ -68,7 +68,7 @@ class _Companion:
 
         The engine is asked only now and then.
         """
-        if not user_terminal.is_released() or time.monotonic() - self._asked_at < _ENGINE_POLL_S:
+        if not processes.is_released() or time.monotonic() - self._asked_at < _ENGINE_POLL_S:
             return True
         return self.is_running()
 

@@ -11,11 +11,6 @@ from warmcontainer.text.reporter import Reporter
 _STDERR_FD = 4
 
 
-def is_released(timeout_s: float | None = 0) -> bool:
-    """Return whether the command that started the container has ended."""
-    return bool(select.select([processes.REQUEST_FD], [], [], timeout_s)[0])
-
-
 def let_go() -> None:
     """Close our copy of the user's stderr."""
     os.dup2(2, _STDERR_FD)  # Our own stderr leads nowhere.
@@ -25,7 +20,7 @@ def let_go_when_released() -> None:
     """Close the user's stderr as soon as the command ends, so that no pipe waits for us."""
 
     def wait() -> None:
-        is_released(None)
+        processes.is_released(None)
         let_go()
 
     threading.Thread(target=wait, daemon=True).start()

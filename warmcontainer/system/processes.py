@@ -62,7 +62,7 @@ def start_detached(
     except NotImplementedError:  # A Python built for old C libraries, as conda's is.
         import subprocess
 
-        subprocess.run(shell, stdin=input_fd, start_new_session=True)
+        subprocess.run(shell, stdin=input_fd, start_new_session=True, close_fds=False)
     else:
         os.waitpid(pid, 0)
 
@@ -74,7 +74,7 @@ def start_background(module: str, request: bytes, *, lends_stderr: bool = False)
     """
     theirs, ours = os.pipe()
     try:
-        os.set_blocking(ours, False)  # A request fits the pipe's buffer.
+        os.set_blocking(ours, False)  # A request of up to 64 KiB fits the pipe's buffer.
         os.write(ours, request)
         start_detached(python_command(module, "main"), theirs, lends_stderr=lends_stderr)
     except OSError as error:
@@ -86,6 +86,13 @@ def start_background(module: str, request: bytes, *, lends_stderr: bool = False)
 def read_request() -> bytes:
     """In a background process, return what `start_background` was given."""
     return os.read(REQUEST_FD, 1 << 17)
+
+
+def is_released(timeout_s: float | None = 0) -> bool:
+    """In a background process, return whether the command that started it has ended."""
+    import select
+
+    return bool(select.select([REQUEST_FD], [], [], timeout_s)[0])
 
 
 def become(command: Sequence[str]) -> NoReturn:

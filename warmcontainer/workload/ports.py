@@ -80,7 +80,7 @@ class Ports:
             try:
                 connection.request(method, path, body or None, kind if body else {})
                 reply = connection.getresponse()
-                start = reply.read(300)
+                start = reply.read(1 << 16)
                 while reply.read(1 << 16):
                     pass
             except http.client.HTTPException as error:

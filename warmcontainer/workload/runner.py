@@ -145,11 +145,20 @@ class RunningWorkload:
         self._stop()
         tail = self.output.tail()
         if result.failure:
-            last_lines = " / ".join(tail.strip().splitlines()[-5:]) or "no output"
-            explained = WorkloadFailed(f"{result.failure}: {last_lines}", result.status)
+            explained = WorkloadFailed(f"{result.failure}: {self.last_lines()}", result.status)
             result = result._replace(failure=explained)
         was_refused = any(_REFUSAL.search(line) for _, line in self.output.lines())
         return result._replace(was_refused_jit=was_refused, tail=tail)
+
+    def last_lines(self) -> str:
+        return " / ".join(self.output.tail().strip().splitlines()[-5:]) or "no output"
+
+    def await_container(self) -> str:
+        """Wait until its container runs, and return the ID."""
+        for _ in self._ticks():
+            if container := self.container_id():
+                return container
+        raise self._cut_short("become ready")
 
     def await_exit(self) -> float:
         """Wait until it has exited with 0. Return how many seconds it ran."""
@@ -164,7 +173,7 @@ class RunningWorkload:
     @contextlib.contextmanager
     def ready(self, server: Server) -> Iterator[ServerClient]:
         """Wait until the server is ready, and yield a client for its running container."""
-        container = next(filter(None, (self.container_id() for _ in self._ticks())), "")
+        container = self.await_container()
         with ServerClient(self._setup, container, self.output.take_new_lines) as client:
             if not any(client.is_ready(server.probe, self._left_s) for _ in self._ticks()):
                 raise self._cut_short("become ready")

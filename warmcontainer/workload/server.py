@@ -46,15 +46,20 @@ def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
         if settings.requests:
             raise UsageError("a request needs a server that is ready", fix="add --ready")
         return None
-    probe, requests = parse_probe(settings.ready), list(map(parse_request, settings.requests))
+    probe, requests = parse_probe(settings.ready), with_bodies(settings.requests)
     is_checked = args.last("--health-cmd") or image.has_health_check
     if probe.kind == ProbeKind.HEALTH and (not is_checked or args.is_on("--no-healthcheck")):
         fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
         raise UsageError(f"--ready health: {args.image} has no HEALTHCHECK", fix=fix)
-    if (probe.port or any(r.port for r in requests)) and not engine.info(store).local:
+    if (probe.port or any(r.port for r, _ in requests)) and not engine.info(store).local:
         fix = "use health or log:REGEX, and commands as requests"
         raise UsageError("the ports of a remote engine's container are out of reach", fix=fix)
-    return Server(probe, tuple((request, _body(request.body_file)) for request in requests))
+    return Server(probe, requests)
+
+
+def with_bodies(texts: Iterable[str]) -> tuple[tuple[ServerRequest, bytes], ...]:
+    """Read requests, each with its body."""
+    return tuple((request, _body(request.body_file)) for request in map(parse_request, texts))
 
 
 def _body(path: str) -> bytes:
@@ -101,16 +106,20 @@ class ServerClient(contextlib.ExitStack):
                 raise
             return False
 
-    def send(self, request: ServerRequest, body: bytes, left_s: float) -> None:
-        """Send one request. Raise WorkloadFailed unless the server answers it well."""
+    def send(self, request: ServerRequest, body: bytes, left_s: float) -> str:
+        """Send one request, and return up to 64 KiB of its answer.
+
+        Raise WorkloadFailed unless the server answers it well.
+        """
         try:
             if request.command:
                 status, said = self._setup.engine.execute(self.container, request.command, left_s)
                 if status:
-                    raise WorkloadFailed(f"exited with status {status}: {said.strip()}")
-                return
+                    raise WorkloadFailed(f"exited with status {status}: {said.strip()[-2000:]}")
+                return said
             status, said = self._ports.ask(request.method, request.port, request.path, body, left_s)
         except (OSError, EngineError) as error:
             raise WorkloadFailed(f"failed: {getattr(error, 'problem', error)}") from error
         if status >= 400:
-            raise WorkloadFailed(f"got status {status}: {said.strip()}")
+            raise WorkloadFailed(f"got status {status}: {said.strip()[:300]}")
+        return said

@@ -40,10 +40,15 @@ _RUN_FLAGS = {
 
 
 def additions_for(
-    project: Project, names: Collection[str], held: contextlib.ExitStack, say: Reporter
+    project: Project,
+    names: Collection[str],
+    new: Collection[str],
+    held: contextlib.ExitStack,
+    say: Reporter,
 ) -> dict[str, Additions]:
     """Prepare the services' caches, and return what the override says of each.
 
+    Those in `new` get new containers, and so may be restored from a snapshot.
     A service whose caches cannot be set up is left out, with a warning.
     """
     warn = functools.cache(say.warn)
@@ -58,7 +63,12 @@ def additions_for(
             with contextlib.ExitStack() as brief:
                 stack = held if number < _MAX_HELD_CACHES else brief
                 ready = _prepare(project.line, group, stack, accompanied, Reporter(say, warn))
-            found |= {name: _additions(_with_plan(group[name], ready)) for name in group}
+            found |= {
+                name: _service_additions(
+                    project, name, _with_plan(group[name], ready), name in new, say
+                )
+                for name in group
+            }
         except Exception as error:
             trace.failure(error)
             warn(f"running without caches: {in_words(error)}")
@@ -130,9 +140,22 @@ def _with_plan(planned: Planned, prepared: Planned) -> Planned:
     return planned._replace(plan=prepared.plan)
 
 
-def _additions(planned: Planned) -> Additions:
+def _service_additions(
+    project: Project, name: str, planned: Planned, is_new: bool, say: Reporter
+) -> Additions:
+    """Return what the override says of a service: its caches, and its snapshot if it gets one."""
+    if not (planned.setup.settings.snapshot and is_new and project.line.subcommand == "up"):
+        return _additions(planned, [])
+    from warmcontainer.launch.compose import snapshots
+
+    named = Reporter(lambda text: say(f"{name}: {text}"), lambda text: say.warn(f"{name}: {text}"))
+    keys, mounts = snapshots.additions(project, name, planned, named)
+    return _additions(planned, mounts) | keys
+
+
+def _additions(planned: Planned, more_mounts: list[Mount]) -> Additions:
     """Return the plan as a service's `environment`, `volumes` and `tmpfs`."""
-    mounts = planned.mounts()
+    mounts = [*planned.mounts(), *more_mounts]
     return {
         "environment": {k: for_compose(v) for k, v in planned.plan.environment.items()},
         "volumes": [_volume(mount, planned.info.selinux) for mount in mounts if mount.source],
@@ -142,6 +165,8 @@ def _additions(planned: Planned) -> Additions:
 
 def _volume(mount: Mount, selinux: bool) -> dict[str, Any]:
     """Return a mount in Compose's long form."""
+    if not mount.source.startswith("/"):
+        return {"type": "volume", "source": mount.source, "target": mount.target, "read_only": True}
     # With `create_host_path`, Compose uses the syntax of `-v`, which cannot say a colon.
     bind: dict[str, Any] = {"create_host_path": ":" not in mount.source + mount.target}
     return {

@@ -3,8 +3,8 @@
 import contextlib
 import os
 import stat
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, in_words
 from warmcontainer.launch.compose.line import ComposeLine, Invocation, parse
@@ -69,7 +69,8 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
     if planned:
         from warmcontainer.launch.compose.caches import additions_for
 
-        for name, added in additions_for(project, planned, held, say).items():
+        new = [name for name in planned if name not in kept]
+        for name, added in additions_for(project, planned, new, held, say).items():
             services[name] = existing.labelled(added, project.services[name])
     services |= {name: service.additions for name, service in kept.items()}
     if uncached := [name for name in wanted if name in kept and not kept[name].additions]:
@@ -80,7 +81,9 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
     for name, policy in policies.items():
         services[name] = {**services.get(name, {}), "pull_policy": policy}
     services = {name: added for name, added in services.items() if added}
-    return line.invocation(line.rest, override.saved({"services": services}) if services else "")
+    return line.invocation(
+        line.rest, override.saved(override.document_of(services)) if services else ""
+    )
 
 
 def _obstacle(engine: "Engine") -> str:
@@ -110,14 +113,7 @@ def _starts(project: "Project", name: str, kept: "Kept | None") -> bool:
     if kept is None:
         return True
     is_scaled = project.line.subcommand == "scale" or project.line.values("--scale")
-    return bool(kept.additions) and bool(
-        is_scaled or kept.running < _replicas(project.services[name])
-    )
-
-
-def _replicas(service: Mapping[str, Any]) -> int:
-    """Return how many containers the service asks for."""
-    return int(service.get("scale", service.get("deploy", {}).get("replicas", 1)))
+    return bool(kept.additions) and bool(is_scaled or kept.running < project.replicas_of(name))
 
 
 def _is_pipe(path: str) -> bool:

@@ -39,7 +39,11 @@ class Kept(NamedTuple):
 def labelled(additions: Additions, service: Mapping[str, Any]) -> Additions:
     """Return the additions with a label that records them, and the service they are for."""
     record = {"format": FORMAT_VERSION, "service": _fingerprint(service), "additions": additions}
-    return additions | {"labels": {LABEL: for_compose(json.dumps(record, sort_keys=True))}}
+    return _with_label(additions, json.dumps(record, sort_keys=True))
+
+
+def _with_label(additions: Additions, text: str) -> Additions:
+    return additions | {"labels": {**additions.get("labels", {}), LABEL: for_compose(text)}}
 
 
 def containers_by_service(project: Project) -> dict[str, list[Row]]:
@@ -113,7 +117,7 @@ def _recorded_additions(row: Row, service: Mapping[str, Any]) -> Additions | Non
         match json.loads(text):
             case {"service": str(made_for), "additions": dict(additions)}:
                 if made_for == _fingerprint(service):
-                    return additions | {"labels": {LABEL: for_compose(text)}}
+                    return _with_label(additions, text)
     return None
 
 

@@ -41,7 +41,7 @@ class Project:
         is_old_style = self.line.is_on("--compatibility")
         is_old_style = is_old_style or os.environ.get("COMPOSE_COMPATIBILITY") in ("1", "true")
         built = f"{self.name}{'_' if is_old_style else '-'}{name}"
-        return _text(self._all_services[name].get("image")) or built
+        return as_text(self._all_services[name].get("image")) or built
 
     def image_of(self, name: str) -> Image | None:
         """Return the service's image, or None if the engine lacks it."""
@@ -62,6 +62,16 @@ class Project:
         if chosen := self.line.chosen_services:
             return name in chosen
         return service_wants_gpu(self._read(name))
+
+    def replicas_of(self, name: str) -> int:
+        """Return how many containers the service asks for."""
+        service = self.services[name]
+        return int(service.get("scale", service.get("deploy", {}).get("replicas", 1)))
+
+    def networks_of(self, name: str) -> list[str]:
+        """Return the engine's names for the networks of a service."""
+        defined = self._document.get("networks") or {}
+        return [as_text(defined[key]["name"]) for key in self.services[name].get("networks") or ()]
 
     def container_of(self, name: str) -> Container:
         """Return what the service asks of its container, with borrowed mounts and its secrets."""
@@ -85,20 +95,22 @@ class Project:
         """Return what the service's own definition asks of its container."""
         service = self._all_services[name]
         variables = service.get("environment") or {}
-        return read_service(service, _text, self._source_of)._replace(
+        return read_service(service, as_text, self._source_of)._replace(
             image=self.reference_of(name),
-            user=_text(service.get("user")),
-            env={key: None if value is None else _text(value) for key, value in variables.items()},
-            workdir=_text(service.get("working_dir")),
+            user=as_text(service.get("user")),
+            env={
+                key: None if value is None else as_text(value) for key, value in variables.items()
+            },
+            workdir=as_text(service.get("working_dir")),
         )
 
     def _source_of(self, section: str, name: str) -> str:
         """Return a volume's name on the engine, or the file of a config or secret."""
         definition = (self._document.get(section) or {}).get(name) or {}
         if section == "volumes":
-            return _text(definition.get("name")) or name
+            return as_text(definition.get("name")) or name
         # Content that is given inline has no file, and is a part of the service's own definition.
-        return _text(definition.get("file")) or f"{section}:{name}"
+        return as_text(definition.get("file")) or f"{section}:{name}"
 
     def _secret(self, name: str) -> str:
         """Return the text of a secret, from its variable or its file."""
@@ -106,7 +118,7 @@ class Project:
         if variable := definition.get("environment"):
             return os.environ.get(variable) or self._variables.get(variable, "")
         try:
-            with open(_text(definition.get("file")), "rb") as file:
+            with open(as_text(definition.get("file")), "rb") as file:
                 return os.fsdecode(file.read(_MAX_SECRET_BYTES)).removeprefix("\ufeff")
         except OSError:
             return ""  # It still makes the container's entries private.
@@ -116,6 +128,6 @@ class Project:
         return self.line.variables()
 
 
-def _text(value: object, _key: str = "") -> str:
+def as_text(value: object, _key: str = "") -> str:
     """Return a value of `compose config` as the container gets it."""
     return "" if value is None else str(value).replace("$$", "$")

@@ -1,0 +1,173 @@
+"""A snapshot never resumes the wrong thing, and a failed restore starts from the caches."""
+
+import json
+import os
+import socket
+
+import pytest
+
+from tests.support import snapshots
+from tests.support.images import docker
+from tests.support.snapshots import READY, ask, logs
+
+pytestmark = pytest.mark.docker_cli
+
+
+def started_afresh(container, reason):
+    """Once, on untouched files, and with one warning."""
+    answer = ask(container)
+    assert answer["starts"] == "x"
+    assert logs(container).count("starting\n") == 1
+    (warning,) = [line for line in logs(container).splitlines() if "warning" in line]
+    assert reason in warning
+    return answer
+
+
+def test_each_difference_is_named(wc, server, start, tmp_path, store_path):
+    weights = tmp_path / "model/weights"
+    weights.parent.mkdir()
+    weights.write_text("one")
+    flags = ["--network=none", f"-v{weights.parent}:/model:ro", "-eTOKEN=hunter2-secret"]
+    wc("snapshot", *READY, *flags, server)
+    assert ask(start(*flags, server)[0])["weights"] == "one"
+    for words, named in {
+        ("-eTOKEN=other", server): "the variable TOKEN",
+        ("--memory=1g", server): "the flag --memory",
+        (server, "python3", "-u", "/server.py"): "the command",
+    }.items():
+        container, said = start(*flags, *words)
+        assert f"the nearest snapshot differs in {named};" in said
+        assert docker("inspect", "-f", "{{.Path}}", container) == "python3"
+
+    (kernel,) = store_path.glob("caches/*/*/data/triton/kernel")
+    kernel.unlink()
+    kernel.write_text("compiled")
+    assert "starting" not in logs(start(*flags, server)[0])
+    kernel.unlink()
+    kernel.write_text("replaced")
+    assert started_afresh(start(*flags, server)[0], "kernel has changed")["kernel"] == "replaced"
+
+    before = weights.stat()
+    weights.write_text("two")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (
+        started_afresh(start(*flags, server)[0], "/model/weights has changed")["weights"] == "two"
+    )
+
+
+def test_a_failed_restore_is_taken_back_and_then_set_aside(
+    wc, gpu, server, start, tmp_path, listed
+):
+    driver = tmp_path / "driver"
+    setup = "-eSETUP=os.rename('/etc/group', '/etc/moved'); os.mkdir('/dev/shm/once')"
+    line = ["--network=none", *snapshots.driver_flags(driver), setup, server]
+    wc("snapshot", *READY, *line)
+    (driver / "fail-restore").touch()
+    for _ in range(3):
+        container, _ = start(*line)
+        started_afresh(container, "cuCheckpointProcessRestore failed with status 304")
+        assert docker("top", container).count("python3") == 1
+    assert listed()[0]["set_aside"]
+    assert "its snapshot is set aside" in start(*line)[1]
+    assert "set aside" in wc("cache", "prune").stdout
+    assert listed() == []
+
+
+def test_it_is_private_and_keeps_its_cache(wc, server, start, tmp_path, store_path, listed):
+    line = ["--network=none", "-eTOKEN=hunter2-secret", server]
+    wc("snapshot", *READY, *line)
+    folder = store_path / "snapshots"
+    assert {path.stat().st_mode & 0o077 for path in [folder, *folder.rglob("*")]} == {0}
+    assert any(b"hunter2-secret" in path.read_bytes() for path in folder.glob("*/pages-*"))
+    wc("cache", "export", "--include-private", server, "-o", "out.tar.zst")
+    os.system("zstd -qd out.tar.zst")
+    assert b"hunter2-secret" not in (tmp_path / "out.tar").read_bytes()
+
+    wc("cache", "prune", env={"WARMCONTAINER_MAX_SIZE": "0"})
+    container, _ = start("--rm", *line)
+    assert ask(container) and "starting" not in logs(container)
+    (record,) = json.loads(wc("stats", "--json").stdout)["caches"]
+    assert (record["restores"], record["snapshot_bytes"]) == (1, listed()[0]["size_bytes"])
+
+    largest = max(folder.glob("*/pages-*"), key=lambda path: path.stat().st_size)
+    os.truncate(largest, 4096)
+    other, said = start(*line)
+    assert f"damaged (the file {largest.name})" in said
+    docker("rm", "-f", container, other)
+    wc("cache", "rm", server)
+    assert listed() == []
+
+
+def test_run_takes_one_for_next_time(server, start):
+    line = ["--warm-ready=tcp:8080", "--network=none", "-eALWAYS_SLOW=1", "-eDELAY=5", server]
+    first, said = start(*line)
+    assert "one is taken once this is ready" in said
+    assert "asked" not in logs(first)
+    second, said = start(*line)
+    assert "restoring the snapshot" in said
+    assert ask(second) and "starting" not in logs(second)
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["--ipc=host"], "--ipc=host shares a namespace"),
+        (["--network=host"], "--network=host shares a namespace"),
+        (["-t"], "a terminal"),
+        (["--cap-add=cap_sys_ptrace"], "take over the helper"),
+        (["-v/:/host"], "the mount at /host would let it read the snapshot"),
+        (["--device=/dev/null:/dev/nvidia0"], "the driver is 570.1, and must be 580 or later"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_start(wc, gpu, image, words, named):
+    gpu.change(driver="570.1")
+    offline = [] if "--network=host" in words else ["--network=none"]
+    said = wc("snapshot", *READY, *words, image, "true", status=1).stderr
+    assert named in said and "start 1" not in said
+    assert named in wc("run", "--warm-snapshot", "--rm", *offline, *words, image, "true").stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "named", "last_start"),
+    [
+        ("-eSETUP=sys.exit('no model')", "no model", 1),
+        ("-eSETUP=held = b'x' * (80 << 20)", "`snapshot_max_size` is 64", 1),
+        ("-eSETUP=open('/out/log', 'a').write('x')", "/out/log has changed while", 3),
+        ("-eSETUP=os.system('sleep 999 &')", "sleep has left the program's tree", 3),
+        (
+            "-eANSWER=open('/proc/1/cmdline').read().count('prove')",
+            "answer.extra is 1, and was 0",
+            4,
+        ),
+        (
+            "-eANSWER=time.sleep(5 * open('/proc/1/cmdline').read().count('prove'))",
+            "restore takes",
+            4,
+        ),
+    ],
+)
+def test_a_snapshot_that_fails_its_proof_is_not_kept(
+    wc, server, tmp_path, listed, setting, named, last_start
+):
+    line = ["--network=none", f"-v{tmp_path}/out:/out", "-eDELAY=0", setting, server]
+    done = wc("snapshot", *READY, *line, status=1, env={"WARMCONTAINER_SNAPSHOT_MAX_SIZE": "64M"})
+    assert named in done.stderr
+    assert f"start {last_start} of" in done.stderr and f"start {last_start + 1}" not in done.stderr
+    assert listed() == []
+    assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
+
+
+def test_an_outside_connection_is_named():
+    from warmcontainer.snapshot.inspection import _endpoint
+
+    def as_the_kernel_prints(family, address):
+        packed = socket.inet_pton(family, address)
+        return "".join(packed[n : n + 4][::-1].hex() for n in range(0, len(packed), 4)) + ":01BB"
+
+    for family, address, shown in (
+        (socket.AF_INET, "192.0.2.7", "192.0.2.7"),
+        (socket.AF_INET6, "::ffff:127.0.0.1", "127.0.0.1"),
+        (socket.AF_INET6, "2001:db8::1", "2001:db8::1"),
+    ):
+        found, port = _endpoint(as_the_kernel_prints(family, address))
+        assert (str(found), port) == (shown, 443)

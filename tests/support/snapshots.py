@@ -1,0 +1,95 @@
+"""A server to take snapshots of, and a helper image from Debian's packages."""
+
+import json
+import shutil
+import subprocess
+
+from tests.support import images
+from tests.support.stand_in import built, helpers_of, wait_for
+
+
+def helper_image():
+    def build(root, tag):
+        packages = ("criu", "python3", "busybox-static")
+        unpack = images.REPO / ".ci/debian-sid"
+        subprocess.run([unpack, root, "--with-dependencies", *packages], check=True)
+        shutil.rmtree(root / "usr/share")
+        for name in ("bin", "sbin", "lib", "lib64"):
+            if not (root / name).exists():
+                (root / name).symlink_to(f"usr/{name}")
+        (root / "tmp").mkdir(exist_ok=True)
+        root.chmod(0o755)
+        images.import_folder(root, tag)
+
+    return images.built_once("warmcontainer-test/criu:1", build)
+
+
+# Only its second start is slow, which is the one that a restore must beat.
+SERVER = """
+import http.server, json, mmap, os, random, signal, sys, time
+cache = os.environ["TRITON_CACHE_DIR"]
+os.makedirs(cache, exist_ok=True)
+starts = len([name for name in os.listdir(cache) if name.startswith("start-")])
+open(f"{cache}/start-{os.urandom(4).hex()}", "w").close()
+if starts == 1 or os.environ.get("ALWAYS_SLOW"):
+    time.sleep(float(os.environ.get("DELAY", 8)))
+print("starting", flush=True)
+state = {"boot": os.urandom(8).hex(), "seed": 0}
+state["weights"] = open("/model/weights").read() if os.path.exists("/model") else ""
+if not os.path.exists(f"{cache}/kernel"):
+    open(f"{cache}/kernel", "w").write("compiled")
+kernel = mmap.mmap(os.open(f"{cache}/kernel", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+gpu = open("/dev/nvidia0") if os.path.exists("/dev/nvidia0") else None
+open("/tmp/starts", "a").write("x")
+exec(os.environ.get("SETUP", ""))
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
+signal.signal(signal.SIGUSR1, lambda *_: print("got USR1", file=sys.stderr, flush=True))
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/reseed":
+            state["seed"] = os.urandom(4).hex()
+        extra = eval(os.environ.get("ANSWER", "0"))
+        self.send_response(200)
+        self.end_headers()
+        answer = {"starts": open("/tmp/starts").read(), "kernel": kernel[:].decode()}
+        self.wfile.write(json.dumps({**state, **answer, "extra": extra}).encode())
+    def log_message(self, *_):
+        print("asked", self.path, flush=True)
+http.server.HTTPServer(("0.0.0.0", 8080), Handler).serve_forever()
+"""
+READY = ["--ready=tcp:8080", "--request=http://localhost:8080/"]
+
+
+def server_image(tag, folder, files=(), changes=()):
+    files = {"server.py": SERVER, **dict(files)}
+    command = 'CMD ["python3", "/server.py"]'
+    return images.derived(images.python_image("python"), tag, folder, files, command, *changes)
+
+
+def ask(container):
+    """The server's answer, once it gives one."""
+
+    def answer():
+        assert images.docker("inspect", "-f", "{{.State.Running}}", container) == "true", logs(
+            container
+        )
+        wget = ("wget", "-qO-", "http://127.0.0.1:8080/")
+        return images.docker("exec", container, *wget, check=False)
+
+    return json.loads(wait_for(answer))
+
+
+def logs(container):
+    done = subprocess.run(["docker", "logs", container], capture_output=True, text=True)
+    return done.stdout + done.stderr
+
+
+def settle(store_path):
+    """Wait for the restorer and the taker."""
+    wait_for(lambda: not helpers_of(store_path, rb"snapshot"), 200)
+
+
+def driver_flags(folder):
+    """A GPU whose driver is mounted by hand. The stand-in logs its calls to `folder`."""
+    images.write_files(folder, {"lib64/libcuda.so.1": built() / "new/libcuda.so.1", "calls": ""})
+    return ["--device=/dev/null:/dev/nvidia0", f"--volume={folder}:/usr/local/nvidia"]

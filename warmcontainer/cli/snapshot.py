@@ -1,0 +1,54 @@
+"""`snapshot`."""
+
+from typing import Annotated
+
+import typer
+
+from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmEnable, WarmName, run_args
+from warmcontainer.cli.messages import say
+from warmcontainer.cli.tables import AsJson, print_json
+from warmcontainer.config.settings import RUN_HELP
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.text.units import format_size
+
+
+def snapshot(
+    ctx: typer.Context,
+    warm_name: WarmName = None,
+    warm_enable: WarmEnable = None,
+    ready: Ready = None,
+    request: Requests = None,
+    before_snapshot: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-before-snapshot"][1]),
+    ] = None,
+    after_restore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-after-restore"][1]),
+    ] = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save a ready server, or a job at its point, for `run --warm-snapshot` to resume.
+
+    The snapshot is kept only if it answers as before and is faster than a start from the caches.
+    It holds the program's memory, so every restored copy repeats its random state: reseed with
+    --after-restore.
+    """
+    from warmcontainer.launch.snapshot_taker import take_snapshot
+    from warmcontainer.prepare.plan_container import plan_for_args
+    from warmcontainer.snapshot.line import Line
+
+    args = run_args(ctx)
+    planned = plan_for_args(Setup.load(args.image, args.own).open(), args)
+    taken = take_snapshot(Line(args, planned), say)
+    cached_s, restored_s = taken.record.cached_s, taken.record.restored_s
+    if as_json:
+        seconds = {"cached_seconds": cached_s, "restored_seconds": restored_s}
+        print_json({"image": args.image, "size_bytes": taken.size_bytes, **seconds})
+    else:
+        print(
+            f"kept a snapshot of {args.image} ({format_size(taken.size_bytes)}): it resumes in "
+            f"{restored_s:.1f} s, against {cached_s:.1f} s from the caches"
+        )
+    say("each restored copy repeats the program's random state, unless --after-restore reseeds it")

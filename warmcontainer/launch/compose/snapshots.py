@@ -1,0 +1,40 @@
+"""Give a Compose service its snapshot, where the `snapshot` setting asks for that."""
+
+import os
+
+from warmcontainer.launch.compose.project import Project
+from warmcontainer.launch.compose.service_line import Untranslatable, line_of
+from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.snapshot import start
+from warmcontainer.snapshot.line import Line, Mode
+from warmcontainer.text.quoting import for_compose
+from warmcontainer.text.reporter import Reporter
+
+
+def additions(
+    project: Project, name: str, planned: Planned, say: Reporter
+) -> tuple[dict[str, object], list[Mount]]:
+    """Set the service's restore going. Return what its override needs: keys, and more mounts."""
+    container = planned.facts.container
+    try:
+        args = line_of(project, name, container)
+        line = Line(
+            args._replace(own=tuple(f for f in project.line.own if f.name == "--warm-enable")),
+            planned,
+        )
+        for path in line.image_volumes():
+            raise Untranslatable(f"its image has a VOLUME at {path}, and no named volume is there")
+    except Untranslatable as reason:
+        say.warn(f"starting from the caches, since no snapshot can work: {reason}")
+        return {}, []
+    variables = {key: value for key, value in container.env.items() if value is not None}
+    choice = start.choose(line, say, project.replicas_of(name), variables)
+    for fd in choice.watched_fds:
+        os.set_inheritable(fd, True)
+    keys: dict[str, object] = {"labels": {start.LABEL: choice.token}} if choice.token else {}
+    if not choice.init_volume:
+        return keys, []
+    command = [for_compose(word) for word in line.init_command(Mode.RESTORE, choice.token)]
+    keys |= {"entrypoint": command[:1], "command": command[1:]}
+    return keys, line.init_mounts(choice.init_volume)

@@ -1,0 +1,158 @@
+"""The helper container, which does one step on a snapshot and then ends.
+
+templates/snapshot/helper.py is the program in it.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+from warmcontainer.engine import volumes
+from warmcontainer.engine.scratch import scratch
+from warmcontainer.errors import EngineError
+from warmcontainer.planner.keys import digest
+from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.text.reporter import Reporter
+from warmcontainer.text.templates import Templates, built_in_folder
+
+# Beyond Docker's default ones, which CRIU hands on to the restored processes.
+_CAPABILITIES = ("SYS_ADMIN", "SYS_PTRACE", "NET_ADMIN", "DAC_READ_SEARCH", "SYS_NICE", "SYS_TIME")
+# Linux lets no process with a seccomp filter of its own suspend another's.
+_ENTERING = (
+    *(f"--cap-add={name}" for name in _CAPABILITIES),
+    *(f"--security-opt={name}=unconfined" for name in ("seccomp", "apparmor")),
+    *("--pid=host", "--cgroupns=host", "--volume=/sys/fs/cgroup:/sys/fs/cgroup", "--tmpfs=/work"),
+)
+_PROGRAM = ("-B", "-S", "/helper/helper.py")
+
+
+class StepFailed(Exception):
+    """A step of the helper's did not work. The text says why."""
+
+    def __init__(self, reason: str, is_stale: bool = False) -> None:
+        super().__init__(reason)
+        self.is_stale = is_stale
+        """Whether a mounted file or a cache file has changed, and the snapshot is not to blame."""
+
+
+class Helper:
+    """A helper container that is starting, and can be given one step."""
+
+    def __init__(self, cli: "subprocess.Popen[str]", errors: IO[bytes]) -> None:
+        self._cli, self._errors = cli, errors
+
+    def step(
+        self,
+        request: Mapping[str, Any],
+        timeout_s: float,
+        answers: Mapping[str, Callable[[], Any]] = {},
+    ) -> Any:
+        """Return the step's result, or raise StepFailed. `answers` serve the helper's questions."""
+        assert self._cli.stdin and self._cli.stdout
+        answers = {"request": lambda: request, **answers}
+        timer = threading.Timer(timeout_s, self._cli.kill)
+        timer.daemon = True
+        timer.start()
+        with contextlib.suppress(BrokenPipeError), contextlib.ExitStack() as stack:
+            stack.callback(timer.cancel)
+            for line in self._cli.stdout:
+                match json.loads(line):
+                    case {"ask": question}:
+                        answer = json.dumps(answers[question]())
+                        print(answer, file=self._cli.stdin, flush=True)
+                    case {"result": result}:
+                        return result
+                    case {"error": reason, "is_stale": is_stale}:
+                        raise StepFailed(reason, is_stale)
+        self._errors.seek(0)
+        said = self._errors.read()[-400:].decode(errors="replace").strip()
+        raise StepFailed(f"the helper ended early: {said or 'it was killed, or took too long'}")
+
+    def dismiss(self) -> None:
+        """Close the helper's input, on which it takes back an unfinished restore and exits."""
+        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
+            self._cli.communicate(timeout=10)
+        self._cli.kill()
+        self._cli.wait()
+
+
+@contextlib.contextmanager
+def started(
+    setup: Setup, image: str, mounts: Sequence[Mount], flags: Sequence[str], has_gpu: bool = False
+) -> Iterator[Helper]:
+    """Start a helper, and remove it however the block ends."""
+    mounts = [Mount("/helper", os.path.join(built_in_folder(), "snapshot"), True), *mounts]
+    with scratch(setup.store, setup.engine) as space, tempfile.TemporaryFile() as errors:
+        words = ["run", "--rm", "--interactive", "--pull=never", "--network=none", "--read-only"]
+        # Its messages name the user's files, and belong in no log.
+        words += ["--log-driver=none", "--security-opt=label=disable", "--userns=host", "--user=0"]
+        words += [f"--label={name}={value}" for name, value in space.labels.items()]
+        words += [word for mount in mounts for word in mount.docker_flags(selinux=False)]
+        words += [*flags, "--entrypoint=/usr/bin/python3", image, *_PROGRAM]
+        cli = subprocess.Popen(
+            setup.engine.endpoint.command(*words, *(["--gpu"] if has_gpu else [])),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            start_new_session=True,
+        )
+        helper = Helper(cli, errors)
+        try:
+            yield helper
+        finally:
+            helper.dismiss()
+
+
+def entering(flags: Sequence[str]) -> list[str]:
+    """Return the flags of a helper that enters another container."""
+    return [*_ENTERING, *flags]
+
+
+def default_image() -> str:
+    return f"warmcontainer-snapshot:{digest(Templates().read('Dockerfile.snapshot'))[:8]}"
+
+
+def get_image(setup: Setup, say: Reporter) -> str:
+    """Return the helper's image. Ours is built on first use, and a named one is pulled."""
+    name = setup.settings.snapshot_image or default_image()
+    if setup.engine.image(name) is None:
+        is_ours = not setup.settings.snapshot_image
+        say(f"{'building' if is_ours else 'pulling'} the helper image {name}, once")
+        words = ["build", f"--tag={name}", "-"] if is_ours else ["pull", "--", name]
+        dockerfile = Templates().read("Dockerfile.snapshot").encode()
+        if subprocess.run(
+            setup.engine.endpoint.command(*words), input=dockerfile, stdout=2
+        ).returncode:
+            raise EngineError(
+                f"the helper image {name} could not be had",
+                fix="with no network, load one and name it in the `snapshot_image` setting",
+            )
+    return name
+
+
+def init_volume_for(setup: Setup, image: str) -> str:
+    """Name the volume that holds this release's `init` and this image's BusyBox."""
+    found = setup.engine.image(image)
+    scripts = [Templates().read(f"snapshot/{name}") for name in ("init", "point")]
+    return f"warmcontainer-init-{digest([setup.store.root, found and found.build, scripts])}"
+
+
+def install_init(setup: Setup, image: str, volume: str, folder: str, *, is_new: bool) -> None:
+    """Fill the volume from the snapshot in `folder`, unless that is known to be done.
+
+    In a volume, `init` outlasts the store, so a container can always be started again.
+    """
+    labels = {volumes.INIT_LABEL: setup.store.root}
+    made = setup.engine.call("POST", "/volumes/create", body={"Name": volume, "Labels": labels})
+    if is_new or setup.store.recall(volume) != made["CreatedAt"]:
+        mounts = [Mount("/snapshot", folder, not is_new), Mount("/init", volume)]
+        with started(setup, image, mounts, ["--env=NVIDIA_VISIBLE_DEVICES=void"]) as helper:
+            helper.step({"step": "install"}, 120)
+        setup.store.remember(volume, made["CreatedAt"])
