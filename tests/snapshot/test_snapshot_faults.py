@@ -1,4 +1,4 @@
-"""Seeded faults in dumps and restores. SNAPSHOT_FAULTS says how many each of SNAPSHOT_SEEDS draws."""
+"""Seeded faults in dumps and restores: SNAPSHOT_FAULTS for each of SNAPSHOT_SEEDS."""
 
 import contextlib
 import json

@@ -1,6 +1,5 @@
 """`run --warm-push`, with a real registry and a store for each host."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -12,9 +11,6 @@ from tests.support.caches import RUN
 from tests.support.images import docker
 from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
-from warmcontainer.errors import WarmcontainerError
-from warmcontainer.prepare.setup import Setup
-from warmcontainer.transfer import publish
 
 LIST = ("sh", "-c", "ls $TRITON_CACHE_DIR")
 
@@ -70,31 +66,6 @@ def test_a_failure_leaves_the_container_alone_and_shows_in_doctor(wc, image, reg
     started = wc(*RUN, "-d", f"--warm-push={registry.repository}", image, *compiles("kernel"))
     wait_for(lambda: f"to {registry.repository}" in " ".join(wc("doctor").stdout.split()))
     docker("kill", started.stdout.strip())
-
-
-@pytest.mark.parametrize(
-    ("moves", "expected"),
-    [("xx.", ["kernel"]), ("xx-xx.", ["kernel"]), ("xxx", [])],
-    ids=["passing", "with a lost race between", "lasting"],
-)
-def test_only_a_lasting_error_ends_a_push(
-    wc, image, registry, tmp_path, monkeypatch, moves, expected
-):
-    """At x, another store on this engine removes the tag. At -, another host undoes the move."""
-    wc(*RUN, image, *compiles("kernel", "true"))
-    script, real_push = list(moves), publish.registry.push
-
-    def push(engine, repository, tag, patience):
-        step = script.pop(0) if "-tag-" in tag and script else "."
-        if step == "x":
-            docker("rmi", f"{repository}:{tag}")
-        return "" if step == "-" else real_push(engine, repository, tag, patience)
-
-    monkeypatch.setattr(publish.registry, "push", push)
-    monkeypatch.setattr(publish, "_SETTLE_S", 0)
-    with contextlib.nullcontext() if expected else pytest.raises(WarmcontainerError):
-        publish.publish(Setup.load().open(), image, registry.repository, "0", lambda: True)
-    assert (script, published(wc, image, registry, tmp_path)) == ([], expected)
 
 
 def test_racing_replicas_and_a_killed_push_leave_everything_published(

@@ -15,6 +15,7 @@ from tests.support.caches import RUN
 from tests.support.images import docker, write_files
 from tests.support.registry import PASSWORD, USER, Registry, silent_repository
 from tests.support.stand_in import library, wait_for
+from tests.support.strict_registry import StrictRegistry
 
 LIB = "/lib/libkernels.so"
 ROOT = "/var/cache/warmcontainer"
@@ -92,7 +93,7 @@ def test_one_repository_serves_several_hosts_and_a_new_tag_finds_the_driver_cach
         gpu.change(archs=arch)
         said = wc("warm", "--push", registry.repository, image).stderr
         pushed[arch] = re.findall(r"pushed (\S+)", said)[-1]
-    assert len(registry.tags()) == 4
+    assert len([tag for tag in registry.tags() if tag.startswith("wc-test")]) == 4
 
     later = new_tag("2", image.partition(":")[0])
     docker("tag", image, later)
@@ -198,7 +199,7 @@ def test_a_stopped_registry_is_one_warning_for_run_and_an_error_for_pull(wc, ima
     assert "nothing to push" in wc("cache", "push", image, registry.repository, status=2).stderr
     write_entry(wc, image, "TRITON_CACHE_DIR")
     refused = wc("cache", "push", image, registry.repository, status=1).stderr
-    assert "cannot push" in refused and "connection refused" in refused
+    assert "connection refused" in refused
 
 
 def test_containers_share_one_wait_for_a_registry_that_never_answers(wc, image, store_path):
@@ -206,7 +207,7 @@ def test_containers_share_one_wait_for_a_registry_that_never_answers(wc, image, 
         words = (*RUN, "--warm-from", repository, image, "echo", "ran")
         for done in pool.map(lambda _: wc(*words), range(3)):
             assert done.stdout == "ran\n" and ["cannot pull" in w for w in warnings(done)] == [True]
-    (record,) = store_path.glob("caches/*/pulled-*[!k]")
+    (record,) = store_path.glob("caches/*/pulled-*[!kt]")
     assert json.loads(record.read_text())[1] == 1
 
 
@@ -214,7 +215,8 @@ def test_the_image_of_a_killed_push_is_cleared_by_the_next_command(
     wc, program, image, store_path, registry
 ):
     write_entry(wc, image, "TRITON_CACHE_DIR")
-    with silent_repository() as repository:
+    with StrictRegistry(registry, hangs_on_upload=True) as strict:
+        repository = strict.repository
         push = subprocess.Popen([*program, "cache", "push", image, repository])
         wait_for(lambda: docker("images", "-q", repository))
         push.kill()

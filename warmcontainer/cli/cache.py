@@ -9,7 +9,9 @@ import typer
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.config.settings import parsed
+from warmcontainer.gpu import detect
 from warmcontainer.housekeeping.measure import measure_store
+from warmcontainer.housekeeping.outdated import RENEWAL, outdated
 from warmcontainer.housekeeping.prune import prune as prune_store
 from warmcontainer.housekeeping.prune import remove
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
@@ -29,6 +31,9 @@ def ls(as_json: AsJson = False) -> None:
     # A cache with neither runs nor entries is only the mount points of a stopped container.
     caches = [cache for cache in measure_store(setup) if cache.runs or cache.size_bytes]
     kept = snapshots.all_in(setup.store)
+    driver = detect.machine(setup.store).driver if caches else ""
+    if useless := outdated(setup.store, driver):
+        say.warn(f"the driver is now {driver}, but {'; '.join(useless)}. {RENEWAL}")
     if as_json:
         print_json(
             {"caches": list(map(_record, caches)), "snapshots": list(map(_snapshot_record, kept))}

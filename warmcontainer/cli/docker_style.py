@@ -20,6 +20,7 @@ WarmEnable = Annotated[
 IncludePrivate = Annotated[
     bool, typer.Option("--include-private", help=RUN_HELP["--warm-include-private"][1])
 ]
+Sign = Annotated[str | None, typer.Option(metavar="KEY", help=RUN_HELP["--warm-sign"][1])]
 Ready = Annotated[str | None, typer.Option(metavar="PROBE", help=RUN_HELP["--warm-ready"][1])]
 Requests = Annotated[
     list[str] | None,
@@ -34,6 +35,7 @@ _SETTINGS = (
     "--request",
     "--timeout",
     "--include-private",
+    "--sign",
     "--before-snapshot",
     "--after-restore",
 )

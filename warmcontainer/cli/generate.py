@@ -132,7 +132,10 @@ def k8s(
     user: Annotated[str, typer.Option(metavar="UID", help="Run IMAGE as this user.")] = "",
     warm_enable: WarmEnable = None,
     framework: Framework = "",
-    cache_image: CacheImage = "",
+    cache_image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="IMAGE", help="Start from this image of `cache push`. Repeatable."),
+    ] = None,
     tools_image: ToolsImage = "",
     templates: TemplateFolder = None,
     output: Output = None,
@@ -150,7 +153,9 @@ def k8s(
             "--daemonset only fills a folder on the node",
             fix="leave out --restricted and --command",
         )
-    options = _options(framework, cache_image, tools_image, templates, warm_enable)
+    first, *others = cache_image or [""]
+    options = _options(framework, first, tools_image, templates, warm_enable)
+    options = options._replace(is_for_pods=True, more_cache_images=tuple(others)).checked()
     if source:
         text = k8s_manifest.changed_manifest(source, container or (), restricted, options)
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from warmcontainer.arguments.run_args import Flag
-from warmcontainer.cli.docker_style import IncludePrivate, WarmName
+from warmcontainer.cli.docker_style import IncludePrivate, Sign, WarmName
 from warmcontainer.cli.messages import say
 from warmcontainer.prepare.setup import Setup
 
@@ -45,12 +45,13 @@ def push(
     ],
     warm_name: WarmName = None,
     include_private: IncludePrivate = False,
+    sign: Sign = None,
 ) -> None:
-    """Put this host's cache in a registry, and print the references of its images."""
-    from warmcontainer.transfer.push import push_each
+    """Add this host's cache to a registry, and print the references of its images."""
+    from warmcontainer.transfer.push import push as push_cache
 
-    setup = _setup(image, warm_name, include_private=include_private)
-    for reference in push_each(setup, image, repository, say):
+    setup = _setup(image, warm_name, include_private=include_private, sign=sign)
+    for reference in push_cache(setup, image, repository, say):
         print(reference, flush=True)
 
 
@@ -66,13 +67,16 @@ def pull(
     from warmcontainer.transfer.cache_access import Wanted
 
     setup = _setup(image, warm_name).open()
-    say(pull_images.pull(setup, Wanted.here(setup, image), repository))
+    say(pull_images.pull(setup, Wanted.here(setup, image), repository).said)
 
 
-def _setup(image: str, name: str | None = None, *, include_private: bool = False) -> Setup:
+def _setup(
+    image: str, name: str | None = None, *, include_private: bool = False, sign: str | None = None
+) -> Setup:
     """Load the setup, with these options as flags."""
     flags = [] if name is None else [Flag("--warm-name", name)]
     flags += [Flag("--include-private", None)] if include_private else []
+    flags += [] if sign is None else [Flag("--sign", sign)]
     return Setup.load(image, flags)
 
 

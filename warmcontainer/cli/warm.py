@@ -9,6 +9,7 @@ from warmcontainer.cli.docker_style import (
     IncludePrivate,
     Ready,
     Requests,
+    Sign,
     Timeout,
     WarmEnable,
     WarmName,
@@ -50,6 +51,7 @@ def warm(
         str | None, typer.Option(metavar="REPOSITORY", help="Then push the cache there.")
     ] = None,
     include_private: IncludePrivate = False,
+    sign: Sign = None,
     as_json: AsJson = False,
 ) -> None:
     """Fill an image's cache ahead of time: compile on every core, then run COMMAND if given."""
@@ -102,7 +104,8 @@ def _warm_one(args: RunArgs, options: WarmOptions, repository: str | None) -> di
     if repository and not result.failures:
         from warmcontainer.transfer.push import push
 
-        push(setup, args.image, repository, say)
+        for reference in push(setup, args.image, repository, say):
+            say(f"pushed {reference}")
     return {
         "image": args.image,
         "cache": result.planned.plan.name,

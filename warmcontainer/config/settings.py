@@ -113,8 +113,9 @@ RUN_HELP = {
     "--warm-up": ("COMMAND", "Run this workload first, to fill the cache. `auto` is built in."),
     "--warm-name": ("NAME", "Use the cache of this name."),
     "--warm-enable": ("KIND", "Also keep this kind of cache, such as numba. Repeatable."),
-    "--warm-from": ("REPOSITORY", "On a cold cache, pull one from here first."),
+    "--warm-from": ("REPOSITORY", "For a new build or a cold cache, pull from here first."),
     "--warm-push": ("REPOSITORY", "Publish there, in the background, what the container compiles."),
+    "--warm-sign": ("KEY", "Sign each pushed image with this cosign key."),
     "--warm-include-private": (
         "",
         "Also send what was compiled with a mount, a secret or stdin present.",
@@ -161,6 +162,8 @@ class Settings:
     from_ = Setting(_read_name, "")
     push = Setting(_read_repository, "")
     push_after = Setting(_read_seconds, 10.0, harmless=True)
+    sign = Setting(_read_name, "")
+    signed_by = Setting(_read_name, "")
     include_private = Setting(read_switch, False)
     ready = Setting(_read_probe, "")
     requests = Setting[list[str]](_read_requests, [])

@@ -14,6 +14,7 @@ from warmcontainer.engine import endpoint
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.gpu import detect
+from warmcontainer.housekeeping.outdated import outdated
 from warmcontainer.planner import snapshot_key
 from warmcontainer.precompile import split_compile
 from warmcontainer.prepare.setup import Setup
@@ -43,6 +44,7 @@ def check_host() -> Host:
     return replace(
         host,
         split_faults=tuple(f"sm_{arch}: {fault}" for arch, fault in faults.items() if fault),
+        outdated=() if host.store.error else tuple(outdated(store, machine.driver)),
         failures=tuple(f"{time.ctime(at)}: {text}" for at, text in store.failures()),
     )
 

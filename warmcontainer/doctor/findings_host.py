@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmcontainer.doctor import findings
 from warmcontainer.doctor.findings import Finding, Severity
 from warmcontainer.errors import WarmcontainerError
+from warmcontainer.housekeeping.outdated import RENEWAL
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.kinds import DRIVER_MAX_BYTES
 from warmcontainer.text.enums import TextEnum
@@ -59,6 +60,7 @@ class Host:
     """For each architecture on which the driver failed the trial of split compiles, how."""
     failures: tuple[str, ...] = ()
     lacks_for_gpus_flag: str = ""
+    outdated: tuple[str, ...] = ()
     lacks_for_snapshots: tuple[str, ...] = ()
 
 
@@ -69,11 +71,14 @@ def host_findings(host: Host) -> tuple[Finding, ...]:
 
 
 def _precompiling(host: Host) -> Iterator[Finding]:
-    """Report failed background work, and a driver that cannot split compiles."""
+    """Report failed background work, outdated caches, and a driver that cannot split compiles."""
     if host.failures:
         summary = "Work in the background failed in the last week. No container was stopped by it."
         fix = "Put right what it names. `warmcontainer warm IMAGE` compiles in the foreground."
         yield Finding("background-failed", Severity.WARNING, summary, host.failures, fix)
+    if host.outdated:
+        summary = f"The driver is now {host.machine.driver}, so some caches no longer apply."
+        yield Finding("caches-outdated", Severity.WARNING, summary, host.outdated, f"{RENEWAL}.")
     if host.split_faults:
         yield Finding(
             "split-compile-off",

@@ -10,7 +10,8 @@ import docker.errors
 import requests
 import urllib3
 
-from warmcontainer.engine.client import Engine, HttpRequest, Reply
+from warmcontainer.engine.client import Engine
+from warmcontainer.engine.connection import HttpRequest, Reply
 from warmcontainer.engine.endpoint import Endpoint, unreachable
 from warmcontainer.errors import EngineError
 

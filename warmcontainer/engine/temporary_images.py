@@ -1,68 +1,85 @@
 """Images that are in the engine only on their way to or from a registry.
 
 A label would mark them as ours, but would also change their digest. So each has a note in the
-store, locked while it is in use, by which a later command removes what a killed one left.
+store, by which a later command removes what a killed one left.
 """
 
 import contextlib
-import json
+import glob
 import os
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.planner.keys import digest
-from warmcontainer.store.root import Store, read_json
-from warmcontainer.system import locks
+from warmcontainer.store.root import Store, read_json, write_json
 
 _FOLDER = "passing-images"
 
 
+Borrow = Callable[[str], None]
+"""Call it with an image's name before that comes into the engine."""
+
+
 @contextlib.contextmanager
-def borrowed(engine: Engine, store: Store, reference: str, wait_s: float) -> Iterator[None]:
-    """Remove the image afterwards, unless the user had one of that name before."""
-    note = [engine.endpoint.url, reference]
-    path = os.path.join(store.root, _FOLDER, digest(note))
-    fd = _lock(path, reference, wait_s)
-    try:
-        if read_json(path) is None and engine.image(reference) is None:
-            os.write(fd, json.dumps(note).encode())
-        yield
-    finally:
-        _clear(engine, path)
-        os.close(fd)
+def borrowing(engine: Engine, store: Store, repository: str, wait_s: float) -> Iterator[Borrow]:
+    """Have a repository's names in the engine to ourselves, and remove what was borrowed after.
+
+    An image that the user had before stays.
+    """
+
+    def borrow(reference: str) -> None:
+        note = [engine.endpoint.url, reference, repository]
+        path = os.path.join(store.root, _FOLDER, digest(note[:2]))
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        if engine.image(reference) is None:
+            write_json(path, note)
+        stack.callback(_clear, engine, path)
+
+    with _turn(engine, repository, wait_s), contextlib.ExitStack() as stack:
+        yield borrow
 
 
 def sweep(engine: Engine, store: Store) -> None:
     """Remove the images that killed commands left."""
     if store.read_only:
         return
-    folder = os.path.join(store.root, _FOLDER)
-    with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            path = os.path.join(folder, name)
-            with contextlib.suppress(OSError), locks.holding(path, wait=False) as abandoned:
-                if abandoned:
-                    _clear(engine, path)
+    for path in glob.glob(os.path.join(glob.escape(store.root), _FOLDER, "[0-9a-f]" * 16)):
+        note = read_json(path)
+        repository = str(note[-1]) if isinstance(note, list) and note else ""
+        with contextlib.suppress(StoreError), _turn(engine, repository, 0):
+            _clear(engine, path)
 
 
-def _lock(path: str, reference: str, wait_s: float) -> int:
-    """Take an image's note, waiting at most `wait_s` for another command to finish with it."""
+@contextlib.contextmanager
+def _turn(engine: Engine, repository: str, wait_s: float) -> Iterator[None]:
+    """Keep every other store and user of this host off the repository's names in the engine.
+
+    The lock is the name of an abstract socket, since stores have no folder in common.
+    """
     deadline = time.monotonic() + wait_s
-    while time.monotonic() < deadline:
-        if (fd := locks.acquire(path, wait=False, make_folder=True)) is not None:
-            return fd
-        time.sleep(0.05)
-    raise StoreError(f"another command is moving {reference}", fix="try again when it has ended")
+    engine_name = os.path.realpath(engine.endpoint.socket_path or "/")
+    with socket.socket(socket.AF_UNIX) as lock:
+        while True:
+            try:
+                lock.bind(f"\0warmcontainer-{digest([engine_name, repository])}")
+                break
+            except OSError as error:
+                if time.monotonic() >= deadline:
+                    problem = f"another command is moving images of {repository}"
+                    raise StoreError(problem, fix="try again when it has ended") from error
+                time.sleep(0.05)
+        yield
 
 
 def _clear(engine: Engine, path: str) -> None:
     """Remove the image that a note names, and then the note."""
     with contextlib.suppress(OSError, WarmcontainerError):
         match read_json(path):
-            case [url, _] if url != engine.endpoint.url:
+            case [url, *_] if url != engine.endpoint.url:
                 return
-            case [_, str(reference)]:
+            case [_, str(reference), *_]:
                 engine.call("DELETE", f"/images/{reference}", timeout_s=300)
         os.unlink(path)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import Flag
 from warmcontainer.errors import EngineError, InputError, UsageError
-from warmcontainer.generate import deployment
+from warmcontainer.generate import deployment, pod_seeds
 from warmcontainer.generate.deployment import TOOLS_IMAGE, Deployment, Step
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.driver_settings import disabling_setting
@@ -36,6 +36,13 @@ class Options(NamedTuple):
     say: Reporter
     flags: tuple[Flag, ...] = ()
     """Those that change settings."""
+    is_for_pods: bool = False
+    more_cache_images: tuple[str, ...] = ()
+    """For pods: those that `cache push` printed beside the main one."""
+
+    @property
+    def cache_images(self) -> tuple[str, ...]:
+        return (self.cache_image, *self.more_cache_images)
 
     def checked(self) -> "Options":
         """Return these options. Raise UsageError for a wrong framework or image name."""
@@ -43,11 +50,12 @@ class Options(NamedTuple):
             profiles.named(self.framework)
         if self.tools_image:
             cache_image.parse_reference(self.tools_image)
-        if self.cache_image and not cache_image.parse_reference(self.cache_image)[1]:
-            raise UsageError(
-                f"--cache-image: {self.cache_image} has no tag or digest",
-                fix="give the full name that `warmcontainer cache push` printed",
-            )
+        for name in filter(None, (self.cache_image, *self.more_cache_images)):
+            if not cache_image.parse_reference(name)[1]:
+                raise UsageError(
+                    f"--cache-image: {name} has no tag or digest",
+                    fix="give the full name that `warmcontainer cache push` printed",
+                )
         return self
 
 
@@ -75,6 +83,10 @@ class DeployedContainer(NamedTuple):
         tools_image = options.tools_image or (TOOLS_IMAGE if needs_tools else "")
         script = options.templates.read("prepare.sh")
         found = deployment.steps(self.deployment, script, tools_image, options.cache_image)
+        if found and options.cache_image and options.is_for_pods:
+            found = pod_seeds.with_seeds(
+                found, self.setup, self.deployment, self.seen, options.cache_images, options.say
+            )
         libraries = _to_precompile(self.setup, self.seen, self.framework) if precompiles else ()
         if not libraries:
             return found
@@ -143,6 +155,7 @@ def target_for(
             framework,
             can_mount=can_mount,
             overlaps_builds=shares_node and not pinned,
+            seeds_bytecode=options.is_for_pods and bool(options.cache_image),
         ),
         scans=not framework or pinned or not can_mount or (shares_node and framework == "pytorch"),
     )

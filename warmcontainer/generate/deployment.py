@@ -17,6 +17,7 @@ TOOLS_IMAGE = "busybox:1.37-musl"
 TOOLS = "/warmcontainer-tools"
 WORKPLACE = "/warmcontainer"
 """Where templates/prepare.sh finds the volumes, clear of the image's own copy of each cache."""
+HOOK_VOLUME = "warm-hook"
 GPU_VARIABLE = re.compile(r"NVIDIA_\w+|CUDA_VISIBLE_DEVICES|LD_LIBRARY_PATH|PATH")
 """The user's variables that a step with the GPU needs too."""
 
@@ -26,6 +27,7 @@ class Volume(NamedTuple):
 
     name: str
     target: str
+    read_only: bool = False
 
 
 class Folder(NamedTuple):
@@ -56,6 +58,8 @@ class Step(NamedTuple):
     command: tuple[str, ...]
     folders: tuple[Folder, ...] = ()
     needs_tools: bool = True
+    number: int = 0
+    """Tells apart the steps of one role."""
 
     @property
     def needs_gpu(self) -> bool:
@@ -76,7 +80,10 @@ class Deployment(NamedTuple):
 
     @property
     def volumes(self) -> list[Volume]:
-        found = (Volume(self.volume_of(slot), slot.mount_target) for slot in self.plan.slots)
+        slots = self.plan.slots
+        found = [Volume(self.volume_of(slot), slot.mount_target, bool(slot.hook)) for slot in slots]
+        if slot := self.plan.hook_slot:
+            found.append(Volume(HOOK_VOLUME, slot.hook, read_only=True))
         return list(dict.fromkeys(found))
 
     def place_of(self, slot: Slot) -> str:
@@ -103,7 +110,7 @@ def own_folders(deployment: Deployment) -> list[Folder]:
 def cache_image_folders(deployment: Deployment, root: str = ROOT) -> list[Folder]:
     """Return the folders to fill from a cache image.
 
-    These are only the caches that check their own entries, since no step can tell its host.
+    These are only the caches that check their own entries, and fit any host.
     """
     return [
         Folder(

@@ -210,7 +210,7 @@ def _additions(
         user=user if user.isdigit() and int(user) else _ANY_UID,
         steps=[
             {
-                "name": f"{prefix}-{step.role}",
+                "name": f"{prefix}-{step.role}{step.number or ''}",
                 "settings": {"image": step.image} if step.image else own,
                 "gpu": like_container if step.needs_gpu else {},
                 "command": [for_kubernetes(word) for word in step.command],

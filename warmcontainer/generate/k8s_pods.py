@@ -15,6 +15,7 @@ from warmcontainer.text.yaml_nodes import expect
 
 Path = tuple[str | int, ...]
 
+_GPU_RESOURCE = re.compile(r"nvidia\.com/|deviceclass\.resource\.kubernetes\.io/[\w.-]*nvidia\.com")
 _READ_ONLY_VOLUMES = {"configMap", "secret", "projected", "downwardAPI", "image"}
 LOCAL_VOLUMES = {"emptyDir", "hostPath", *_READ_ONLY_VOLUMES}
 
@@ -92,7 +93,7 @@ def _items(value: Any) -> Iterable[tuple[str | int, Any]]:
 def gpu_requests(value: Any, path: Path = ()) -> Iterator[Path]:
     """Yield the path of whatever has `resources` with a GPU, even if it is no pod's container."""
     for key, item in _items(value):
-        if key == "resources" and "nvidia.com/" in str(item):
+        if key == "resources" and _GPU_RESOURCE.search(str(item)):
             yield path
         elif key != "openAPIV3Schema":
             yield from gpu_requests(item, (*path, key))
@@ -116,7 +117,7 @@ def asks_for_gpu(
         below = env_of_image(container.text("image"))
         env = {**({VISIBLE_DEVICES: "all"} if below is None else below), **env}
     return (
-        any(name.startswith("nvidia.com/") and amount != "0" for name, amount in amounts.items())
+        any(_GPU_RESOURCE.match(name) and amount != "0" for name, amount in amounts.items())
         or any(_is_gpu_claim(c.text("name"), pod, objects) for c in resources.children("claims"))
         or shows_gpus(env)
     )

@@ -10,7 +10,7 @@ from warmcontainer.store.paths import read_count
 from warmcontainer.store.root import Store
 
 _PREFIX = "starts-"
-_UNKNOWN = (CacheState.UNKNOWN.value, CacheState.UNSEEN.value)
+_UNKNOWN = (CacheState.UNKNOWN.value, CacheState.UNSEEN.value, CacheState.UNPUSHED.value)
 
 
 class Starts(NamedTuple):

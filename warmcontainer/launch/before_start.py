@@ -10,7 +10,7 @@ from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.housekeeping.starts import counter_path
 from warmcontainer.launch import launch
-from warmcontainer.planner.warmth import CacheState
+from warmcontainer.planner.warmth import CacheState, Warmth
 from warmcontainer.precompile.companion_request import companion_request
 from warmcontainer.prepare.host_folders import take_in_former_parts
 from warmcontainer.prepare.planned import Planned
@@ -20,7 +20,7 @@ from warmcontainer.prepare.ready_cache import (
 )
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import RUNS
-from warmcontainer.store.root import write_json
+from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode, warm_up
@@ -64,9 +64,9 @@ def ready_to_start(
     with Prepared(planned) as prepared:
         planned = prepared.planned
         report(planned, say)
-        pulled = _pull_if_cold(prepared, say)
+        warmth, pulled = _warmth_after_pull(prepared, say)
         planned = planned.replan() if pulled else planned
-        warmth, workload = prepared.warmth(), _due_warm_up(planned, say)
+        workload = _due_warm_up(planned, say)
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         trace.event("warmth", state=warmth.state.value, detail=warmth.detail)
         record_image(planned)
@@ -99,16 +99,22 @@ def ready_to_start(
         yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled)
 
 
-def _pull_if_cold(prepared: Prepared, say: Reporter) -> bool:
-    """Pull a cache if `--warm-from` is set and this one is cold. Return whether that was tried."""
-    planned = prepared.planned
-    if not (planned.setup.settings.from_ and planned.storage.is_on_host) or prepared.warmth().warm:
-        return False
-    from warmcontainer.transfer.pull_if_cold import pull_if_cold
+def _warmth_after_pull(prepared: Prepared, say: Reporter) -> tuple[Warmth, bool]:
+    """Pull if `--warm-from` calls for it. Return the cache's state, and whether a pull was due."""
+    planned, warmth = prepared.planned, prepared.warmth()
+    if not (planned.setup.settings.from_ and planned.storage.is_on_host):
+        return warmth, False
+    from warmcontainer.transfer.pull_for_run import pull_if_due
 
-    pull_if_cold(planned, say)
+    look = pull_if_due(planned, warmth.warm, say)
+    if not look.was_due:
+        return warmth, False
     take_in_former_parts(planned)
-    return True
+    warmth, record = prepared.warmth(), read_json(planned.image_record_path)
+    has_run = isinstance(record, dict) and record.get("id") == planned.facts.image.id
+    if warmth.warm and not look.has_this_build and not has_run:
+        warmth = Warmth.of(CacheState.UNPUSHED, cache=planned.plan.name)
+    return warmth, True
 
 
 def _due_warm_up(planned: Planned, say: Reporter) -> WarmUp | None:

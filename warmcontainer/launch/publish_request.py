@@ -22,7 +22,6 @@ class PublishRequest(TypedDict):
     cache: str
     parts: list[dict[str, Any]]
     image: str
-    user: str
     started: float
     """Entries that are newer than this are the container's."""
     label: str
@@ -43,11 +42,12 @@ def start_publisher(planned: Planned, say: Reporter) -> list[str]:
             "host; --warm-include-private sends them"
         )
     request = PublishRequest(
-        setup=planned.setup.to_message("name", "push", "push_after", "ready", "include_private"),
+        setup=planned.setup.to_message(
+            "name", "push", "push_after", "ready", "include_private", "sign", "signed_by"
+        ),
         cache=planned.plan.name,
         parts=[part.to_json() for part in planned.plan.mounts.values()],
         image=planned.facts.container.image,
-        user=planned.facts.account.uid,
         started=time.time() - _CLOCK_SLACK_S,
         label=f"{_LABEL}={os.urandom(8).hex()}",
     )

@@ -1,5 +1,6 @@
 """`run --warm-push`: the background process that publishes what a healthy container compiles."""
 
+import contextlib
 import json
 import os
 import threading
@@ -12,6 +13,7 @@ from warmcontainer.planner.keys import Part
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, processes, tree
+from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.workload.server import ServerClient
 
@@ -21,7 +23,6 @@ _APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
 def main() -> None:
     """Wait for the container to start, then publish its entries for as long as it lives."""
     os.nice(10)
-    os.chdir("/")
     request: PublishRequest = json.loads(processes.read_request())
     setup = Setup.from_message(request["setup"])
     with setup.store.noting_failure(f"pushing {request['cache']} to {setup.settings.push}"):
@@ -103,7 +104,7 @@ class _Publisher:
         """Merge with the registry and push, unless the cache changes or the container fails
         meanwhile.
         """
-        from warmcontainer.transfer.publish import publish
+        from warmcontainer.transfer.push import NothingToPush, push
 
         since, request = time.time(), self._request
 
@@ -112,6 +113,6 @@ class _Publisher:
             return is_healthy and all(row in added or row[2] < since - 1 for row in self._added())
 
         with locks.holding(os.path.join(self._cache.path, "publish.lock")):
-            publish(
-                self._setup, request["image"], self._setup.settings.push, request["user"], is_whole
-            )
+            target, quiet = self._setup.settings.push, Reporter(lambda text: None)
+            with contextlib.suppress(NothingToPush):
+                push(self._setup, request["image"], target, quiet, is_whole)

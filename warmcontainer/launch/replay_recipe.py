@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.config import config_files
 from warmcontainer.engine import endpoint
-from warmcontainer.engine.client import quote
+from warmcontainer.engine.connection import quote
 from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.gpu import detect
 from warmcontainer.launch import replay
@@ -55,6 +55,7 @@ def record(
         # What changed while this run was deciding may not be part of its decision.
         if any(_changed_at(path) > began - _CLOCK_SLACK_S for path in inputs[0]):
             return
+        inspect = f"/v{engine.api_version}/images/{quote(args.image)}/json"
         parts = planned.plan.mounts.values()
         recipe: replay.Recipe = {
             "made": began,
@@ -65,7 +66,7 @@ def record(
             "exact_words": replay.fingerprint([words[n] for n in exact]),
             "limits": paths.limits_of(store.root),
             "socket": engine.endpoint.socket_path or "",
-            "inspect": f"GET /images/{quote(args.image)}/json HTTP/1.0\r\n\r\n".encode(),
+            "inspect": f"GET {inspect} HTTP/1.0\r\n\r\n".encode(),
             "image_id": b'"Id":"%s"' % facts.image.id.partition("#")[0].encode(),
             "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
             "used": [*map(cache.description_path, parts), planned.image_record_path],

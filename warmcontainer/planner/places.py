@@ -99,8 +99,8 @@ def for_bytecode(facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice
     hook = facts.bytecode_hook
     if not hook or BYTECODE.path in facts.shipped:
         return Choice(reason="it needs Python 3.8 or later, and an image that has none baked in")
-    if purpose.use == Use.FILE or facts.machine.remote:
-        return Choice(reason="it is kept only for containers on this host, and in baked images")
+    if (purpose.use == Use.FILE and not purpose.seeds_bytecode) or facts.machine.remote:
+        return Choice(reason="it is kept only on this host, in baked images, and in seeded pods")
     if not facts.may_lack_bytecode and "pytorch" not in facts.frameworks:
         return Choice(reason="the image ships its own")
     if mount := facts.mount_over(hook) or facts.mount_over(BYTECODE.path):
@@ -108,7 +108,7 @@ def for_bytecode(facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice
     # Every build and user with this Python shares it, since an entry is named by its source.
     key = (("path", BYTECODE.path), ("tag", "" if options.name else facts.python))
     slot = Slot(BYTECODE, Part(BYTECODE.scope, key, BYTECODE.name), BYTECODE.path, hook=hook)
-    return Choice(slot, throwaway=HOOK_PYCACHE)
+    return Choice(slot, throwaway="" if purpose.use == Use.FILE else HOOK_PYCACHE)
 
 
 def is_outdated(kind: Kind, facts: Facts) -> bool:

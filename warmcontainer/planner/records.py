@@ -41,6 +41,8 @@ class Purpose(NamedTuple):
     """Whether Compose's watch may replace the image or its files, and keep the mounts."""
     overlaps_builds: bool = False
     """Whether two builds may use the folders at the same time, as in a rolling update."""
+    seeds_bytecode: bool = False
+    """Whether a file's steps copy bytecode, and its hook, from a cache image."""
     nonce: str = ""
     """Set by `warmcontainer.plan`, which cannot return a tmpfs. Throwaways become unique parts."""
     is_handed_out: bool = False

@@ -20,6 +20,8 @@ class CacheState(Enum):
     """Earlier runs left no entry. They may have compiled nothing, or have compiled elsewhere."""
     UNSEEN = "unseen"
     """The cache is in a remote engine's volumes."""
+    UNPUSHED = "unpushed"
+    """It holds entries of other builds, and `--warm-from` got none for this one."""
     FIRST_RUN = "first-run"
     EMPTY = "empty"
     DISABLED = "disabled"
@@ -42,6 +44,7 @@ _MESSAGES = {
         "elsewhere"
     ),
     CacheState.UNSEEN: "{cache} is in volumes of the remote engine, which cannot be looked into",
+    CacheState.UNPUSHED: "{cache} holds entries of other builds, and none came for this one",
     CacheState.FIRST_RUN: "first run of {cache}",
     CacheState.EMPTY: "{cache} has {missing} modules to compile",
     CacheState.DISABLED: "cache disabled by {setting}",
@@ -67,6 +70,7 @@ _HEADINGS = {
     CacheState.PARTLY_REBUILT: "incomplete",
     CacheState.UNKNOWN: "unknown",
     CacheState.UNSEEN: "unknown",
+    CacheState.UNPUSHED: "unknown",
 }
 # For each field of a part's key, the miss that a difference in it causes. The first one is told.
 _MISSES = {

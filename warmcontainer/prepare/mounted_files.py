@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from warmcontainer.engine.client import quote
+from warmcontainer.engine.connection import quote
 from warmcontainer.planner.container import UserMount, is_within
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest

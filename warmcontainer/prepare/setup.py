@@ -49,7 +49,7 @@ class Setup(NamedTuple):
         store = Store.locate(read_only=dry)
         settings = config_files.load(store, image, flags)
         found = endpoint.locate(settings.engine).with_options(cli_options)
-        return cls(store, Engine(found), settings)
+        return cls(store, Engine(found, store), settings)
 
     def to_message(self, *setting_keys: str) -> SetupMessage:
         """Describe this setup for a background process, with only the settings that it needs."""
@@ -59,9 +59,10 @@ class Setup(NamedTuple):
 
     @classmethod
     def from_message(cls, message: SetupMessage) -> "Setup":
-        engine = Engine(endpoint.Endpoint(message["url"], tuple(message["cli"])))
+        store = Store(message["store"])
+        engine = Engine(endpoint.Endpoint(message["url"], tuple(message["cli"])), store)
         settings = Settings([SettingsLayer("run", message["settings"])])
-        return cls(Store(message["store"]), engine, settings)
+        return cls(store, engine, settings)
 
     def open(self) -> "Setup":
         """Create the store if need be, and clear what killed commands left in it."""

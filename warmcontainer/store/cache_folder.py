@@ -134,6 +134,12 @@ class CacheFolder:
         except OSError:
             return False
 
+    def replaced_drivers(self, driver: str) -> list[str]:
+        """Return the drivers that it has entries for, unless the present one is among them."""
+        parts = (part for part in self.parts().values() if part and part.scope == Scope.DRIVER)
+        made_for = {part.field("driver") or "" for part in parts if self.is_filled(part)} - {""}
+        return sorted(made_for) if driver and driver not in made_for else []
+
     def filled_kinds(self, slots: Iterable[Slot]) -> list[str]:
         """Return the names of the kinds whose slots hold entries."""
         names = (slot.kind.name for slot in slots if self.is_filled(slot.part, slot.subfolder))

@@ -13,6 +13,12 @@ from warmcontainer.planner.keys import Part, digest, machine_key
 from warmcontainer.planner.kind import ROOT, Scope
 
 LABEL = "io.warmcontainer.manifest"
+LISTINGS = "/warmcontainer-layers"
+"""Each layer has a file here that lists its entries."""
+KEYS = "/warmcontainer-keys"
+"""Below this, at a part's path plus `.key`, is its key as lines that a shell can compare."""
+HOOK = "/warmcontainer-hook"
+"""The `sitecustomize` package that reads the bytecode."""
 
 # What each tag is derived from. The image under the `tag` scope's tag holds only caches that
 # check their own entries, so it is the one to copy from where nothing can look at the host.
@@ -70,6 +76,21 @@ def tag_for(name: str, key: Mapping[str, str], scope: Scope = Scope.TAG) -> str:
     words = [name.rpartition("/")[2], scope, *fields.values()]
     slugs = [re.sub(r"[^a-z0-9._]+", "-", word.lower())[:20].strip("-._") for word in words]
     return "-".join([*filter(None, slugs), digest([name, scope, fields])])
+
+
+def with_generation(tag: str, number: int) -> str:
+    """Return the tag of a later image, for a registry whose tags cannot move."""
+    return f"{tag}-g{number}" if number else tag
+
+
+def step_tag(image_digest: str) -> str:
+    """Return the tag of the small image that has what came after an image."""
+    return f"after-{image_digest.rpartition(':')[2][:32]}"
+
+
+def build_tag(name: str, key: Mapping[str, str]) -> str:
+    """Return the tag which says that a cache was pushed for this build and kind of host."""
+    return f"built-{digest([name, *(key[field] for field in ('image', 'driver', 'arch'))])}"
 
 
 def path_of(part: Part) -> str:

@@ -52,30 +52,45 @@ class LayerWriter:
         self, place: Place, files: Iterable[tuple[Member, Content]], *, is_driver: bool = False
     ) -> int:
         """Add one cache, open to any uid. Return how many of its files the image below lacks."""
+        self.begin_cache(place, is_driver=is_driver)
+        entries, added = dict(place.files), 0
+        for member, content in files:
+            is_new = not _is_there(member, place.files.get(member.path), is_driver)
+            if is_new and self.add_entry(place, member, content):
+                entries[member.path] = member
+                added += 1
+        if is_driver:
+            self.add_index(place, entries)
+        return added
+
+    def begin_cache(self, place: Place, *, is_driver: bool) -> None:
+        """Add the folders of an empty cache."""
         self._add_parents(posixpath.dirname(place.path), place)
         self._add_folder(place.path)
         for folder in driver_cache.FOLDERS if is_driver else ():
             self._add_folder(f"{place.path}/{folder}")
-        entries = dict(place.files) if is_driver else {}
-        added = 0
-        for member, content in files:
-            if f"/{_WHITEOUT}" in f"/{member.path}":
-                continue
-            path = f"{place.path}/{member.path}"
-            self._add_folder(posixpath.dirname(path))
-            # Engines hand files back in whole seconds, so a pulled cache gives this layer again.
-            member = member._replace(mtime_ns=member.mtime_ns // NS * NS)
-            if not _is_there(member, place.files.get(member.path), is_driver):
-                self._add(member._replace(path=path), content)
-                self._newest_s = max(self._newest_s, member.mtime_ns // NS)
-                added += 1
-                if is_driver:
-                    entries[member.path] = member
-        if is_driver:
-            order = sorted(entries, key=lambda path: (entries[path].mtime_ns, path))
-            index = driver_cache.index_bytes((path, entries[path].size_bytes) for path in order)
-            self._add(Member(f"{place.path}/{driver_cache.INDEX}", len(index), 0o666), [index])
-        return added
+
+    def add_entry(self, place: Place, member: Member, content: Content) -> bool:
+        """Add one file of a cache. Return False for one that a layer cannot hold."""
+        if f"/{_WHITEOUT}" in f"/{member.path}":
+            return False
+        path = f"{place.path}/{member.path}"
+        self._add_folder(posixpath.dirname(path))
+        # Engines hand files back in whole seconds, so a pulled cache gives this layer again.
+        self._add(member._replace(path=path, mtime_ns=member.mtime_ns // NS * NS), content)
+        self._newest_s = max(self._newest_s, member.mtime_ns // NS)
+        return True
+
+    def add_index(self, place: Place, entries: Mapping[str, Member]) -> None:
+        """Add the driver's index, for its entries in this layer and in those below."""
+        order = sorted(entries, key=lambda path: (entries[path].mtime_ns // NS, path))
+        index = driver_cache.index_bytes((path, entries[path].size_bytes) for path in order)
+        self._add(Member(f"{place.path}/{driver_cache.INDEX}", len(index), 0o666), [index])
+
+    def add_note(self, path: str, data: bytes) -> None:
+        """Add a small file that is no entry."""
+        self._add_parents(posixpath.dirname(path), Place(path))
+        self._add(Member(path, len(data), 0o644), [data])
 
     def add_read_only(self, place: Place, files: Iterable[tuple[Member, Content]]) -> int:
         """Add one cache whose files no container may change."""

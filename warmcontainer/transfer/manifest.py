@@ -28,6 +28,10 @@ class Manifest(NamedTuple):
     """In their stored order, each with the kinds of cache that it holds."""
     has_private: bool = False
     """Whether it holds private entries. That is assumed of one which does not say."""
+    listings: tuple[str, ...] = ()
+    """The name of each layer's listing, in a cache image that has them."""
+    step: tuple[str, ...] = ()
+    """For an image with only new layers: the digests of the whole images before and after."""
 
     @property
     def kinds(self) -> list[str]:
@@ -43,6 +47,7 @@ class Manifest(NamedTuple):
             "archs": sorted({part.field("arch") or "" for part in self.parts} - {""}),
             "parts": [part.to_json() | {"kinds": held} for part, held in self.parts.items()],
         }
+        document |= {name: v for name, v in (("listings", self.listings), ("step", self.step)) if v}
         return json.dumps(document, sort_keys=True)
 
     @classmethod
@@ -59,7 +64,9 @@ class Manifest(NamedTuple):
                 )
             parts = {_part(row): tuple(map(_line, row["kinds"])) for row in document["parts"]}
             has_private = document.get("private") is not False
-            manifest = cls(_line(document["name"]), _line(document["image"]), parts, has_private)
+            listings, step = (tuple(map(_line, document.get(k, ()))) for k in ("listings", "step"))
+            name, image = _line(document["name"]), _line(document["image"])
+            manifest = cls(name, image, parts, has_private, listings, step)
             if version != FORMAT_VERSION or not manifest.name or not parts:
                 raise ValueError
             if len(parts) != len(document["parts"]):

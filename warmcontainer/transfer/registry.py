@@ -3,6 +3,7 @@
 import contextlib
 import math
 import queue
+import random
 import re
 import threading
 import time
@@ -15,10 +16,17 @@ import docker.errors
 from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import WarmcontainerError
+from warmcontainer.system import trace
 from warmcontainer.transfer.cache_image import join_reference
 
 Event = dict[str, Any]
 
+# Engines pass on a registry's words, and seldom its status.
+_LIMITED = re.compile(r"\b429 |too ?many ?requests|rate (limit|exceeded)", re.I)
+_TRANSIENT = re.compile(
+    r"\b50[0234] [A-Z]|(?i:unavailable|connection reset|broken pipe|handshake timeout)|\bEOF\b"
+)
+_TOO_LARGE = re.compile(r"\b413 |too large|quota|larger than allowed|exceed the configured", re.I)
 _REFUSED = re.compile(
     r"unauthorized|denied|authentication required|no basic auth|credentials|forbidden", re.I
 )
@@ -31,6 +39,8 @@ class Timeouts(NamedTuple):
     first_answer_s: float = 120
     silence_s: float = 600
     total_s: float = math.inf
+    pauses_s: tuple[float, ...] = (2, 4, 8, 16, 32)
+    """Before each new try after a transient error. Up to as much again is added at random."""
 
 
 class RegistryError(WarmcontainerError):
@@ -41,41 +51,76 @@ class Missing(RegistryError):
     """The registry answered, and has no such image."""
 
 
-def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> None:
-    """Pull an image into the engine. `version` is a tag or a digest."""
+class Denied(RegistryError):
+    """We lack the right, or on Docker Hub, GHCR and Quay, the repository does not exist yet."""
+
+
+class Transient(RegistryError):
+    """The same request may well work later."""
+
+
+class RateLimited(Transient):
+    """The registry has asked for fewer requests."""
+
+
+def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> str:
+    """Pull an image into the engine, and return its digest. `version` is a tag or a digest."""
 
     def start(api: docker.APIClient) -> Any:
         return api.pull(repository, version, stream=True, decode=True)
 
-    for _ in _follow(engine, start, f"cannot pull from {repository}", timeouts):
-        pass
+    _follow(engine, start, f"cannot pull from {repository}", timeouts)
+    details = engine.call("GET", f"/images/{join_reference(repository, version)}/json") or {}
+    return str(next(iter(details.get("RepoDigests") or ()), "").rpartition("@")[2])
 
 
 def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
-    """Push an image. Return its reference, with the digest if the engine tells it."""
+    """Push an image. Return its digest, if the engine tells it."""
 
     def start(api: docker.APIClient) -> Any:
         return api.push(repository, tag, stream=True, decode=True)
 
-    pinned = ""
+    digest = ""
     for event in _follow(engine, start, f"cannot push to {repository}", timeouts):
         if found := re.search(r"digest: (sha256:[0-9a-f]{64})", str(event.get("status"))):
-            pinned = f"@{found[1]}"
-    return join_reference(repository, tag) + pinned
+            digest = found[1]
+    return digest
 
 
-def digest_of(engine: Engine, repository: str, tag: str) -> str:
-    """Return a tag's digest, or nothing if the registry lacks it or the engine cannot ask."""
-    with (
-        contextlib.closing(sdk.connect(engine.endpoint)) as client,
-        contextlib.suppress(*sdk.FAILURES),
-    ):
-        api: Any = client.api
-        return str(api.inspect_distribution(f"{repository}:{tag}")["Descriptor"]["digest"])
-    return ""
+def digest_of(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str | None:
+    """Return a tag's digest, or nothing if the registry lacks it. None if the engine cannot ask."""
+
+    def start(api: docker.APIClient) -> Any:
+        return [api.inspect_distribution(f"{repository}:{tag}")]  # type: ignore[no-untyped-call]
+
+    try:
+        (answer,) = _follow(engine, start, f"cannot pull from {repository}", timeouts)
+    except RegistryError as error:
+        if "is not supported" in error.problem:  # Podman's answer.
+            return None
+        if isinstance(error, Missing):
+            return ""
+        raise
+    return str(answer["Descriptor"]["digest"])
 
 
 def _follow(
+    engine: Engine,
+    start: Callable[[docker.APIClient], Iterable[Event]],
+    failure: str,
+    timeouts: Timeouts,
+) -> list[Event]:
+    """Return the events of a request, which is tried again after a transient error."""
+    for pause_s in timeouts.pauses_s:
+        try:
+            return list(_follow_once(engine, start, failure, timeouts))
+        except Transient as error:
+            trace.failure(error)
+            time.sleep(pause_s * (1 + random.random()))
+    return list(_follow_once(engine, start, failure, timeouts))
+
+
+def _follow_once(
     engine: Engine,
     start: Callable[[docker.APIClient], Iterable[Event]],
     failure: str,
@@ -129,13 +174,17 @@ def _explain(failure: str, error: Exception) -> Exception:
 
 
 def _judge(failure: str, problem: str) -> RegistryError:
-    """Return the error for a registry's refusal, by its words.
-
-    Engines do not pass on its status.
-    """
+    """Return the error for a registry's refusal, by its words."""
     text = f"{failure}: {problem.strip()}"
+    problem = re.sub(r"\S*/\S*", "", problem)  # A repository's name may hold any word.
+    if _LIMITED.search(problem):
+        return RateLimited(text, fix="try again later, or `docker login` for a higher limit")
+    if _TRANSIENT.search(problem):
+        return Transient(text, fix="try again later")
+    if _TOO_LARGE.search(problem):
+        return RegistryError(text, fix="raise the registry's quota or size limit, or prune there")
     if _REFUSED.search(problem):
-        return RegistryError(text, fix="check the repository's name, and `docker login` to it")
+        return Denied(text, fix="check the repository's name, and `docker login` to it")
     if _MISSING.search(problem):
         return Missing(text, fix="check the repository's name, and create it if need be")
     return RegistryError(text, fix="check the registry's address, and that the engine can reach it")

@@ -45,7 +45,6 @@ class Incoming:
     def __init__(self, workspace: str) -> None:
         self.tally = Tally()
         self.parts: list[Part] = []
-        self.names: set[tuple[str, str]] | None = None
         self.path = os.path.join(workspace, WAITING)
         self._open_folder = contextlib.ExitStack()
         self._folder: tuple[Part, str] | None = None
@@ -65,8 +64,6 @@ class Incoming:
         self.tally.add(path, member.size_bytes)
         if member.kind == FOLDER or (path == driver_cache.INDEX and part.scope == Scope.DRIVER):
             return
-        if self.names is not None:
-            self.names.add((part.scope, path))
         parent, _, name = path.rpartition("/")
         if (part, parent) != self._folder:
             self._enter(part, parent)

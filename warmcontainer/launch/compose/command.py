@@ -40,13 +40,10 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
         raise UsageError("the project is in a pipe, which cannot be read twice", fix="save it")
     reading = line.ask("config", "--format=json", *line.named_services)
     # These load while Compose reads the project.
-    from warmcontainer.engine import endpoint
-    from warmcontainer.engine.client import Engine
     from warmcontainer.launch.compose import existing, images, override, prefetch
     from warmcontainer.launch.compose.project import Project
 
-    engine = Engine(endpoint.locate())
-    obstacle = _obstacle(engine)
+    engine, obstacle = _engine_and_obstacle()
     guessed = prefetch.guess(line, engine)
     project = Project(line, reading.answer(), engine, guessed)
     if not images.has_valid_policy(line):
@@ -86,15 +83,20 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
     )
 
 
-def _obstacle(engine: "Engine") -> str:
-    """Return why no service can be given new caches, if there is a reason."""
+def _engine_and_obstacle() -> tuple["Engine", str]:
+    """Return the engine, and why no service can be given new caches, if there is a reason."""
+    from warmcontainer.engine import endpoint
+    from warmcontainer.engine.client import Engine
     from warmcontainer.store.root import Store
 
     try:
-        is_local = engine.info(Store.locate()).local
+        store = Store.locate()
+        engine = Engine(endpoint.locate(), store)
+        if engine.info(store).local:
+            return engine, ""
     except StoreError as error:
-        return in_words(error)
-    return "" if is_local else "the engine is on another host; use `warmcontainer generate compose`"
+        return Engine(endpoint.locate()), in_words(error)
+    return engine, "the engine is on another host; use `warmcontainer generate compose`"
 
 
 def _check_chosen(project: "Project", say: Reporter) -> None:
