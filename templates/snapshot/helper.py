@@ -10,6 +10,7 @@ import os
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from gpu import Gpu
 SNAPSHOT = Path("/snapshot")
 ROOT = "/var/cache/warmcontainer"
 STATE = Path(ROOT, ".state")
+_OUTPUTS = (4, 5)
+"""Where `init` keeps copies of stdout and stderr."""
 _INIT_FILES = {
     "busybox": Path("/usr/bin/busybox"),
     "init": Path(__file__).with_name("init"),
@@ -87,7 +90,7 @@ class Steps:
             "on_gpu": [inner for inner, pid in container.program_pids().items() if pid in on_gpu],
             "uuids": uuids,
             "devices": self._inside(_gpu_devices),
-            "pipes": [os.readlink(f"/proc/{container.pid}/fd/{fd}") for fd in (1, 2)],
+            "pipes": [os.readlink(f"/proc/{container.pid}/fd/{fd}") for fd in _OUTPUTS],
         }
         words = ["dump", f"--tree={int(pid_files['parent'])}", "--ghost-limit=2000M"]
         criu.run(container, str(SNAPSHOT), words)
@@ -137,7 +140,7 @@ class Steps:
         """Bring back the files, the processes and the GPU's state, and let the host look."""
         container = self._container
         self._unpack("files.tar", record["absent"])
-        pipes = [os.open(f"/proc/{container.pid}/fd/{fd}", os.O_WRONLY) for fd in (1, 2)]
+        pipes = [os.open(f"/proc/{container.pid}/fd/{fd}", os.O_WRONLY) for fd in _OUTPUTS]
         inherited = [f"--inherit-fd=fd[{fd}]:{old}" for fd, old in zip(pipes, record["pipes"])]
         criu.run(container, str(SNAPSHOT), ["restore", "--restore-detached", *inherited], pipes)
         for fd in pipes:
@@ -204,6 +207,8 @@ def _refuse_orphans(container: Container, parent: int) -> None:
 
 def _claim() -> None:
     """Take the container for a restore, unless its `init` has started the program afresh."""
+    while not (STATE / "doorbell").exists():
+        time.sleep(0.005)
     try:
         (STATE / "claimed").mkdir()
     except FileExistsError:

@@ -19,6 +19,20 @@ RATE_LIMIT = (429, "TOOMANYREQUESTS", "You have reached your pull rate limit")
 OUTAGE = (503, "UNAVAILABLE", "service unavailable")
 
 
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        """Engines try TLS first, and go on without it only after an answer in HTTP."""
+        if self.rfile.peek(1)[:1] == b"\x16":
+            self.wfile.write(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+        else:
+            super().handle()
+
+
 class StrictRegistry:
     def __init__(
         self, real, immutable=None, denies_until_pushed=False, hangs_on_upload=False, max_blob=None
@@ -33,8 +47,7 @@ class StrictRegistry:
             f"do_{name}": lambda h: self._serve(h)
             for name in ("GET", "HEAD", "POST", "PUT", "PATCH")
         }
-        quiet = {"log_message": lambda *_: None, "protocol_version": "HTTP/1.1"}
-        handler = type("Handler", (http.server.BaseHTTPRequestHandler,), methods | quiet)
+        handler = type("Handler", (_Handler,), methods)
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
         self._server.handle_error = lambda *_: None
         self.repository = f"127.0.0.1:{self._server.server_port}/team/caches"

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from warmcontainer.errors import in_words
-from warmcontainer.planner.keys import Part, digest
+from warmcontainer.planner.keys import Part, digest, machine_key
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store.attempts import Attempt, taking_turn
 from warmcontainer.store.root import read_record, write_json
@@ -34,8 +34,14 @@ def pull_if_due(planned: Planned, is_warm: bool, say: Reporter) -> Look:
     the cache prepared and held.
     """
     settings = planned.setup.settings
-    parts = sorted(part.folder_name for part in planned.plan.mounts.values())
-    name = digest([settings.from_, settings.signed_by, planned.facts.image.build, parts])
+    facts = planned.facts
+    wanted = [
+        facts.image.build,
+        facts.account.uid,
+        machine_key(facts.machine),
+        settings.enabled_kinds,
+    ]
+    name = digest([settings.from_, settings.signed_by, *wanted])
     path = os.path.join(planned.cache.path, f"pulled-{name}")
     last = read_record(path, Attempt)
     if is_warm and last and not last.problem:
