@@ -99,7 +99,7 @@ services:
           fi
           # A cache image has no Python, and may come from another.
           foreign=; [ -n "$$python" ] && [ "$$2" = "$${2#/warmcontainer-seed/}" ] || foreign=1
-          [ ! -d "$$2" ] || add "$$2" "$$3"
+          if [ -d "$$2" ] && { [ "$$1" = "$${1%:*}" ] || fits "$$1"; }; then add "$$2" "$$3"; fi
           if [ "$$1" = cuda ]; then
             hex="0 1 2 3 4 5 6 7 8 9 a b c d e f"
             (cd "$$3" && mkdir -p $$(for a in $$hex; do for b in $$hex; do echo $$a/$$b; done; done))

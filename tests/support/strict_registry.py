@@ -86,6 +86,8 @@ class StrictRegistry:
         handler.wfile.write(b"" if handler.command == "HEAD" else answer)
 
     def _refusal(self, method, path, body):
+        if method == "POST":  # With the first upload, the repository exists.
+            self._denies = False
         if self._hangs and "/uploads" in path:
             self._stopped.wait()
         if self._max_blob and len(body) > self._max_blob:
@@ -96,7 +98,7 @@ class StrictRegistry:
             self.refused_at.append(time.monotonic())
             return self.refusals.pop(0)
         if method != "PUT":
-            is_denied = self._denies and not self._tags
+            is_denied = self._denies
             return (
                 (403, "DENIED", "requested access to the resource is denied") if is_denied else None
             )

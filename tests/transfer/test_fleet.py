@@ -46,7 +46,7 @@ def listing(wc, image, repository, *flags, **options):
 
 def commit(make_image, image, number):
     old = docker("images", "-q", image)
-    make_image(f"ENV COMMIT={number}", tag=image)
+    make_image(f"ENV COMMIT={number!r}", tag=image)
     docker("rmi", old, check=False)
 
 

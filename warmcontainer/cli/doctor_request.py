@@ -28,6 +28,7 @@ from warmcontainer.doctor.examine_log import examine_log
 from warmcontainer.doctor.findings import Finding, Severity
 from warmcontainer.doctor.findings_host import host_findings
 from warmcontainer.doctor.findings_image import image_findings
+from warmcontainer.doctor.findings_left_out import no_target
 from warmcontainer.errors import UsageError
 from warmcontainer.text.printable import printable
 from warmcontainer.text.units import format_size
@@ -124,6 +125,14 @@ def _code(request: DoctorRequest) -> _Answer:
         else:
             subject = examine_path(request.path or "", on_progress)
             targets = choose_targets(archs, driver)
+    if not targets:
+        if request.fail_on:  # It could only pass, which would mean nothing.
+            fix = "name one, such as --arch sm_86 or --arch H100"
+            raise UsageError("--fail-on needs a GPU to judge for, and none can be seen", fix=fix)
+        found = no_target(subject.inventory)
+        return _Answer(
+            report_json.holdings(subject, found), report_text.holdings(subject, found), found
+        )
     diagnoses = [diagnose(subject, target) for target in targets]
     reports = [(diagnosis, image_findings(diagnosis)) for diagnosis in diagnoses]
     return _Answer(

@@ -1,35 +1,33 @@
 """GPU architectures as people name them. The code calls sm_86 plain 86."""
 
+import functools
+import os
 import re
 
 _KNOWN = {20, 21, 30, 32, 35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 88, 89, 90}
 _KNOWN |= {100, 101, 103, 110, 120, 121}
 
-# Patterns over a name in lower case with one space between its words. The first match wins.
-_MODELS = (
-    (121, r"gb10|(dgx )?spark"),
-    (120, r"rtx 50[5-9]0|rtx pro \d{3,4}"),
-    (110, r"(agx )?thor"),
-    (103, r"g?b300"),
-    (100, r"g?b[12]00"),
-    (90, r"g?h200|h[18]00|h20|hopper"),
-    (89, r"l40s?|l4|l20|rtx 40[5-9]0|rtx \d{3,4} (sff )?ada|ada"),
-    (87, r"(agx )?orin"),
-    (86, r"a10g?|a16|a40|a2|rtx 30[5-9]0|(rtx )?a([2456]000|[45]500)"),
-    (80, r"a[18]00|a30"),
-    (75, r"t4g?|rtx 20[678]0|gtx 16[356]0|titan rtx|quadro rtx [4568]000|turing"),
-    (72, r"(agx )?xavier"),
-    (70, r"g?v100s?|titan v|volta"),
-    (62, r"tx2"),
-    (61, r"p40?|p[2456]000|gtx 10[5-8]0|titan xp"),
-    (60, r"g?p100"),
-    (53, r"nano|tx1"),
-    (52, r"m[46]0|gtx 9[5-8]0"),
-    (50, r"m10|gtx 750"),
-    (37, r"k80"),
-    (35, r"k[24]0[cmx]?|gtx 780"),
+# What gpu_names.txt lacks: families, Jetson modules, and the names of clouds.
+_MORE_NAMES = """
+53: Jetson Nano, Jetson TX1
+62: Jetson TX2
+70: Volta
+72: Jetson AGX Xavier, Jetson Xavier NX
+75: Turing, T4G
+87: Jetson AGX Orin, Jetson Orin NX, Jetson Orin Nano
+89: Ada, Ada Lovelace
+90: Hopper
+100: GB100
+110: Jetson AGX Thor
+121: DGX Spark
+"""
+_BRANDS = frozenset(("quadro", "rtx", "gtx", "gt", "jetson"))
+_SERIES = frozenset(("ada", "pro", "titan", "nvs", "cmp", "v", "x", "xp", "z", "black", "pascal"))
+_FAMILIES = frozenset(
+    ("nano", "volta", "xavier", "turing", "orin", "hopper", "thor", "spark", "blackwell")
 )
-_BRANDS = r"\b(nvidia|geforce|tesla|jetson|quadro(?! rtx [4568]000))\b"
+# Memory, boards and MIG slices, which say nothing of the chip.
+_DETAILS = r"\b(\d+ ?gb?|\d+g\.\d+gb|hbm\d\w*|(sxm|nvl)\d*|v\d|rev\. \w+|\d+[qabc])\b"
 
 
 def parse_architecture(text: str) -> int:
@@ -41,19 +39,56 @@ def parse_architecture(text: str) -> int:
         is_future = 100 <= arch < 300 and bool(number[1] or number[3])
         if arch in _KNOWN or is_future:
             return arch
-    words = re.sub(r"(rtx|gtx)(?=a?\d)|(?<=\d)(?=ti|super)|[-_]", r"\1 ", lower)
-    words = " ".join(re.sub(_BRANDS, "", words).split())
-    for arch, pattern in _MODELS:
-        if any(re.match(rf"({pattern})( |$)", name) for name in (words, *_with_series(words))):
-            return arch
-    raise ValueError(f"{text!r} is not a GPU architecture or a model that warmcontainer knows")
+    return _architecture_of_model(text)
 
 
-def _with_series(words: str) -> tuple[str, ...]:
-    """Return a bare model number with each series before it, since people say 3090 for the RTX
-    3090.
-    """
-    return (f"rtx {words}", f"gtx {words}") if re.match(r"\d{4}\b", words) else ()
+def _architecture_of_model(text: str) -> int:
+    """Find the models that have each word of the name, in any order. They must agree."""
+    words = _words(text[:200])
+    numbers = {word for word in words if not word.isalpha()}
+    fitting: list[tuple[str, int, frozenset[str]]] = []
+    # People add brands that a model does not have. A bare 750 is too little to go by.
+    for wanted in () if re.fullmatch(r"\W*\d{0,3}\W*", text) else (words, words - _BRANDS):
+        fitting = fitting or [
+            (name, arch, own)
+            for name, arch, own in _models()
+            if wanted and wanted <= own and numbers == {w for w in own if not w.isalpha()}
+        ]
+    exact = [model for model in fitting if model[2] - {"jetson"} == words - {"jetson"}]
+    for models in filter(None, (fitting, exact)):
+        archs = {arch for _, arch, _ in models}
+        # A few models were sold with two chips of one generation. Code for the older runs on both.
+        if len(archs) == 1 or (models is exact and len({arch // 10 for arch in archs}) == 1):
+            return min(archs)
+    problem = f"{text!r} is not a GPU architecture or a model that warmcontainer knows"
+    near = [f"{name} (sm_{arch})" for name, arch, _ in fitting or _nearest(text)]
+    raise ValueError(f"{problem}; the nearest are {', '.join(near[:6])}" if near else problem)
+
+
+def _words(name: str) -> frozenset[str]:
+    """Return the words of a name that tell models apart."""
+    apart = re.sub(
+        r"(rtx|gtx|gt|pro)(?=a?\d)|(?<=\d)(?=ti|super|ada|pro)|[-_()]", r"\1 ", name.lower()
+    )
+    words = re.sub(_DETAILS, " ", re.sub(r"\bmx ", "mx", apart)).split()
+    known = _BRANDS | _SERIES | _FAMILIES
+    return frozenset(word for word in words if word in known or re.search(r"\d", word))
+
+
+@functools.cache
+def _models() -> list[tuple[str, int, frozenset[str]]]:
+    """Return each model's name, architecture and words."""
+    with open(os.path.join(os.path.dirname(__file__), "gpu_names.txt")) as file:
+        rows = re.findall(r"(?m)^(\d+): (.*)$", file.read() + _MORE_NAMES)
+    return [(name, int(arch), _words(name)) for arch, names in rows for name in names.split(", ")]
+
+
+def _nearest(text: str) -> list[tuple[str, int, frozenset[str]]]:
+    from difflib import get_close_matches
+
+    by_name = {model[0].lower(): model for model in _models()}
+    typed = re.sub(r"nvidia|geforce|tesla", "", text[:100].lower()).strip()
+    return [by_name[name] for name in get_close_matches(typed, by_name, n=3, cutoff=0.5)]
 
 
 def format_architecture(arch: int) -> str:

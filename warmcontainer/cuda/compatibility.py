@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmcontainer.binary.fatbin import CUBIN, PTX, Entry, Module
+from warmcontainer.cuda.architectures import format_architecture
 from warmcontainer.cuda.inventory import Library
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.units import version_tuple
@@ -162,3 +163,18 @@ def _count(modules: Sequence[Module], arch: int) -> tuple[Counts, int]:
     unusable = len(modules) - native - len(compiled)
     counts = Counts(native, len(compiled), unusable, sum(entry.size for entry in compiled))
     return counts, max((entry.version for entry in compiled), default=0)
+
+
+def built_for(library: Library) -> str:
+    """Return the architectures that a library has native code and PTX for, in words."""
+    targets = {
+        (entry.kind, entry.arch, entry.target)
+        for module in library.modules + library.relocatable
+        if not module.is_stub
+        for entry in module.entries
+    }
+    parts = []
+    for kind, title in (("cubin", "native code"), ("ptx", "PTX")):
+        names = [format_architecture(a) + t for k, a, t in sorted(targets) if k == kind]
+        parts.append(f"{title} for {', '.join(names)}" if names else f"no {title}")
+    return "; ".join(parts)

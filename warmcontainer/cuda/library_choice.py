@@ -20,6 +20,12 @@ _OWN_FILES = {
     "torch7": r"/(libcutorch|libTHC|libTHCUNN|libcunn)\.so[.\d]*$",
     "jax": r"/(jaxlib|jax_plugins|jax_cuda\d+_plugin)/.*\.so$",
 }
+# Runtimes that need no profile of ours, but whose code a workload that has them will load.
+_RUNTIME_FILES = re.compile(
+    r"/(libonnxruntime(_providers_(cuda|tensorrt)|-genai(-cuda)?)|libggml[-_]cuda\w*|libctranslate2"
+    r"|libpaddle|libphi(_gpu)?|libxgboost|lib_lightgbm|libnvinfer|libbitsandbytes_cuda\w+|_swigfaiss"
+    r"|libfaiss|libmindspore_gpu|liboneflow)(-[0-9a-f]{8})?\.so[.\d]*$"
+)
 # What each opens at run time, which no ELF header shows.
 _MATH = r"cublas|cublasLt|cudnn\w*|cufft|curand|cusolver|cusparse"
 _OPENED = {"tensorflow": _MATH, "jax": _MATH, "pytorch": r"cudnn\w*", "torch7": r"cudnn"}
@@ -60,6 +66,7 @@ def likely_libraries(
         if framework in _OPENED:
             opened = re.compile(rf"lib({_OPENED[framework]})(-[0-9a-f]{{8}})?\.so")
             roots += [file for file in inventory.libraries if opened.match(file.name)]
+    roots += [file for path, file in loader.files.items() if _RUNTIME_FILES.search(path)]
     loaded = loader.closure(filter(None, roots))
     return [library for library in inventory.libraries if library.path in loaded]
 

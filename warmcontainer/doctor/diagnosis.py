@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from warmcontainer.cuda import compatibility, toolkit
+from warmcontainer.cuda import alternatives, compatibility, toolkit
 from warmcontainer.cuda.compatibility import PTX_BYTES_PER_CORE_SECOND, VERDICTS, Judgement, Verdict
 from warmcontainer.cuda.inventory import CompatDriver, Inventory
 from warmcontainer.cuda.library_choice import likely_libraries
@@ -63,6 +63,8 @@ class Diagnosis:
     """The libraries behind the verdict, worst first."""
     others: tuple[Judgement, ...]
     """Those that neither the command nor a framework is known to load."""
+    passed_over: tuple[Judgement, ...] = ()
+    """Those of alternative builds that the program would not pick."""
 
     @property
     def verdict(self) -> Verdict:
@@ -122,9 +124,24 @@ def diagnose(subject: Subject, target: GpuTarget) -> Diagnosis:
         (compatibility.judge(library, target.arch) for library in inventory.libraries),
         key=lambda judgement: (-VERDICTS.index(judgement.verdict), -all_ptx_bytes(judgement)),
     )
+    whole = Diagnosis(subject, target, tuple(judgements), ())
+    unused = _passed_over(whole)
+    used = [j for j in judgements if j.library.path not in unused]
     return Diagnosis(
         subject,
         target,
-        counted=tuple(j for j in judgements if j.library.path in paths),
-        others=tuple(j for j in judgements if j.library.path not in paths),
+        counted=tuple(j for j in used if j.library.path in paths),
+        others=tuple(j for j in used if j.library.path not in paths),
+        passed_over=tuple(j for j in judgements if j.library.path in unused),
     )
+
+
+def _passed_over(whole: Diagnosis) -> set[str]:
+    """Return the paths in alternative builds, but for the newest of each that can run."""
+    broken = {j.library.path for j in whole.with_verdict(Verdict.CANNOT_RUN)}
+    unused = set()
+    for builds in alternatives.families(whole.subject.inventory.libraries):
+        usable = [build for build in builds if not any(lib.path in broken for lib in build)]
+        if usable:
+            unused |= {lib.path for build in builds if build is not usable[0] for lib in build}
+    return unused

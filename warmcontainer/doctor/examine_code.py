@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from warmcontainer.cuda.compatibility import cuda_for_driver
 from warmcontainer.doctor.diagnosis import GpuTarget, Subject
 from warmcontainer.engine import scratch
-from warmcontainer.errors import EngineError, UsageError
+from warmcontainer.errors import EngineError
 from warmcontainer.gpu import detect
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
@@ -28,11 +28,6 @@ def choose_targets(archs: Sequence[int], driver: str) -> list[GpuTarget]:
         ]
 
     machine = detect.machine(Store.locate())
-    if not machine.gpus:
-        raise UsageError(
-            f"there is no GPU to judge for: {machine.gpu_problem or 'this host has none'}",
-            fix="name one, such as --arch sm_86 or --arch H100",
-        )
     driver = driver or machine.driver
     cuda = cuda_for_driver(driver)
     return [GpuTarget(arch, cuda, len(machine.gpus), driver) for arch in machine.archs]
@@ -56,12 +51,7 @@ def examine_image(
             if os.path.exists(name)
             else f"check the name, or run `docker pull {name}` first",
         )
-    if not archs and not engine.endpoint.socket_path:
-        raise UsageError(
-            f"the GPUs of the engine at {engine.endpoint.url} cannot be seen from here",
-            fix="name one, such as --arch sm_86 or --arch H100",
-        )
-    targets = choose_targets(archs, driver)
+    targets = choose_targets(archs, driver) if archs or engine.endpoint.socket_path else []
     scratch.sweep(store, engine)
     inventory = scan_image(
         engine, store, image.id, lambda done: on_progress(done, image.size_bytes)

@@ -112,7 +112,7 @@ def _engine(host: Host) -> Iterator[Finding]:
             (engine.url,),
             "Run `warmcontainer doctor` on the engine's host.",
         )
-    elif not host.toolkit:
+    elif not host.toolkit and not host.machine.amd_targets:
         yield Finding(
             "toolkit-missing",
             Severity.ERROR if host.machine.gpus else Severity.WARNING,
@@ -121,7 +121,7 @@ def _engine(host: Host) -> Iterator[Finding]:
             "Install nvidia-container-toolkit, run `sudo nvidia-ctk runtime configure`, and "
             "restart the engine.",
         )
-    elif host.lacks_for_gpus_flag:
+    elif host.toolkit and host.lacks_for_gpus_flag:
         yield Finding(
             "toolkit-incomplete",
             Severity.WARNING,
@@ -142,7 +142,7 @@ def _gpus(machine: Machine) -> Iterator[Finding]:
             (machine.gpu_problem,),
             "Check `nvidia-smi`. After a driver upgrade, reboot.",
         )
-    elif not machine.gpus:
+    elif not machine.gpus and not machine.amd_targets:
         yield Finding(
             "no-gpu" if machine.driver else "driver-missing",
             Severity.WARNING,

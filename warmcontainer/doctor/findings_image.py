@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from warmcontainer.cuda import miscomputing, toolkit
 from warmcontainer.cuda.architectures import format_architecture
-from warmcontainer.cuda.compatibility import Judgement, Verdict
+from warmcontainer.cuda.compatibility import Verdict, built_for
 from warmcontainer.cuda.frameworks import describe
-from warmcontainer.doctor import findings, findings_bake
-from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
+from warmcontainer.doctor import findings, findings_bake, findings_left_out
+from warmcontainer.doctor.diagnosis import Diagnosis
 from warmcontainer.doctor.findings import Finding, Severity, counted
 from warmcontainer.doctor.native_releases import first_cudnn, lasting_fix
 from warmcontainer.planner.driver_settings import disabling_setting
@@ -33,7 +33,7 @@ def _missing_code(diagnosis: Diagnosis) -> Iterator[Finding]:
             Severity.ERROR,
             f"There is neither native code nor usable PTX for {name}, so kernels fail with "
             '"no kernel image is available". A cache cannot help.',
-            tuple(f"{j.library.path}: {_built_for(j)}" for j in broken),
+            tuple(f"{j.library.path}: {built_for(j.library)}" for j in broken),
             fix,
             cache_helps=False,
         )
@@ -93,7 +93,7 @@ def _jit(diagnosis: Diagnosis) -> Iterator[Finding]:
         "no-native-code",
         Severity.INFO,
         f"The lasting fix is native code for {format_architecture(diagnosis.target.arch)}.",
-        (*installed, *(f"{j.library.path}: {_built_for(j)}" for j in compiled)),
+        (*installed, *(f"{j.library.path}: {built_for(j.library)}" for j in compiled)),
         lasting_fix(subject.inventory.frameworks, diagnosis.target.arch),
     )
     if linked := [j for j in compiled if j.relocatable.jit]:
@@ -259,52 +259,6 @@ def _bytecode(diagnosis: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _other_libraries(diagnosis: Diagnosis) -> Iterator[Finding]:
-    """Report libraries that would compile or fail, but are not known to be loaded."""
-    if others := [j for j in diagnosis.others if diagnosis.verdict_of(j) != Verdict.NATIVE]:
-        yield Finding(
-            "other-libraries",
-            Severity.INFO,
-            "These are left out of the verdict, because neither the command nor a framework is "
-            "known to load them.",
-            tuple(
-                f"{j.library.path}: {format_size(all_ptx_bytes(j))} of PTX to compile"
-                if diagnosis.verdict_of(j) == Verdict.JIT
-                else f"{j.library.path}: cannot run"
-                for j in others
-            ),
-            "Nothing, unless the workload opens one of them.",
-        )
-
-
-def _unreadable(diagnosis: Diagnosis) -> Iterator[Finding]:
-    """Report files that the scan had to leave out."""
-    if files := diagnosis.subject.inventory.unreadable:
-        yield Finding(
-            "could-not-read",
-            Severity.WARNING,
-            f"The verdict leaves out {counted(len(files), 'file')} that could not be read.",
-            tuple(f"could not read {file.path}: {file.reason}" for file in files),
-            "If the workload uses one of them, check its permissions or install it again.",
-        )
-
-
-def _built_for(judgement: Judgement) -> str:
-    """Return the architectures that a library has native code and PTX for, in words."""
-    library = judgement.library
-    targets = {
-        (entry.kind, entry.arch, entry.target)
-        for module in library.modules + library.relocatable
-        if not module.is_stub
-        for entry in module.entries
-    }
-    parts = []
-    for kind, title in (("cubin", "native code"), ("ptx", "PTX")):
-        names = [format_architecture(a) + t for k, a, t in sorted(targets) if k == kind]
-        parts.append(f"{title} for {', '.join(names)}" if names else f"no {title}")
-    return "; ".join(parts)
-
-
 def _dotted(version: Iterable[int]) -> str:
     return ".".join(map(str, version))
 
@@ -321,6 +275,8 @@ _CHECKS = (
     _requirements,
     _frameworks,
     _bytecode,
-    _other_libraries,
-    _unreadable,
+    findings_left_out.packages,
+    findings_left_out.other_libraries,
+    findings_left_out.alternative_builds,
+    lambda diagnosis: findings_left_out.unreadable(diagnosis.subject.inventory),
 )

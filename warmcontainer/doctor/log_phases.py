@@ -45,6 +45,12 @@ JIT_WARNING = _cured(
     "warning even when the cache is warm.",
     KEEP_THE_CACHE,
 )
+REQUEST_JIT = _cured(
+    "request-jit",
+    "Kernels were compiled while requests waited.",
+    "Use `warmcontainer run`, so that each compiles once. `warmcontainer warm --request` with "
+    "requests like yours does that ahead of time.",
+)
 CONVOLUTION_SEARCH = findings.convolution_search()
 _LIKELY_JIT = Finding(
     "driver-jit-likely",
@@ -82,6 +88,40 @@ PHASES = (
         begins=("legacy_json_util.cc", "storagemanager for gpu", "start training with [gpu"),
         reach=5,
     ),
+    Phase(_LIKELY_JIT, begins=("ggml_cuda_init", "loaded cuda backend", "cuda.0.archs="), reach=4),
+    Phase(REQUEST_JIT, begins=("jit compilation during inference",), reach=1),
+    Phase(
+        _cured(
+            "shader-compile",
+            "Shaders or render kernels were being compiled.",
+            "Use `warmcontainer run`, which keeps the driver's and OptiX's. For a program's own "
+            "folder, such as Omniverse's, `warmcontainer verify` prints the line to add.",
+        ),
+        begins=(
+            *(
+                "waiting for rtpso",
+                "compiling shaders",
+                "shader compilation",
+                "ray tracing shaders",
+            ),
+            *("loading render kernels", "loading denoising kernels", "compiling cuda kernel"),
+        ),
+        reach=3,
+    ),
+    Phase(
+        _cured(
+            "engine-build",
+            "TensorRT or MIGraphX was compiling the model for this GPU.",
+            "Have the program save its engine, in a mount or in a kind of your own with a `path`. "
+            "For ONNX Runtime's TensorRT, use `warmcontainer run --warm-enable onnx-tensorrt`.",
+        ),
+        begins=(
+            *("timing cache in use", "model compile: begin", "building tensorrt engine"),
+            *("building engine", "building trt engine", "building an engine"),
+        ),
+        ends=("output network tensors", "engine generation completed", "model compile: complete"),
+        reach=50,
+    ),
     Phase(_LIKELY_JIT, tuple(f"require{s}{q}cu" for s in ("", " ", "(") for q in "'\""), reach=1),
     Phase(
         _cured("xla-compile", "XLA compiled a function, for JAX or for TensorFlow."),
@@ -96,12 +136,22 @@ PHASES = (
         reach=20,
     ),
     Phase(
-        _cured("kernel-jit", "A library compiled GPU kernels, or a PyTorch extension."),
+        _cured(
+            "kernel-jit",
+            "A library compiled GPU kernels, or a PyTorch extension.",
+            f"{_WARM_IT} `warmcontainer verify` names a kind that is off, as aiter's is.",
+        ),
         begins=(
             *("entering deepgemm jit pre-compile", "try deepgemm jit compiling"),
             *("flashinfer.jit: loading jit ops", "building extension module"),
+            *("[aiter] start build", "waiting for baton release"),
         ),
-        ends=("finished loading jit ops", "loading extension module", "time to load "),
+        ends=(
+            "finished loading jit ops",
+            "loading extension module",
+            "time to load ",
+            "finish build [",
+        ),
         reach=50,
         is_inner=True,
     ),

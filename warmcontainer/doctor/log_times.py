@@ -1,6 +1,7 @@
 """Put the lines of a log on one clock, whichever formats wrote them."""
 
 import datetime
+import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -19,17 +20,31 @@ _ISO = (
 )
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _SYSLOG = rf"(?P<month>{'|'.join(_MONTHS)}) +(?P<day>\d\d?) {_TIME} "
+# Any other date. Whether its day or its month comes first cannot be told, so only its time counts.
+_NAME = r"[A-Z][a-z]{2,8}\.?"
+_ANY_DATE = (
+    rf"(?:{_NAME},? )?(?:(?:\d{{1,4}}|{_NAME})(?:[-/.]| {{1,2}})(?:\d\d?|{_NAME})"
+    r"(?:(?:[-/.]|,? )\d{1,4})?|\d{6}|\d{8})(?:[-T_:@]|,? {1,2}| [-|] )"
+)
+_HALF_DAY = r"(?: ?(?P<half>[AP]M)\b)?"
 # What Compose, Podman, kubectl, Ray, torchrun and logging libraries put before the time.
 _PREFIX = (
     r"(?:\s*(?:[\w.-]{1,80}\s{0,40}\||\[[^\]]{0,200}\](?::|\s{0,40}\|)?|-"
     r"|\([^\s]{0,200} pid=[^)]{0,60}\)|\([^)]{0,80}\)"
-    r"|(?:DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL)(?::[\w.]{1,80}:|:)?)){0,5}?\s*\[?(?:[DIWEC] )?"
+    r"|(?i:TRACE|DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|CRITICAL)(?::[\w.]{1,80}:|[:,])?"
+    r"|\d{1,7}(?::\w)? )){0,5}?\s*[\[(<]?(?:[DIWEC],? )?\[?"
 )
 _JSON_FILE_TIME = re.compile(rf'"time":"{_ISO}"\}}$')
 # A date in the middle of a message is not the time of its line, so these must lead it...
 _LEADING = tuple(
     re.compile(_PREFIX + pattern)
-    for pattern in (_ISO, _SYSLOG, rf"(?:(?P<month>\d\d)-(?P<day>\d\d) )?{_TIME}(?![\d:])")
+    for pattern in (
+        _ISO + _HALF_DAY,
+        _SYSLOG,
+        rf"(?:(?P<month>\d\d)-(?P<day>\d\d) )?{_TIME}(?![\d:<]){_HALF_DAY}",
+        rf"{_ANY_DATE}{_TIME}(?!\d){_HALF_DAY}",
+        r"(?P<epoch>1\d{9}\.\d+)[] ]",
+    )
 )
 # ...while these are unmistakable, and often follow a progress bar.
 _ANYWHERE = tuple(
@@ -41,13 +56,27 @@ _ANYWHERE = tuple(
         rf"[IWEF](?P<year>\d{{4}})?(?P<month>[01]\d)(?P<day>[0-3]\d) {_TIME} ",
         rf"\[{_TIME}\] \S+:\d+:",
         rf"""\b(?:time|ts|timestamp|asctime)"?[:=] ?"?{_ISO}""",
+        r"""\b(?:time|ts|timestamp)"?[:=] ?(?P<epoch>1\d{9}(?:\.\d+)?)\b""",
     )
 )
-_DURATION = re.compile(
-    r"(?:\b(?:took|takes|in) |: |\[)"
-    r"(?:(\d{1,3})h)?(?:(\d{1,3})m)?(\d{1,6}(?:\.\d+)?) ?s(?:ecs?|econds)?\b"
+_AMOUNT = (
+    r"(?:(?P<h>\d{1,3}) ?h(?:ours?)? ?)?(?:(?P<m>\d{1,3}) ?m(?:in(?:ute)?s?)? ?)?"
+    r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<unit>ms|min(?:ute)?s?|s(?:ecs?|econds)?)\b"
 )
-_HAS_TIME = re.compile(r":\d\d:\d\d")
+_DURATION = re.compile(rf"(?:\b(?:took|takes|in|costs?|elapsed) |[:=] ?|\[){_AMOUNT}")
+_HAS_TIME = re.compile(r":\d\d:\d\d|\b1\d{9}\b")
+# The time since the program started, as Omniverse, the kernel, Blender and llama.cpp write it.
+_ELAPSED = tuple(
+    re.compile(pattern)
+    for pattern in (
+        rf"{_PREFIX}\+? *(?P<s>\d{{1,6}}\.\d+|\d{{1,6}}(?=s\])) ?s?\] *\S",
+        rf"{_PREFIX}\+? *(?P<ms>\d[\d,]{{0,10}}) ?ms\] *\S",
+        rf"{_PREFIX}\+?(?P<s>\d{{1,6}}\.\d+)s +\S",
+        rf"{_PREFIX}(?P<m>\d{{1,3}})[:.](?P<s>[0-5]\d\.\d+)(?:\.\d{{3}})?\]? +\S",
+        r".{0,100}?\| ?(?:Time|Elapsed): ?(?:(?P<h>\d\d):)?(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?)",
+    )
+)
+_UNITS_S = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 class _Stamp(NamedTuple):
@@ -65,8 +94,31 @@ class _Stamp(NamedTuple):
 def line_times(lines: Sequence[str]) -> list[tuple[int, float]]:
     """Return the index and the time in seconds of each line that has one."""
     stamps = [stamp for index, line in enumerate(lines) if (stamp := _read_stamp(index, line))]
-    if not stamps:
-        return []
+    if len(stamps) < max(2, len(lines) // 2) and len(elapsed := _elapsed(lines)) > len(stamps) + 1:
+        return elapsed
+    return _on_one_clock(stamps) if stamps else []
+
+
+def _elapsed(lines: Sequence[str]) -> list[tuple[int, float]]:
+    """Return the times of lines that count from the program's start, by the commonest format."""
+    best: list[tuple[int, float]] = []
+    for pattern in _ELAPSED:
+        times = []
+        for index, line in enumerate(lines):
+            if match := pattern.match(line[:_SEARCHED_CHARACTERS]):
+                fields = match.groupdict("0").items()
+                times.append(
+                    (index, sum(float(v.replace(",", "")) * _UNITS_S[k] for k, v in fields))
+                )
+        # Numbers that keep falling back are durations, or no times at all.
+        steps_back = sum(now < before - 1 for (_, before), (_, now) in itertools.pairwise(times))
+        if len(times) > len(best) and steps_back <= len(times) // 10:
+            best = times
+    return best
+
+
+def _on_one_clock(stamps: Sequence[_Stamp]) -> list[tuple[int, float]]:
+    """Fill in what each time leaves out, from the times around it."""
     zone = next((s.zone_seconds for s in stamps if s.zone_seconds is not None), 0)
     anchor = next((s for s in stamps if s.year), None) or next((s for s in stamps if s.month), None)
     # Lines with no year start in a leap year only if they need one.
@@ -92,8 +144,8 @@ def printed_seconds(line: str) -> float | None:
     """Return a duration that the line states, as in `took 3m11.4s`, or a prompt's `[83.2s]`."""
     if not (found := _DURATION.search(line[:_SEARCHED_CHARACTERS])):
         return None
-    hours, minutes, seconds = (float(number or 0) for number in found.groups())
-    return 3600 * hours + 60 * minutes + seconds
+    unit_s = 0.001 if found["unit"] == "ms" else 60 if found["unit"].startswith("m") else 1
+    return 3600 * int(found["h"] or 0) + 60 * int(found["m"] or 0) + unit_s * float(found["number"])
 
 
 def _read_stamp(index: int, line: str) -> _Stamp | None:
@@ -114,6 +166,8 @@ def _read_stamp(index: int, line: str) -> _Stamp | None:
         date = datetime.date.fromordinal(_EPOCH_DAY + int(days))
         return _Stamp(index, seconds, date.year, date.month, date.day, 0)
     seconds = 3600 * int(fields["h"]) + 60 * int(fields["m"]) + float(fields["s"].replace(",", "."))
+    if half := fields.get("half"):
+        seconds = seconds % (_DAY_SECONDS / 2) + (_DAY_SECONDS / 2 if half == "PM" else 0)
     if fields.get("month") in _MONTHS:
         fields["month"] = _MONTHS.index(fields["month"]) + 1
     year, month, day = (int(fields.get(name) or 0) for name in ("year", "month", "day"))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from warmcontainer.doctor import findings, log_phases
 from warmcontainer.doctor.findings import Finding, Severity
+from warmcontainer.doctor.log_heartbeats import without_heartbeats
 from warmcontainer.doctor.log_marks import PhaseMarks
 from warmcontainer.doctor.log_times import line_times, printed_seconds
 from warmcontainer.text.printable import printable, strip_escapes
@@ -24,6 +25,9 @@ _QUOTED_MATCHES = 3
 # Logs copied from a web page or a chat have no-break spaces.
 _ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
 
+_STATES_DURATION = re.compile(
+    r"(?i)\b(took|costs?|elapsed( time)?:?|(completed|finished|done|loaded|built|compiled) in) \d"
+)
 _PROMPTS_DURATION = re.compile(r"\s*\[\d+\.\d+s\]")
 
 
@@ -72,6 +76,7 @@ _MESSAGES = (
             cache_helps=False,
         ),
     ),
+    _Message(("jit compilation during inference",), log_phases.REQUEST_JIT),
     _Message(
         ("samples/s", "images/s", "img/s", "imgs/s", "examples/s", "tokens/s"),
         findings.steady_state(),
@@ -121,7 +126,10 @@ def read_log(text: str) -> LogReport:
     lines = _split(text)
     times = line_times(lines)
     marks = PhaseMarks(lines)
-    silences = [*_silences(times), *_printed_silences(lines, marks, dict(times))]
+    # What ends a phase is news each time, and so is a sign of running work.
+    milestones = {*marks.ends, *(i for i, phase in marks.begins.items() if not phase.finding)}
+    progress = without_heartbeats(lines, times, milestones, MIN_STALL_SECONDS)
+    silences = [*_silences(progress), *_printed_silences(lines, marks, dict(times))]
     silences.sort(key=lambda silence: -silence.seconds)
     causes = {s: marks.cause(s.start, s.end) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS}
     stalls = tuple(
@@ -167,7 +175,16 @@ def _printed_silences(
     """Yield the durations that the program states, where no two times show them."""
     first, last = min(times, default=0), max(times, default=0)
     prompts = (i for i, line in enumerate(lines) if line.endswith("s]"))
-    for index in {*marks.ends, *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i]))}:
+    stated = (
+        i
+        for i, line in enumerate(lines)
+        if not first < i <= last and _STATES_DURATION.search(line[:400])
+    )
+    for index in {
+        *marks.ends,
+        *stated,
+        *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i])),
+    }:
         seconds = printed_seconds(lines[index]) or 0
         # Every process of a job may report the same wait, and a total may follow its part.
         is_echo = index - 1 in marks.ends and printed_seconds(lines[index - 1])
@@ -218,7 +235,8 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
             Severity.INFO,
             "The log has too few timestamps to show where the time went.",
             (f"{timed_lines} of {findings.counted(lines, 'line')} with a time",),
-            "Use `docker logs -t CONTAINER 2>&1 | warmcontainer doctor --log -`.",
+            "Use `docker logs -t CONTAINER 2>&1 | warmcontainer doctor --log -`, or "
+            "`warmcontainer timeline`, which measures a start itself.",
         )
     if stalls and not stalls[0].cause and stalls[0].seconds >= _MIN_BLAMED_SECONDS:
         seconds, line = format_duration(stalls[0].seconds), stalls[0].before[-1]
@@ -228,7 +246,8 @@ def _gaps_in_knowledge(stalls: Sequence[Stall], lines: int, timed_lines: int) ->
             "No known message explains the longest silence. The driver compiles without a word, "
             "but so do downloads and data loading.",
             (f"silent for {seconds} after line {line.number}: {line.text}",),
-            "`warmcontainer doctor IMAGE` says whether the driver has anything to compile.",
+            "`warmcontainer timeline` shows what the container does meanwhile, and `warmcontainer "
+            "doctor IMAGE` says whether the driver has anything to compile.",
         )
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from warmcontainer.cuda.architectures import format_architecture
-from warmcontainer.cuda.compatibility import Counts, Judgement, worst
-from warmcontainer.doctor.diagnosis import Diagnosis
+from warmcontainer.cuda.compatibility import Counts, Judgement, built_for, worst
+from warmcontainer.doctor.diagnosis import Diagnosis, Subject
 from warmcontainer.doctor.findings import Finding
 
 if TYPE_CHECKING:
@@ -17,10 +17,26 @@ Json = dict[str, Any]
 
 def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Json:
     """Return the report on an image or a path."""
-    subject = reports[0][0].subject
+    verdict = worst(diagnosis.verdict for diagnosis, _ in reports)
+    document = {"verdict": verdict, **_subject(reports[0][0].subject)}
+    each = [_architecture(*report) for report in reports]
+    return document | (each[0] if len(each) == 1 else {"architectures": each})
+
+
+def holdings(subject: Subject, findings: Sequence[Finding]) -> Json:
+    """Return the report on an image or a path, with no GPU to judge it for."""
+    libraries = [{"path": x.path, "built_for": built_for(x)} for x in subject.inventory.libraries]
+    return {
+        "verdict": None,
+        **_subject(subject),
+        "libraries": libraries,
+        "findings": _findings(findings),
+    }
+
+
+def _subject(subject: Subject) -> Json:
     inventory = subject.inventory
-    document = {
-        "verdict": worst(diagnosis.verdict for diagnosis, _ in reports),
+    return {
         subject.kind: subject.name,
         **({"image_id": subject.image_id} if subject.image_id else {}),
         "frameworks": {name: version or None for name, version in inventory.frameworks.items()},
@@ -28,8 +44,6 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Json:
         "cudnn": inventory.cudnn_version or None,
         "unreadable": [{"path": path, "reason": reason} for path, reason in inventory.unreadable],
     }
-    each = [_architecture(*report) for report in reports]
-    return document | (each[0] if len(each) == 1 else {"architectures": each})
 
 
 def log(path: str, report: "LogReport") -> Json:
@@ -90,7 +104,10 @@ def _architecture(diagnosis: Diagnosis, findings: Sequence[Finding]) -> Json:
         "findings": _findings(findings),
         "libraries": [
             *(_library(diagnosis, judgement, True) for judgement in diagnosis.counted),
-            *(_library(diagnosis, judgement, False) for judgement in diagnosis.others),
+            *(
+                _library(diagnosis, judgement, False)
+                for judgement in diagnosis.others + diagnosis.passed_over
+            ),
         ],
     }
 

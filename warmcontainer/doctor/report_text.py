@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from warmcontainer.cuda.architectures import format_architecture
-from warmcontainer.cuda.compatibility import Verdict
+from warmcontainer.cuda.compatibility import Verdict, built_for
 from warmcontainer.cuda.frameworks import describe
-from warmcontainer.doctor.diagnosis import Diagnosis, all_ptx_bytes
+from warmcontainer.cuda.inventory import Inventory
+from warmcontainer.doctor.diagnosis import Diagnosis, Subject, all_ptx_bytes
 from warmcontainer.doctor.findings import Finding, Severity, counted
 from warmcontainer.text.printable import printable
 from warmcontainer.text.units import format_duration, format_size
@@ -52,17 +53,30 @@ def code(reports: Sequence[tuple[Diagnosis, Sequence[Finding]]]) -> Iterator[str
             if diagnosis.verdict == Verdict.JIT and diagnosis.estimate.is_slight
             else meaning
         )
-    inventory = subject.inventory
-    versions = {"CUDA": inventory.cuda_version, "cuDNN": inventory.cudnn_version}
-    installed = [describe(*item) for item in inventory.frameworks.items()]
-    installed += [f"{name} {version}" for name, version in versions.items() if version]
-    if installed:
-        yield printable(f"Found {', '.join(installed)}.")
+    yield from _installed(subject.inventory)
     for diagnosis, findings in reports:
         if len(reports) > 1:
             yield from ("", _styled(f"== {format_architecture(diagnosis.target.arch)} =="))
         yield from _libraries(diagnosis)
         yield from _findings(findings)
+
+
+def holdings(subject: Subject, findings: Sequence[Finding]) -> Iterator[str]:
+    """Yield the lines of the report on an image or a path, with no GPU to judge it for."""
+    libraries = subject.inventory.libraries
+    yield _styled(f"{subject.name} holds {counted(len(libraries), 'file')} with CUDA code.")
+    yield from _installed(subject.inventory)
+    yield from (printable(f"  {x.path}: {built_for(x)}") for x in libraries[:_SHOWN_LIBRARIES])
+    yield from _more(len(libraries) - _SHOWN_LIBRARIES)
+    yield from _findings(findings)
+
+
+def _installed(inventory: Inventory) -> Iterator[str]:
+    versions = {"CUDA": inventory.cuda_version, "cuDNN": inventory.cudnn_version}
+    installed = [describe(*item) for item in inventory.frameworks.items()]
+    installed += [f"{name} {version}" for name, version in versions.items() if version]
+    if installed:
+        yield printable(f"Found {', '.join(installed)}.")
 
 
 def log(report: "LogReport") -> Iterator[str]:
@@ -74,6 +88,7 @@ def log(report: "LogReport") -> Iterator[str]:
     else:
         timed = f"{report.timed_lines} of {counted(report.lines, 'line')}"
         yield _styled(f"No silence was found. There is a time on {timed}.")
+        yield "`warmcontainer timeline` measures a start itself, and needs no log."
     for stall in report.stalls[:_SHOWN_STALLS]:
         yield ""
         yield from (printable(f"{number:>6}  {text}") for number, text in stall.before)
@@ -102,6 +117,7 @@ def host(facts: "Host", findings: Sequence[Finding]) -> Iterator[str]:
             (f"GPU {n}", f"{g.name}, {format_architecture(g.arch)}{persistence[g.persistence]}")
             for n, g in enumerate(facts.machine.gpus)
         ),
+        *(("AMD GPU", target) for target in facts.machine.amd_targets),
         ("Store", ", ".join(filter(None, (store.path, store.filesystem, free)))),
         ("Snapshot", f"needs {'; '.join(lacks)}" if lacks else "can be taken"),
     ]

@@ -9,7 +9,7 @@ import yaml
 from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import InputError, UsageError
-from warmcontainer.generate import deployment, k8s_pods
+from warmcontainer.generate import deployment, k8s_nim, k8s_platforms, k8s_pods
 from warmcontainer.generate.common import (
     DeployedContainer,
     Options,
@@ -91,8 +91,7 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
         (index, found, pod, container)
         for index, in_document in enumerate(held)
         for found in in_document
-        for pod in k8s_pods.pods_in(found)
-        for container in pod.children("containers")
+        for pod, container in k8s_platforms.containers_in(found)
     ]
     for found in objects:
         covered = {container.path for _, owner, _, container in candidates if owner is found}
@@ -118,21 +117,47 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
         if (
             container.text("name") in names
             if names
-            else k8s_pods.asks_for_gpu(pod, container, objects, env_of_image)
+            else k8s_platforms.is_nim(found)
+            or k8s_pods.asks_for_gpu(pod, container, objects, env_of_image)
         )
     ]
     if not chosen:
         raise InputError(f"no container in {path} asks for a GPU", fix="name some with --container")
     additions: dict[int, list[Addition]] = {}
     for index, found, pod, container in chosen:
-        name = container.text("name")
-        if _prefix(container) in k8s_pods.volume_types(pod):
-            options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
-            continue
-        target = _target_for(found, pod, container, objects, restricted, options)
-        added = _additions(pod, container, target, target.steps(options), restricted, options)
-        additions.setdefault(index, []).extend(added)
+        added = _additions_to(found, pod, container, objects, restricted, options)
+        if added:
+            additions.setdefault(index, []).extend(added)
     return _changed(text, documents, additions, path, options)
+
+
+def _additions_to(
+    found: Node,
+    pod: Node,
+    container: Node,
+    objects: Sequence[Node],
+    restricted: bool,
+    options: Options,
+) -> list[Addition]:
+    """Return what one container of the user's manifest gets."""
+    if k8s_platforms.is_nim(found):
+        return k8s_nim.additions(found, container, objects, options)
+    if _prefix(container) in k8s_pods.volume_types(pod):
+        name = container.text("name")
+        options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
+        return []
+    if note := k8s_platforms.knative_note(found):
+        options.say(f"note: {found.where}: {note}")
+        restricted = True
+    stand_in = "" if container.text("image") else k8s_platforms.stand_in_image(found)
+    if stand_in:
+        container = container._replace(values={**container.values, "image": stand_in})
+    target = _target_for(found, pod, container, objects, restricted, options)
+    steps = target.steps(options, precompiles=not stand_in)
+    if stand_in:  # The steps need an image that can be named.
+        tools = options.tools_image or TOOLS_IMAGE
+        steps = [step._replace(image=step.image or tools) for step in steps]
+    return _additions(pod, container, target, steps, restricted, options)
 
 
 def _target_for(

@@ -15,7 +15,9 @@ from warmcontainer.text.yaml_nodes import expect
 
 Path = tuple[str | int, ...]
 
-_GPU_RESOURCE = re.compile(r"nvidia\.com/|deviceclass\.resource\.kubernetes\.io/[\w.-]*nvidia\.com")
+_GPU_RESOURCE = re.compile(
+    r"nvidia\.com/|amd\.com/(gpu|[cs]px_)|deviceclass\.resource\.kubernetes\.io/[\w.-]*(nvidia|amd)\.com"
+)
 _READ_ONLY_VOLUMES = {"configMap", "secret", "projected", "downwardAPI", "image"}
 LOCAL_VOLUMES = {"emptyDir", "hostPath", *_READ_ONLY_VOLUMES}
 
@@ -197,6 +199,7 @@ def container_of(
         workdir,
         entrypoint,
         container.words("args"),
+        asks_for_amd="amd.com" in str(container.child("resources").values),
     )
     return asked, unseen
 

@@ -7,6 +7,7 @@ import re
 import time
 from typing import Any, NamedTuple
 
+from warmcontainer.gpu import amd
 from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.store.root import Store
 from warmcontainer.system import processes
@@ -78,7 +79,8 @@ def gpu_memory() -> list[tuple[int, int]]:
 
 def _from_json(answer: Any) -> Machine:
     gpus = tuple(Gpu(**fields) for fields in answer["gpus"])
-    return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"])
+    amd_targets = () if answer["driver"] else amd.gfx_targets()
+    return Machine(answer["driver"], gpus, answer["cpu"], answer["problem"], "", amd_targets)
 
 
 def _ask_nvml() -> dict[str, Any]:

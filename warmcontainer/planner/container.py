@@ -10,6 +10,7 @@ from warmcontainer.planner.kind import ROOT
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")
+_AMD_GPU = re.compile(r"/dev/kfd(:|$)|amd\.com/gpu=")
 # The kernel's files, sockets, the driver's libraries, and the usual files of /etc.
 _NO_INPUT = re.compile(
     rf"/(dev(?!/shm)|proc|sys|usr/local/nvidia|tmp/\.X11-unix|{ROOT[1:]})(/.*)?|.*\.sock"
@@ -44,6 +45,8 @@ class Container(NamedTuple):
     gpu_by_hand: bool = False
     """Whether it asks only by device files, which NVIDIA's toolkit knows nothing of."""
     annotates_gpu: bool = False
+    asks_for_amd: bool = False
+    """The fields above are of NVIDIA's GPUs only."""
     is_removed_at_exit: bool = False
     secrets: tuple[str, ...] = ()
     """The text of each Compose secret that it gets."""
@@ -82,9 +85,13 @@ def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) 
 
     `asks` is whether it has `--gpus`, or the like.
     """
+    devices = list(devices)
     gpus = list(filter(is_gpu_device, devices))
+    is_amd = container.runtime == "amd" or any(map(_AMD_GPU.match, devices))
     by_hand = bool(gpus) and not asks and not any(map(_CDI_GPU.match, gpus))
-    return container._replace(asks_for_gpu=asks or bool(gpus), gpu_by_hand=by_hand)
+    return container._replace(
+        asks_for_gpu=asks or bool(gpus), gpu_by_hand=by_hand, asks_for_amd=is_amd
+    )
 
 
 def with_service_gpus(
@@ -101,7 +108,12 @@ def service_wants_gpu(container: Container) -> bool:
     A variable alone does so where NVIDIA's runtime is the engine's default.
     """
     env = {VISIBLE_DEVICES: container.env.get(VISIBLE_DEVICES) or ""}
-    return container.asks_for_gpu or "nvidia" in container.runtime or shows_gpus(env)
+    return (
+        container.asks_for_gpu
+        or container.asks_for_amd
+        or "nvidia" in container.runtime
+        or shows_gpus(env)
+    )
 
 
 def shows_gpus(env: Mapping[str, str]) -> bool:

@@ -30,6 +30,8 @@ class Machine(NamedTuple):
     """Why a host with a driver lists no GPU."""
     remote: str = ""
     """The engine's address, if it cannot see this host's folders."""
+    amd_targets: tuple[str, ...] = ()
+    """Such as `gfx942`. Only on a host without NVIDIA's driver, beside which it is mostly idle."""
 
     @property
     def archs(self) -> list[int]:
@@ -37,7 +39,7 @@ class Machine(NamedTuple):
 
     @property
     def arch_names(self) -> str:
-        return "+".join(f"sm_{arch}" for arch in self.archs)
+        return "+".join([*(f"sm_{arch}" for arch in self.archs), *self.amd_targets])
 
     @property
     def names_by_arch(self) -> dict[int, str]:
@@ -45,7 +47,7 @@ class Machine(NamedTuple):
 
     @property
     def gpu_models(self) -> str:
-        return "+".join(sorted({gpu.name for gpu in self.gpus}))
+        return "+".join([*sorted({gpu.name for gpu in self.gpus}), *self.amd_targets])
 
 
 _CONFIGURATION = ("Env", "User", "WorkingDir", "Entrypoint", "Cmd", "Labels", "Volumes")

@@ -97,10 +97,10 @@ def for_bytecode(facts: Facts, options: PlanOptions, purpose: Purpose) -> Choice
     also keeps Inductor's precompiled headers, so PyTorch images get it whatever they ship.
     """
     hook = facts.bytecode_hook
-    if not hook or BYTECODE.path in facts.shipped:
-        return Choice(reason="it needs Python 3.8 or later, and an image that has none baked in")
     if (purpose.use == Use.FILE and not purpose.seeds_bytecode) or facts.machine.remote:
         return Choice(reason="it is kept only on this host, in baked images, and in seeded pods")
+    if not hook or BYTECODE.path in facts.shipped:
+        return Choice(reason="it needs Python 3.8 or later, and an image that has none baked in")
     if not facts.may_lack_bytecode and "pytorch" not in facts.frameworks:
         return Choice(reason="the image ships its own")
     if mount := facts.mount_over(hook) or facts.mount_over(BYTECODE.path):

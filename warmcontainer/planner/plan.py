@@ -155,6 +155,7 @@ def _refuse(kind: Kind, facts: Facts, options: PlanOptions, purpose: Purpose) ->
     frameworks = {purpose.framework} if purpose.framework else set(facts.frameworks)
     is_asked_for = kind.is_users_own or kind.name in options.enabled or facts.decides(kind.variable)
     is_used = kind.frameworks is None or frameworks <= {"cuda"} or frameworks & {*kind.frameworks}
+    is_asked_for |= facts.container.asks_for_amd and kind.name.startswith("miopen")
     if not is_used and not is_asked_for:
         return refusal("the framework does not use it; name it in `enable` if yours does", False)
     if kind == INDUCTOR and not purpose.can_mount and AOTAUTOGRAD.name not in options.enabled:

@@ -85,6 +85,8 @@ def obstacles(args: RunArgs, facts: Facts, has_gpu: bool, store_root: str) -> It
             yield f"the mount at {mount.target} would let it read the snapshot"
     if has_gpu and (problem := driver_problem(facts.machine.driver)):
         yield problem
+    if facts.container.asks_for_amd:
+        yield "it has an AMD GPU"
     if not facts.argv:
         yield "it has no command"
 

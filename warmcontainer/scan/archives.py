@@ -15,7 +15,8 @@ from warmcontainer.scan.build_inventory import START_BYTES, Survey, is_worth_rea
 UNREAD = "it is an archive"
 MAX_MEMBER_BYTES = 8 << 30
 _OTHER = re.compile(
-    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|!<arch>|\xed\xab\xee\xdb|.{257}ustar",
+    rb"\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|!<arch>|\xed\xab\xee\xdb|.{257}ustar"
+    rb"|hsqs|.{32}SIF_MAGIC",
     re.DOTALL,
 )
 _NESTED = (".whl", ".zip", ".tar", ".tar.gz", ".tar.zst")

@@ -26,6 +26,7 @@ _PACKAGES = (
     ".tar.bz2",
     ".tar.xz",
     ".tar.zst",
+    *(".sif", ".simg", ".sqsh", ".sqfs", ".squashfs"),
 )
 
 
@@ -88,7 +89,8 @@ def scan_path(
     if unread and not inventory.libraries:
         raise InputError(
             f"cannot tell whether {unread[0].path} holds CUDA code: {unread[0].reason}",
-            fix="unpack it and give the folder, or download it again if it is a wheel",
+            fix="unpack it and give the folder, as by `unsquashfs` or `apptainer build "
+            "--sandbox` for an image, or download it again if it is a wheel",
         )
     return inventory
 

@@ -25,6 +25,7 @@ from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.transfer.read_cache import Outgoing, check_readable
 from warmcontainer.transfer.withheld import Names, Withheld
 
+_NO_GPU = {"arch": "", "gpu": ""}
 ALL_STAYED = "add --include-private, or fill it from a run without mounts, secrets and stdin"
 
 
@@ -44,8 +45,15 @@ class Wanted(NamedTuple):
         """
         return [self.key | {field: v for field, v in self.current_key.items() if v}, self.key]
 
+    def tags_to_read(self, scope: Scope) -> list[str]:
+        """Return `tags`, and then those of release 3cfa368, which saw no AMD GPU."""
+        unseen = self._replace(key=self.key | _NO_GPU) if self.machine.amd_targets else self
+        return list(dict.fromkeys([*self.tags(scope), *unseen.tags(scope)]))
+
     def with_current_key(self, part: Part) -> Part:
-        """Return a part that is keyed by this image's ID under the build's digest instead."""
+        """Return a part of an earlier release, such as one by image ID, under today's key."""
+        for field in _NO_GPU if self.machine.amd_targets else ():
+            part = cache_image.rekeyed(part, field, part.field(field) or self.key[field])
         if part.field("image") != self.key["image"]:
             return part
         return cache_image.rekeyed(part, "image", self.keys()[0]["image"])

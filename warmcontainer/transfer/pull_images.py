@@ -85,7 +85,7 @@ class Puller:
 
     def merge_scope(self, scope: Scope) -> bool:
         """Merge the first image that the registry has for a scope. Return whether there was one."""
-        for head in map(self._repository.head, self._wanted.tags(scope)):
+        for head in map(self._repository.head, self._wanted.tags_to_read(scope)):
             if head.digest:
                 self.merge(head)
                 return True
@@ -237,7 +237,11 @@ def _listed_groups(files: ImageFiles, manifest: Manifest) -> list[Group]:
 def _nothing_fits(source: str, wanted: cache_access.Wanted, unfit: list[str]) -> Missing:
     """Return the error for a repository with no cache for this host."""
     machine = wanted.machine
-    host = f"driver {machine.driver} on {machine.arch_names}" if machine.gpus else "no GPU"
+    host = (
+        f"driver {machine.driver} on {machine.arch_names}"
+        if machine.gpus
+        else machine.arch_names or "no GPU"
+    )
     return Missing(
         f"{source} does not fit this host: it is for {', '.join(dict.fromkeys(unfit))}"
         if unfit
