@@ -56,7 +56,7 @@ test-libraries: setup tools
 
 test-frameworks: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py \
-		tests/real/test_stale_code.py tests/real/test_dev_containers.py
+		tests/real/test_week.py tests/real/test_stale_code.py tests/real/test_dev_containers.py
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl
@@ -73,7 +73,7 @@ test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead compose current_stacks against_by_hand scale archive doctor; do \
+	for name in overhead compose current_stacks against_by_hand fleet scale archive doctor; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

@@ -1,12 +1,13 @@
 """`make demo`: a real compile cache going from cold to warm across two real containers."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 import time
 
 from tests.bench.timing import PROGRAM
-from tests.support import gpu_images, images, workloads
+from tests.support import gpu_images, images, servers, snapshots, workloads
 from warmcontainer.gpu import detect
 
 
@@ -22,6 +23,18 @@ def compare(title, words, store):
     print(f"  The warm start is {taken_s[0] / taken_s[1]:.1f} times faster.", flush=True)
 
 
+def show_snapshot(store):
+    print(
+        "\nA JAX server is resumed from a snapshot, and skips imports and tracing too.", flush=True
+    )
+    environment = {**os.environ, "WARMCONTAINER_HOME": store}
+    if os.geteuid() == 0 and shutil.which("apt-get"):  # It then needs no registry.
+        environment.setdefault("WARMCONTAINER_SNAPSHOT_IMAGE", snapshots.helper_image())
+    options, command = servers.jax_server(48)
+    line = [*options, "--network=none", images.jax_image(), *command]
+    subprocess.run([*PROGRAM, "snapshot", *line], env=environment)
+
+
 def main():
     print("Building an image with JAX from this machine's Python...", flush=True)
     jax = ["--rm", "--network=none", images.jax_image(), "python3", "-c"]
@@ -32,6 +45,7 @@ def main():
                 [*jax, workloads.JAX_TRAINING_STEP.format(layers=12)],
                 store,
             )
+            show_snapshot(store)
             if not detect.machine().gpus:
                 print("\nThis host has no NVIDIA GPU, so the CUDA driver's cache is not shown.")
             elif not gpu_images.can_get_cublas():

@@ -10,11 +10,13 @@ import sys
 import tempfile
 import time
 import uuid
+from pathlib import Path
 
 from tests.bench.timing import PROGRAM, Targets
 from tests.support import real_libraries
+from tests.support.cuda_files import cubin, library, module, ptx
 from tests.support.cuda_fixtures import toolkit
-from tests.support.images import docker
+from tests.support.images import REPO, busybox_image, docker
 
 ROUNDS = 5
 DOCTOR = [*PROGRAM, "doctor", "--arch=sm_90", "--json"]
@@ -46,10 +48,10 @@ def compare(targets, name, ours_s, theirs_s, limit):
 
 
 def bench_path(targets):
-    library = real_libraries.cuda_13_library()
-    print(f"{library.name}, {library.stat().st_size / 1e6:.0f} MB")
-    cuobjdump = [toolkit() / "bin/cuobjdump", "-lelf", "-lptx", library]
-    (ours, _), (theirs, _) = rounds([[*DOCTOR, "--path", library], cuobjdump])
+    large = real_libraries.cuda_13_library()
+    print(f"{large.name}, {large.stat().st_size / 1e6:.0f} MB")
+    cuobjdump = [toolkit() / "bin/cuobjdump", "-lelf", "-lptx", large]
+    (ours, _), (theirs, _) = rounds([[*DOCTOR, "--path", large], cuobjdump])
     compare(targets, "--path / cuobjdump", ours, theirs, 1)
 
 
@@ -66,8 +68,30 @@ def bench_image(targets, image):
     compare(targets, "repeated / first scan", again, first, 0.1)
 
 
+def bench_growth(targets):
+    """A log and an image of ten times the usual size."""
+    block = Path(REPO, "tests/doctor/field_logs.txt").read_text()
+    code = library(*[module(cubin(80), ptx(80))] * 50, filler=200_000)
+    with tempfile.TemporaryDirectory() as folder:
+        logs, tags = [], []
+        for times in (1, 10):
+            logs.append(Path(folder, f"{times}.log"))
+            logs[-1].write_text(block * 100 * times)
+            files = {f"opt/{n}/cuda_v{12 + n % 2}/lib{n}.so": code for n in range(300 * times)}
+            files |= {f"site-packages/p{n // 50}/m{n}.py": "x" for n in range(5000 * times)}
+            tags.append(busybox_image(f"warmcontainer-bench/growth:{times}", files=files))
+        try:
+            commands = [[*PROGRAM, "doctor", "--log", log] for log in logs]
+            taken = [s for s, _ in rounds(commands + [[*DOCTOR, tag] for tag in tags])]
+        finally:
+            docker("rmi", *tags)
+    compare(targets, "a log ten times as long", taken[1], taken[0], 12)
+    compare(targets, "an image ten times as large", taken[3], taken[2], 12)
+
+
 def main(images):
     targets = Targets()
+    bench_growth(targets)
     bench_path(targets)
     for image in images:
         bench_image(targets, image)

@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.bench import against_by_hand, first_starts, other_starts, overhead
+from tests.bench import against_by_hand, first_starts, other_starts, overhead, snapshots
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, workloads
@@ -122,12 +122,14 @@ def judge(s):
     first_starts.judge(targets, s)
     other_starts.judge(targets, s)
     against_by_hand.judge(targets, s)
+    snapshots.judge(targets, s)
     return targets
 
 
 GROUPS = (cublas, splitting, baseline, harmless, frameworks, stacks, plain_stacks)
 GROUPS += (other_starts.server, other_starts.torch_compile, other_starts.compose)
 GROUPS += (against_by_hand.vllm, against_by_hand.torch_server)
+GROUPS += (snapshots.vllm_snapshot, snapshots.torch_server_snapshot)
 
 
 def main(output, *names):

@@ -87,6 +87,18 @@ def test_cuda_version_for_driver(driver, cuda):
         (61, "GTX 1080 Ti,1080ti,P40,Quadro P4000"),
         (100, "100,10.0,B200"),
         (120, "12.0,sm_120,RTX 5090,RTX PRO 6000 Blackwell"),
+        (120, "RTX 6000 pro,rtx5070ti,NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition"),
+        (50, "GTX 950M,GeForce 940MX,Quadro K2200,Tesla M10,GTX 750"),
+        (52, "Quadro M5000,GTX 970M,Tesla M60"),
+        (61, "GeForce MX150,GT 1030,TITAN Xp,TITAN X (Pascal),Quadro P620"),
+        (75, "Quadro T1000,NVIDIA T400 4GB,T4G,TITAN RTX,turing"),
+        (86, "Quadro A4000,RTX 3050 Ti Laptop GPU,RTX 2050,NVIDIA A10-24Q"),
+        (80, "NVIDIA A100-SXM4-40GB MIG 1g.5gb"),
+        (87, "Orin,Jetson Orin Nano"),
+        (53, "Jetson Nano,nano"),
+        (121, "GB10,DGX Spark,spark"),
+        (103, "B300"),
+        (35, "K20c,K40m,Tesla K40,GTX 780"),
         (130, "sm_130,13.0"),
     ],
 )
@@ -100,3 +112,12 @@ def test_architecture_spellings(arch, spellings):
 def test_an_unknown_or_ambiguous_gpu_is_refused(text):
     with pytest.raises(ValueError, match="not a GPU architecture"):
         parse_architecture(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "near"), [("RTX 4095", "RTX 4090 (sm_89)"), ("RTX 6000", "Quadro RTX 6000 (sm_75)")]
+)
+def test_an_unknown_name_gets_the_nearest(text, near):
+    with pytest.raises(ValueError) as caught:
+        parse_architecture(text)
+    assert near in str(caught.value)

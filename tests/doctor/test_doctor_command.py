@@ -20,7 +20,7 @@ from warmcontainer.doctor.examine_code import choose_targets
 from warmcontainer.doctor.examine_log import MAX_LOG_BYTES, examine_log
 from warmcontainer.doctor.findings_host import EngineHealth, Host, StoreHealth, host_findings
 from warmcontainer.engine.endpoint import Endpoint, unreachable
-from warmcontainer.errors import InputError, UsageError
+from warmcontainer.errors import InputError
 from warmcontainer.gpu import detect
 from warmcontainer.planner.facts import Gpu, Machine
 from warmcontainer.store.root import Store
@@ -152,8 +152,7 @@ def test_the_hosts_gpus_are_the_default(monkeypatch):
     assert choose_targets([], "") == [GpuTarget(a, (12, 2), 3, "535.104.05") for a in (75, 90)]
     assert choose_targets([86], "") == [GpuTarget(86)]
     monkeypatch.setattr(detect, "machine", lambda store: Machine())
-    with pytest.raises(UsageError, match="--arch"):
-        choose_targets([], "")
+    assert choose_targets([], "") == []
 
 
 def test_an_engine_that_is_not_installed(wc, tmp_path):

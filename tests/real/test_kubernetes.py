@@ -6,9 +6,11 @@ import shlex
 import pytest
 import yaml
 
-from tests.support import deploying, kubernetes, stand_in
+from tests.support import deploying, kubernetes, stand_in, week
 from tests.support.deploying import CHECK_DRIVER_CACHE, ODD_TEXT
+from tests.support.images import docker
 from tests.support.manifests import MIXED
+from tests.support.registry import Registry
 from warmcontainer.planner.kinds import ROOT
 from warmcontainer.workload.profiles import NAMES
 
@@ -99,3 +101,30 @@ def test_a_kubelet_precompiles_before_the_workload_starts(wc, gpu, make_image, n
             assert node.run(name, spec, "d\n") == "loaded\n"
             said = node.logs(name, "*-precompile")
             assert said == "" if name == "second" else said.startswith("compiled 2 modules")
+
+
+def test_a_new_node_hits_inductors_cache_as_a_user_with_mounted_weights(
+    wc, make_image, new_tag, tmp_path
+):
+    tools = make_image('CMD ["sleep", "9999"]')
+    image = week.commit(new_tag(), tmp_path, 1)
+    with Registry(tmp_path / "registry") as registry:
+        flags = ["--network=none", week.weights(tmp_path)]
+        wc("warm", "--include-private", *flags, image, *week.COMMAND)
+        pushed = wc("cache", "push", "--include-private", image, registry.repository).stdout.split()
+        words = ["--cache-image", pushed[-1], "--tools-image", tools, "--restricted", "--user=1234"]
+        spec = pod_spec(wc("generate", "k8s", image, *words).stdout)
+        seeds = [step for step in spec["initContainers"] if "-seed" in step["name"]]
+        assert [step["image"] for step in seeds] == [pushed[-1], pushed[0]]
+        for step in seeds:  # The node cannot reach the registry.
+            docker("pull", step["image"])
+            docker("tag", step["image"], local := new_tag())
+            docker("rmi", step["image"], check=False)
+            step["image"] = local
+    # A node without an API server has no claims, so a folder stands in for one.
+    spec["volumes"].append({"name": "weights", "hostPath": {"path": f"{tmp_path}/weights"}})
+    spec["containers"][0]["volumeMounts"].append({"name": "weights", "mountPath": "/weights"})
+    spec["containers"][0]["volumeMounts"].append({"name": "tmp", "mountPath": "/tmp"})
+    spec["volumes"].append({"name": "tmp", "emptyDir": {}})
+    with kubernetes.node(tools, image, *(step["image"] for step in seeds)) as node:
+        assert node.run("seeded", spec, " misses\n").endswith("2 hits, 0 misses\n")

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import tempfile
 
 import pytest
 
@@ -74,3 +76,14 @@ def test_a_current_library_agrees_with_cuobjdump():
     listing = cuobjdump("-lelf", "-lptx", path)
     assert kinds.count("cubin") == listing.count("ELF file") > 1000
     assert kinds.count("ptx") == listing.count("PTX file")
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("1.24.1", "jit"), ("1.23.0", "cannot-run")])
+def test_onnx_runtime_counts_beside_pytorch(wc, tmp_path, version, verdict):
+    torch, arch = real_libraries.torch_2_8(), "--arch=RTX 5090"
+    assert json.loads(wc("doctor", "--path", torch, arch, "--json").stdout)["verdict"] == "native"
+    with tempfile.TemporaryDirectory(dir=torch.parent) as both:
+        for folder in (torch, real_libraries.onnxruntime(version)):
+            subprocess.run(["cp", "-al", f"{folder}/.", both], check=True)
+        done = wc("doctor", "--path", both, arch, "--json", "--fail-on=jit,cannot-run", status=3)
+    assert json.loads(done.stdout)["verdict"] == verdict

@@ -31,8 +31,8 @@ compiled = torch.compile(net.eval())
 class Answer(http.server.BaseHTTPRequestHandler):
     @torch.no_grad()
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
-        text = str(list(compiled(batch).shape))
+        size = len(self.rfile.read(int(self.headers["Content-Length"])))
+        text = f"{compiled(batch * size).abs().sum():.3g}"
         self.send_response(200)
         self.end_headers()
         self.wfile.write(text.encode())

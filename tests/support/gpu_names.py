@@ -29,7 +29,8 @@ CHIPS = {
     "GB20B": 121,
     "GB20": 120,
 }
-NO_PRODUCT = r"(?i)sample|reserved|sku|switch|dev ?id|skinny|\bAC AD|generic|\bP[GH]\d{3}|grid|drive|dgx|\bOEM"
+NO_PRODUCT = r"(?i)sample|reserved|sku|switch|dev ?id|skinny|\bAC AD|generic|"
+NO_PRODUCT += r"\bP[GH]\d{3}|grid|drive|dgx|\bOEM"
 
 
 def names_in(text):
@@ -48,7 +49,8 @@ def main(path):
     found = defaultdict(set)
     for chip, product in re.findall(r"(?m)^\t[0-9a-f]{4}  (\w+).*? \[(.*)\]", nvidia):
         arch = next((arch for start, arch in CHIPS.items() if re.match(start, chip)), None)
-        if arch and not re.search(NO_PRODUCT, product):
+        is_fake = arch and arch < 50 and re.search(r"GTX? (10\d\d|750 Ti|750\b|9[5-8]0)", product)
+        if arch and not is_fake and not re.search(NO_PRODUCT, product):
             for name in names_in(product):
                 noise = r"(?i)\b(GeForce|Tesla|Mobile|Max-Q|Generation|Laptop|GPU|\d+GB)\b"
                 found[arch].add(" ".join(re.sub(noise, "", name).strip(" -").split()))

@@ -41,3 +41,11 @@ def image_of_all(tag):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as tar:
         docker("import", "-", tag, stdin=tar.stdout)
     return tag
+
+
+def torch_2_8():
+    return _wheel("torch", "torch==2.8.0", "--only-binary=:all:")
+
+
+def onnxruntime(version):
+    return _wheel(f"onnxruntime-{version}", f"onnxruntime-gpu=={version}", "--only-binary=:all:")

@@ -9,6 +9,7 @@ _KNOWN |= {100, 101, 103, 110, 120, 121}
 
 # What gpu_names.txt lacks: families, Jetson modules, and the names of clouds.
 _MORE_NAMES = """
+35: K20, K40
 53: Jetson Nano, Jetson TX1
 62: Jetson TX2
 70: Volta
@@ -22,12 +23,14 @@ _MORE_NAMES = """
 121: DGX Spark
 """
 _BRANDS = frozenset(("quadro", "rtx", "gtx", "gt", "jetson"))
-_SERIES = frozenset(("ada", "pro", "titan", "nvs", "cmp", "v", "x", "xp", "z", "black", "pascal"))
+_SERIES = frozenset(
+    ("ada", "pro", "titan", "nvs", "cmp", "a", "v", "x", "xp", "z", "black", "pascal")
+)
 _FAMILIES = frozenset(
     ("nano", "volta", "xavier", "turing", "orin", "hopper", "thor", "spark", "blackwell")
 )
 # Memory, boards and MIG slices, which say nothing of the chip.
-_DETAILS = r"\b(\d+ ?gb?|\d+g\.\d+gb|hbm\d\w*|(sxm|nvl)\d*|v\d|rev\. \w+|\d+[qabc])\b"
+_DETAILS = r"\b(\d+ ?gb?|\d+g\.\d+gb|hbm\d\w*|(sxm|nvl)\d*|[vx]\d|rev\. \w+|\d+[qabc])\b"
 
 
 def parse_architecture(text: str) -> int:

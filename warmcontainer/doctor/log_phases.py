@@ -118,8 +118,13 @@ PHASES = (
         begins=(
             *("timing cache in use", "model compile: begin", "building tensorrt engine"),
             *("building engine", "building trt engine", "building an engine"),
+            *("trying to create engine", "building the tensorrt engine", "invalid timing cache"),
+            "serializing engine",
         ),
-        ends=("output network tensors", "engine generation completed", "model compile: complete"),
+        ends=(
+            *("output network tensors", "engine generation completed", "model compile: complete"),
+            *("serialize cuda engine", "total time of building", "engine serialized"),
+        ),
         reach=50,
     ),
     Phase(_LIKELY_JIT, tuple(f"require{s}{q}cu" for s in ("", " ", "(") for q in "'\""), reach=1),

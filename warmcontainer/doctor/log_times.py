@@ -29,7 +29,7 @@ _ANY_DATE = (
 _HALF_DAY = r"(?: ?(?P<half>[AP]M)\b)?"
 # What Compose, Podman, kubectl, Ray, torchrun and logging libraries put before the time.
 _PREFIX = (
-    r"(?:\s*(?:[\w.-]{1,80}\s{0,40}\||\[[^\]]{0,200}\](?::|\s{0,40}\|)?|-"
+    r"(?:\s*(?:[\w.-]{1,80}\s{0,40}\||\[[^\]]{0,200}\](?::|\s{0,40}\|)?|[->#]"
     r"|\([^\s]{0,200} pid=[^)]{0,60}\)|\([^)]{0,80}\)"
     r"|(?i:TRACE|DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|CRITICAL)(?::[\w.]{1,80}:|[:,])?"
     r"|\d{1,7}(?::\w)? )){0,5}?\s*[\[(<]?(?:[DIWEC],? )?\[?"
@@ -64,6 +64,11 @@ _AMOUNT = (
     r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<unit>ms|min(?:ute)?s?|s(?:ecs?|econds)?)\b"
 )
 _DURATION = re.compile(rf"(?:\b(?:took|takes|in|costs?|elapsed) |[:=] ?|\[){_AMOUNT}")
+_CLOCK_DURATION = re.compile(
+    r"(?i)\b(?:total time.{0,100}?:|elapsed:?|took) (\d\d?):(\d\d):(\d\d)\b"
+)
+# GStreamer's time since the start. No clock gives nanoseconds after a one-digit hour.
+_RUN_TIME = re.compile(r"\W{0,20}\d:\d\d:\d\d\.\d{9} ")
 _HAS_TIME = re.compile(r":\d\d:\d\d|\b1\d{9}\b")
 # The time since the program started, as Omniverse, the kernel, Blender and llama.cpp write it.
 _ELAPSED = tuple(
@@ -73,6 +78,7 @@ _ELAPSED = tuple(
         rf"{_PREFIX}\+? *(?P<ms>\d[\d,]{{0,10}}) ?ms\] *\S",
         rf"{_PREFIX}\+?(?P<s>\d{{1,6}}\.\d+)s +\S",
         rf"{_PREFIX}(?P<m>\d{{1,3}})[:.](?P<s>[0-5]\d\.\d+)(?:\.\d{{3}})?\]? +\S",
+        r".{0,200}?\d \[(?:(?P<h>\d{1,3}):)?(?P<m>\d\d):(?P<s>\d\d)<",  # A progress bar.
         r".{0,100}?\| ?(?:Time|Elapsed): ?(?:(?P<h>\d\d):)?(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?)",
     )
 )
@@ -96,6 +102,8 @@ def line_times(lines: Sequence[str]) -> list[tuple[int, float]]:
     stamps = [stamp for index, line in enumerate(lines) if (stamp := _read_stamp(index, line))]
     if len(stamps) < max(2, len(lines) // 2) and len(elapsed := _elapsed(lines)) > len(stamps) + 1:
         return elapsed
+    if stamps and stamps[0].line and _RUN_TIME.match(lines[stamps[0].line]):
+        stamps.insert(0, _Stamp(0, 0))  # The lines before its first time came after the start.
     return _on_one_clock(stamps) if stamps else []
 
 
@@ -142,6 +150,8 @@ def _on_one_clock(stamps: Sequence[_Stamp]) -> list[tuple[int, float]]:
 
 def printed_seconds(line: str) -> float | None:
     """Return a duration that the line states, as in `took 3m11.4s`, or a prompt's `[83.2s]`."""
+    if clock := _CLOCK_DURATION.search(line[:_SEARCHED_CHARACTERS]):
+        return 3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3])
     if not (found := _DURATION.search(line[:_SEARCHED_CHARACTERS])):
         return None
     unit_s = 0.001 if found["unit"] == "ms" else 60 if found["unit"].startswith("m") else 1

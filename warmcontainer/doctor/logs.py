@@ -26,7 +26,8 @@ _QUOTED_MATCHES = 3
 _ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
 
 _STATES_DURATION = re.compile(
-    r"(?i)\b(took|costs?|elapsed( time)?:?|(completed|finished|done|loaded|built|compiled) in) \d"
+    r"(?i)\b(took|costs?|elapsed( time)?:?|total time.{0,100}?:"
+    r"|(completed|finished|done|loaded|built|compiled) in) \d"
 )
 _PROMPTS_DURATION = re.compile(r"\s*\[\d+\.\d+s\]")
 
