@@ -40,6 +40,14 @@ class Container:
         found.pop("/", None)
         return found
 
+    def outputs(self) -> list[str]:
+        """Return the paths of its stdout and stderr.
+
+        Our `init` keeps copies that it never redirects. Under `--init`, PID 1 is Docker's.
+        """
+        fds = (4, 5) if os.path.lexists(f"/proc/{self.pid}/fd/5") else (1, 2)
+        return [f"/proc/{self.pid}/fd/{fd}" for fd in fds]
+
     def program_pids(self) -> dict[int, int]:
         """Return the host's PID for each process of the program, by its PID in the container."""
         found = {}

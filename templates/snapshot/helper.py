@@ -22,8 +22,6 @@ from gpu import Gpu
 SNAPSHOT = Path("/snapshot")
 ROOT = "/var/cache/warmcontainer"
 STATE = Path(ROOT, ".state")
-_OUTPUTS = (4, 5)
-"""Where `init` keeps copies of stdout and stderr."""
 _INIT_FILES = {
     "busybox": Path("/usr/bin/busybox"),
     "init": Path(__file__).with_name("init"),
@@ -90,7 +88,7 @@ class Steps:
             "on_gpu": [inner for inner, pid in container.program_pids().items() if pid in on_gpu],
             "uuids": uuids,
             "devices": self._inside(_gpu_devices),
-            "pipes": [os.readlink(f"/proc/{container.pid}/fd/{fd}") for fd in _OUTPUTS],
+            "pipes": list(map(os.readlink, container.outputs())),
         }
         words = ["dump", f"--tree={int(pid_files['parent'])}", "--ghost-limit=2000M"]
         criu.run(container, str(SNAPSHOT), words)
@@ -140,7 +138,7 @@ class Steps:
         """Bring back the files, the processes and the GPU's state, and let the host look."""
         container = self._container
         self._unpack("files.tar", record["absent"])
-        pipes = [os.open(f"/proc/{container.pid}/fd/{fd}", os.O_WRONLY) for fd in _OUTPUTS]
+        pipes = [os.open(path, os.O_WRONLY) for path in container.outputs()]
         inherited = [f"--inherit-fd=fd[{fd}]:{old}" for fd, old in zip(pipes, record["pipes"])]
         criu.run(container, str(SNAPSHOT), ["restore", "--restore-detached", *inherited], pipes)
         for fd in pipes:

@@ -62,7 +62,7 @@ def test_mxnet_resumes_past_its_convolution_search(wc):
     )
     again = "print(network(mx.nd.array(picture, ctx=devices[0])).asnumpy().shape)"
     script = (stacks.JOBS / "mxnet_job.py").read_text() + point + again
-    line = [*GPU_FLAGS, stack.image(), "python", "-u", "-c", script]
+    line = [*GPU_FLAGS, stack.image(), "python3", "-u", "-c", script]
     wc("snapshot", *line, env=HELPER)
     done = wc("run", "--warm-snapshot", *line, env=HELPER)
     assert done.stdout == "(1, 1000)\n" and "performance tests" not in done.stderr
