@@ -94,6 +94,7 @@ def _errors() -> str:
     """Return the first errors of CRIU's log."""
     with contextlib.suppress(OSError):
         log = Path(f"{WORK}/log").read_text(errors="replace")
-        if lines := re.findall(r"Error \(.*?\): (.*)", log):
+        # It always finds that the container has no /dev/net/tun.
+        if lines := re.findall(r"Error \(.*?\): (?!tun: )(.*)", log):
             return " / ".join(lines[:4])
     return "it was killed, or did not start"

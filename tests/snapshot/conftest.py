@@ -20,8 +20,8 @@ def start(wc, store_path):
     """Start a detached container with `--warm-snapshot`. Returns its ID and what `run` said."""
     started = []
 
-    def run(*words, waits=True):
-        done = wc("run", "--warm-snapshot", "-d", *words)
+    def run(*words, waits=True, env=None):
+        done = wc("run", "--warm-snapshot", "-d", *words, env=env)
         started.append(done.stdout.strip())
         if waits:
             snapshots.settle(store_path)

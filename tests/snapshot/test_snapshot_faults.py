@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 
 from tests.support import snapshots
 from tests.support.images import docker
+from tests.support.proxy import engine_proxy
 from tests.support.snapshots import READY, ask, logs
 from tests.support.stand_in import helpers_of, wait_for
 
@@ -86,14 +89,15 @@ def test_no_fault_leaves_anything_stuck_or_wrong(
         "gpu": lambda: changed(driver / f"fail-{draw.choice(['restore', 'unlock'])}", b""),
     }
     for number in range(COUNT):
-        fault = draw.choice([*kills, *kills, *states, "stop", "dump"])
+        fault = draw.choice([*kills, *kills, *states, "stop", "dump", "engine"])
         delay_s = draw.uniform(0, 1.2)
         print(number, fault, delay_s)
         if fault == "dump":
             kill_a_dump(program, line, draw.choice(["3 of 4", "4 of 4"]), 2 * delay_s)
         with states.get(fault, contextlib.nullcontext)():
-            container, _ = start(*line, waits=False)
-            time.sleep(delay_s)
+            with losing_the_engine() if fault == "engine" else contextlib.nullcontext({}) as env:
+                container, _ = start(*line, waits=False, env=env)
+                time.sleep(delay_s)
             kill([pid for victims in kills.get(fault, ()) for pid in victims()])
             if fault == "stop":
                 docker("restart", "--time=60", container)
@@ -105,6 +109,39 @@ def test_no_fault_leaves_anything_stuck_or_wrong(
     wc("cache", "prune")
     assert os.listdir(store_path / "scratch") == []
     assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
+
+
+@contextlib.contextmanager
+def losing_the_engine():
+    """Yield a way to the engine that refuses new connections after the block."""
+    with tempfile.TemporaryDirectory() as short, engine_proxy(f"{short}/socket") as url:
+        yield {"DOCKER_HOST": url}
+
+
+def test_a_disk_that_fills_during_the_dump_leaves_nothing(
+    wc, program, server, tmp_path, monkeypatch
+):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-osize=1200m", "small", disk]).returncode:
+        pytest.skip("mounting needs root")
+    try:
+        monkeypatch.setenv("WARMCONTAINER_HOME", f"{disk}/store")
+        line = [*program, "snapshot", *READY, "--network=none", "-eDELAY=0", server]
+        with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+            assert any("3 of 4" in said for said in process.stderr)
+            wait_for(lambda: helper_containers(disk))
+            with open(disk / "ballast", "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - (2 << 20))
+            said = process.stderr.read()
+        assert (
+            process.returncode == 1 and "no snapshot was kept" in said and "Traceback" not in said
+        )
+        assert not list(disk.glob("store/**/*.img"))
+        assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
+    finally:
+        wait_for(lambda: not helpers_of(disk / "store"))
+        subprocess.run(["umount", "--lazy", disk])
 
 
 def kill_a_dump(program, line, stage, delay_s):

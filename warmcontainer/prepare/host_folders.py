@@ -23,7 +23,7 @@ from warmcontainer.prepare import (
 )
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.storage import Storage
-from warmcontainer.store import bytecode_part, driver_cache, merge
+from warmcontainer.store import bytecode_part, driver_cache, merge, snapshots
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
@@ -113,7 +113,9 @@ def _drop_old_variants(planned: Planned) -> None:
         users = cache_users.find(planned.setup.engine, cache.store)
         if users.stopped is None:
             return
-        mounted = users.running | users.stopped
+        kept = snapshots.all_in(cache.store, cache.name)
+        mapped = {f"{cache.path}/{part}/data" for each in kept for part in each.record.parts}
+        mounted = users.running | users.stopped | mapped
         variants.sort(key=lambda part: os.path.getmtime(cache.description_path(part)))
         for part in variants[:-_KEPT_VARIANTS]:
             with locks.holding(cache.part_lock_path(part), wait=False) as is_free:

@@ -93,14 +93,14 @@ class BytecodeCache(NamedTuple):
 
         with (
             scratch(self.setup.store, self.setup.engine) as space,
-            tree.folder(space.path, "work/entries", create=True) as fd,
+            tree.folder(space.path, "job/entries", create=True) as fd,
         ):
-            mounts = [Mount(_WORK, f"{space.path}/work")]
+            mounts = [Mount(_WORK, f"{space.path}/job")]
             if paths is None:  # It can then skip what earlier builds have left.
                 mounts.append(Mount(BYTECODE.path, self.cache.data_path(self.part), True))
             else:
                 listed = os.fsencode("\0".join(sorted(paths)))
-                write_atomically(f"{space.path}/work/paths", listed, 0o644)
+                write_atomically(f"{space.path}/job/paths", listed, 0o644)
             selinux = self.setup.engine.info(self.setup.store).selinux
             added = [word for mount in mounts for word in mount.docker_flags(selinux=selinux)]
             workload = Workload(self._line(takes_all=paths is None), added, shows_output=False)
