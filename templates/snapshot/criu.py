@@ -6,6 +6,7 @@ import glob
 import os
 import re
 import signal
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +19,13 @@ _FLAGS = (
     *("--tcp-established", "--network-lock=skip", "--manage-cgroups=ignore", "--log-file=log"),
 )
 _PR_SET_PDEATHSIG = 1
+
+
+def check_version() -> None:
+    """Fail on a CRIU that cannot dump a TCP socket on today's kernels."""
+    said = subprocess.run([_PROGRAM, "--version"], capture_output=True, text=True).stdout
+    if tuple(map(int, re.findall(r"\d+", said)[:2])) < (4, 2):
+        raise Failure(f"the helper image has CRIU {said.strip()}, and 4.2 or later is needed")
 
 
 def run(container: Container, images: str, words: Sequence[str], fds: Sequence[int] = ()) -> None:

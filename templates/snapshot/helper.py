@@ -51,6 +51,7 @@ def save(name: str, value: object) -> None:
 
 def install() -> None:
     """Fill the volume at /init. A snapshot keeps its own copies, since it has them mapped."""
+    criu.check_version()
     for name, source in _INIT_FILES.items():
         kept, installed = SNAPSHOT / f"init-{name}", Path("/init", name)
         if not kept.exists():

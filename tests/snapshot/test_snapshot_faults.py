@@ -119,7 +119,7 @@ def losing_the_engine():
 
 
 def test_a_disk_that_fills_during_the_dump_leaves_nothing(
-    wc, program, server, tmp_path, monkeypatch
+    program, gpu, server, tmp_path, monkeypatch
 ):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -127,12 +127,14 @@ def test_a_disk_that_fills_during_the_dump_leaves_nothing(
         pytest.skip("mounting needs root")
     try:
         monkeypatch.setenv("WARMCONTAINER_HOME", f"{disk}/store")
-        line = [*program, "snapshot", *READY, "--network=none", "-eDELAY=0", server]
+        flags = snapshots.driver_flags(driver := tmp_path / "driver")
+        (driver / "hang-lock").touch()
+        line = [*program, "snapshot", *READY, "--network=none", "-eDELAY=0", *flags, server]
         with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
-            assert any("3 of 4" in said for said in process.stderr)
-            wait_for(lambda: helper_containers(disk))
+            wait_for(lambda: (driver / "calls").read_text())
             with open(disk / "ballast", "wb") as file:
                 os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - (2 << 20))
+            (driver / "hang-lock").unlink()
             said = process.stderr.read()
         assert (
             process.returncode == 1 and "no snapshot was kept" in said and "Traceback" not in said

@@ -29,6 +29,7 @@ _ENTERING = (
     *(f"--security-opt={name}=unconfined" for name in ("seccomp", "apparmor")),
     *("--pid=host", "--cgroupns=host", "--volume=/sys/fs/cgroup:/sys/fs/cgroup", "--tmpfs=/work"),
 )
+_NO_GPU = "--env=NVIDIA_VISIBLE_DEVICES=void"
 _PROGRAM = ("-B", "-S", "/helper/helper.py")
 
 
@@ -71,7 +72,7 @@ class Helper:
                     case {"error": reason, "is_stale": is_stale}:
                         raise StepFailed(reason, is_stale)
         self._errors.seek(0)
-        said = self._errors.read()[-400:].decode(errors="replace").strip()
+        said = " ".join(self._errors.read()[-400:].decode(errors="replace").split())
         raise StepFailed(f"the helper ended early: {said or 'it was killed, or took too long'}")
 
     def dismiss(self) -> None:
@@ -144,15 +145,19 @@ def init_volume_for(setup: Setup, image: str) -> str:
     return f"warmcontainer-init-{digest([setup.store.root, found and found.build, scripts])}"
 
 
-def install_init(setup: Setup, image: str, volume: str, folder: str, *, is_new: bool) -> None:
+def install_init(
+    setup: Setup, image: str, volume: str, folder: str, new_with: Sequence[str] = ()
+) -> None:
     """Fill the volume from the snapshot in `folder`, unless that is known to be done.
 
     In a volume, `init` outlasts the store, so a container can always be started again.
+    A new snapshot gives its helper's flags as `new_with`, so that a host which refuses them does
+    so before the slow part.
     """
     labels = {volumes.INIT_LABEL: setup.store.root}
     made = setup.engine.call("POST", "/volumes/create", body={"Name": volume, "Labels": labels})
-    if is_new or setup.store.recall(volume) != made["CreatedAt"]:
-        mounts = [Mount("/snapshot", folder, not is_new), Mount("/init", volume)]
-        with started(setup, image, mounts, ["--env=NVIDIA_VISIBLE_DEVICES=void"]) as helper:
+    if new_with or setup.store.recall(volume) != made["CreatedAt"]:
+        mounts = [Mount("/snapshot", folder, not new_with), Mount("/init", volume)]
+        with started(setup, image, mounts, new_with or [_NO_GPU]) as helper:
             helper.step({"step": "install"}, 120)
         setup.store.remember(volume, made["CreatedAt"])

@@ -90,7 +90,7 @@ def _choose(line: Line, say: Reporter, replicas: int, environment: dict[str, str
         say(f"starting from the caches: {miss}; {plan}")
         return Choice(token, "", (start_taker(taker),)) if taker else Choice()
     record = snapshot.record
-    helper.install_init(setup, record.helper_image, record.init_volume, snapshot.path, is_new=False)
+    helper.install_init(setup, record.helper_image, record.init_volume, snapshot.path)
     folder = gates_folder(line.planned)
     gate = reclaiming(setup.engine, setup.store, folder, lambda: Gate.shut(folder))
     request = RestorerRequest(

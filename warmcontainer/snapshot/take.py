@@ -90,14 +90,16 @@ def take(line: Line, say: Reporter) -> Snapshot:
         snapshot = Snapshot(os.path.join(space.path, "snapshot"), record)
         os.mkdir(snapshot.path, 0o700)
         try:
-            helper.install_init(setup, image, volume, snapshot.path, is_new=True)
+            helper.install_init(
+                setup, image, volume, snapshot.path, helper.entering(line.helper_needs().flags)
+            )
             snapshot = _dump_and_prove(starts, snapshot, say)
         except StepFailed as failure:
             if failure.is_stale:
                 fix = "have the program write elsewhere, or mount that read-only"
                 raise NoSnapshot(str(failure), fix) from failure
             fix = "see what cannot be saved in docs/snapshots.md, or start from the caches"
-            raise NoSnapshot("the dump or its restore failed", fix, str(failure)) from failure
+            raise NoSnapshot("the helper failed", fix, str(failure)) from failure
         return _keep(line, snapshot)
 
 
