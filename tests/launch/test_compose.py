@@ -65,6 +65,12 @@ def test_compose_finds_its_own_files_and_only_gpu_services_get_caches(compose, f
     assert compose("config").stdout.strip() == docker("compose", "config")
 
 
+def test_a_rocm_service_gets_caches(compose, filled):
+    project("compose.yaml", app=service(filled, "true", devices=["/dev/kfd"]))
+    compose("create")  # It could not start without the device.
+    assert TRITON in docker("inspect", compose("ps", "-aq", "app").stdout.strip())
+
+
 def test_compose_and_generate_choose_the_same_services(wc, compose, image):
     def reserving(**device):
         return {"deploy": {"resources": {"reservations": {"devices": [device]}}}}
@@ -238,6 +244,13 @@ def test_a_flags_value_is_no_service(compose, filled):
     compose("--workdir", ".", "create", "--scale", "tests=1", "--pull", "never")
     assert TRITON in docker("inspect", compose("ps", "-aq", "model").stdout.strip())
     assert "unknown flag" in compose("up", "--no-such", "tests", status=None).stderr
+
+
+def test_exit_code_from_leaves_the_other_services_their_caches(compose, filled):
+    model = service(filled, "sleep", "99", devices=GPU, stop_grace_period="0s")
+    project("compose.yaml", model=model, tests=service(filled, "true"))
+    compose("up", "--exit-code-from", "tests")
+    assert TRITON in docker("inspect", compose("ps", "-aq", "model").stdout.strip())
 
 
 def test_flags_of_a_later_compose_come_from_its_help():

@@ -18,7 +18,7 @@ from tests.support.stand_in import wait_for
 
 def _wait(condition, read_log):
     try:
-        wait_for(condition)
+        wait_for(condition, timeout_s=400)  # A node first imports and unpacks its images.
     except AssertionError:
         raise AssertionError(read_log()) from None
 
