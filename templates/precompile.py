@@ -174,6 +174,7 @@ def precompile(cache, paths, modules):
 
 
 def main(cache, wanted):
+    """Compile the modules of the wanted libraries, largest first, and print the counts as JSON."""
     os.umask(0)
     paths, modules = find_libraries(wanted), []
     for path in paths:

@@ -47,6 +47,7 @@ def multiply(blas):
 
 
 def convolve(dnn):
+    """Run one cuDNN convolution forward and backward, and check both results."""
     handle = create(dnn.cudnnCreate)
     xs, ys = create(dnn.cudnnCreateTensorDescriptor), create(dnn.cudnnCreateTensorDescriptor)
     ks, how = create(dnn.cudnnCreateFilterDescriptor), create(dnn.cudnnCreateConvolutionDescriptor)

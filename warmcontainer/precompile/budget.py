@@ -62,7 +62,7 @@ class Budget(NamedTuple):
     def next_start(self, pending: Sequence[Job], running: Collection[Running]) -> Start | None:
         """Return the first of `pending` that fits beside those running, or None.
 
-        One always runs.
+        If nothing is running, the first job starts even if it needs more memory than there is.
         """
         if not pending or len(running) >= self.cores:
             return None

@@ -72,6 +72,7 @@ def choose(
 
 
 def _choose(line: Line, say: Reporter, replicas: int, environment: dict[str, str]) -> Choice:
+    """Start a restorer if a snapshot fits. Otherwise say why not, and perhaps start a taker."""
     if obstacle := line.obstacle():
         say.warn(f"starting from the caches, since no snapshot can work: {obstacle}")
         return Choice()

@@ -202,6 +202,7 @@ class _Starts:
 
     @contextlib.contextmanager
     def _started(self, mode: Mode, gate_name: str = "-") -> Iterator[RunningWorkload]:
+        """Run the line under `init` in a private container. A failure becomes `NoSnapshot`."""
         args = self.line.under_init(mode, self._volume, gate_name)
         workload = Workload(
             args, self.line.planned.docker_flags(), self._server, shows_output=False

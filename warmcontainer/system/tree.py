@@ -96,6 +96,7 @@ def stop_if_shut_out(_path: str, error: OSError) -> None:
 
 
 def _walk(fd: int, prefix: str, on_unread: Callable[[str, OSError], None]) -> Iterator[File]:
+    """Yield the regular files below an open folder, without following links."""
     for name in sorted(os.listdir(fd)):
         try:
             status = os.lstat(name, dir_fd=fd)

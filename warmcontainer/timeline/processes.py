@@ -38,6 +38,7 @@ class Sampler:
         self._index_path = index_path
 
     def sample(self, at_s: float) -> Sample:
+        """Return the CPU time of the container's processes so far, and what they are doing."""
         pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         self._members &= pids
         self._others &= pids

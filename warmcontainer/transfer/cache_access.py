@@ -39,9 +39,9 @@ class Wanted(NamedTuple):
     """The Python ID and build digest that replace the tag and image ID, if the image is here."""
 
     def keys(self) -> list[dict[str, str]]:
-        """Return the keys that fit.
+        """Return the keys by which a registry may list this cache.
 
-        The one that `run` uses comes first, then the first release's.
+        The first is the one that `run` uses. The second is the key as format 1 wrote it.
         """
         return [self.key | {field: v for field, v in self.current_key.items() if v}, self.key]
 

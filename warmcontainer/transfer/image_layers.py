@@ -51,6 +51,7 @@ class _OpenLayer:
             self.size_bytes += member.size_bytes
 
     def finish(self, entries_so_far: dict[str, Member]) -> GroupLayer:
+        """Close the layer with its key and listing. A driver layer also gets the whole index."""
         writer, path = self._writer, self._place.path
         group = Group(self.part, {name: m.mtime_ns // NS for name, m in self.members.items()})
         if self.part.scope == Scope.DRIVER:

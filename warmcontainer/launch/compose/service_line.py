@@ -54,6 +54,7 @@ def line_of(project: Project, name: str, container: Container) -> RunArgs:
 
 
 def _simple_flags(service: Mapping[str, Any]) -> Iterator[Flag]:
+    """Yield the `docker run` flags for a service's plain settings, limits and health check."""
     for key, flag in _FLAGS.items():
         value = service.get(key)
         for item in value if isinstance(value, list) else [value] if value else []:
