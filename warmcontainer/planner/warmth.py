@@ -40,8 +40,8 @@ _MESSAGES = {
     CacheState.WARM: "{cache} ({kinds})",
     CacheState.INCOMPLETE: "{cache} has {missing} of {needed} modules still to compile",
     CacheState.UNKNOWN: (
-        "earlier runs added nothing to {cache}; `warmcontainer verify` shows if they compile "
-        "elsewhere"
+        "earlier runs of {cache} left nothing that this one uses; `warmcontainer verify` shows if "
+        "they compile elsewhere"
     ),
     CacheState.UNSEEN: "{cache} is in volumes of the remote engine, which cannot be looked into",
     CacheState.UNPUSHED: "{cache} holds entries of other builds, and none came for this one",
