@@ -124,7 +124,5 @@ def test_a_new_node_hits_inductors_cache_as_a_user_with_mounted_weights(
     # A node without an API server has no claims, so a folder stands in for one.
     spec["volumes"].append({"name": "weights", "hostPath": {"path": f"{tmp_path}/weights"}})
     spec["containers"][0]["volumeMounts"].append({"name": "weights", "mountPath": "/weights"})
-    spec["containers"][0]["volumeMounts"].append({"name": "tmp", "mountPath": "/tmp"})
-    spec["volumes"].append({"name": "tmp", "emptyDir": {}})
     with kubernetes.node(tools, image, *(step["image"] for step in seeds)) as node:
         assert node.run("seeded", spec, " misses\n").endswith("2 hits, 0 misses\n")
