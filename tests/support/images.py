@@ -149,6 +149,7 @@ def _add_compiler(root):
     machine = subprocess.check_output(["g++", "-dumpmachine"], text=True).strip()
     for folder in ("/usr/include", "/usr/lib/gcc", sysconfig.get_path("include")):
         subprocess.run(["cp", "-rL", "--parents", folder, root], capture_output=True)
+    subprocess.run(["chmod", "-R", "a+rX", root], check=True)  # Python may be in root's home.
     programs = [Path("/usr/bin", name) for name in ("g++", "c++", "gcc", "as", "ld", "openssl")]
     patterns = ("*crt*.o", "libc.*", "libc_*.a", "libm.*", "libm-*", "libmvec.*", "libgcc_s.*")
     patterns += ("libpthread.*", "libgomp.*", "libdl.*", "librt.*")
