@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import deploying, images, servers, stand_in
+from tests.support import deploying, images, servers, snapshots, stand_in, tools
 from tests.support.images import REPO, docker
 from tests.support.registry import Registry
 from warmcontainer.engine import endpoint
 
 pytestmark = pytest.mark.docker_cli
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("recipes", "deployment", "fleet", "doctor"))]
+MANUAL = ("recipes", "deployment", "fleet", "doctor", "snapshots")
+PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 APPS = r"myapp(:1\.4)?|my-mxnet:1|my-torch7|my-model:1|tensorflow/tensorflow:\S+"
 SERVERS = r"myserver|vllm/vllm-openai|tensorflow/serving:[\w.-]+"
 # Each of the manual's programs loads the library, and compiles a kernel.
@@ -23,6 +24,7 @@ PROGRAM = "#!/bin/sh\ntouch $TRITON_CACHE_DIR/kernel\nexec workload /lib/libcubl
 POD = {"containers": [{"name": "a", "image": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
 OUTSIDE = """
 helm() { cat pods.yaml; }
+kubectl() { grep -q warmcontainer "${@: -1}"; }
 ssh() { shift; WARMCONTAINER_HOME=$PWD/other "$@"; }
 make() { command make -C "$REPO" --dry-run "$@" >/dev/null; }
 pip() { test "$*" = "install ."; }  # `test_an_installed_copy_runs` does it.
@@ -48,6 +50,16 @@ def server(new_tag, tmp_path):
     )
 
 
+def fit_for_snapshots(block, driver_folder):
+    """Give a snapshot's server a driver, its port, and a start that is slower than a restore."""
+    if "warmcontainer snapshot" not in block:
+        return block
+    port = re.search(r":(80\d\d)", block)[1]
+    block = block.replace("--gpus all", shlex.join(snapshots.driver_flags(driver_folder)))
+    flags = f"--network=none -e DELAY=8 -e PORT={port}"
+    return re.sub(SERVERS, f"{flags} myserver", block)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, tmp_path):
     service = {"image": app, "network_mode": "none", "devices": ["/dev/null:/dev/nvidia0"]}
@@ -67,7 +79,14 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
     env |= {
         "PATH": f"{Path(own_program[0]).parent}:{env['PATH']}",
         "COMPOSE_PROJECT_NAME": os.urandom(4).hex(),
+        "COSIGN_PASSWORD": "secret",
     }
+    blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
+    commands = "".join(fit_for_snapshots(block, tmp_path / "driver") for block in blocks)
+    if "cosign" in commands:
+        env["PATH"] += f":{tools.conda_program('cosign').parent}"
+    if "warmcontainer snapshot" in commands:
+        env["WARMCONTAINER_SNAPSHOT_IMAGE"] = snapshots.helper_image()
 
     with Registry(tmp_path / "registry") as registry:
         pushed = f"{registry.repository}:main"
@@ -77,6 +96,8 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         ours = {
             r"(myapp|my-mxnet):(1-|1\.4-)?warm": new_tag(),
             r"registry\S+@sha256:\.\.\.|CACHE_IMAGE": pushed,
+            r"registry\S+:\$COMMIT": app,
+            r"/weights(?=:/)|/models/qwen": str(tmp_path / ".venv"),
             r"registry\.example\.com[\w/]+": registry.repository,
             rf"(?:{APPS})(?![.\w])": app,
             r"vllm/vllm-openai": f"-e PORT=8000 {server}",
@@ -86,11 +107,10 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
             r"-p \d+:\d+ ": "",
             r"docker logs -t web": "date -Is",
         }
-        blocks = re.findall(r"```sh\n(.*?)```", (REPO / page).read_text(), re.DOTALL)
         script = re.sub(
             "|".join(f"(?P<n{n}>{pattern})" for n, pattern in enumerate(ours)),
             lambda found: [*ours.values()][int(found.lastgroup[1:])],
-            "".join(blocks),
+            commands,
         )
         shell = ["bash", "-euxo", "pipefail", "-c", OUTSIDE + script]
         done = subprocess.run(
@@ -99,5 +119,6 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         docker("compose", "down", "-t0", env=env, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("+ warmcontainer ") >= 5
+    assert done.stderr.count("restoring the snapshot") == commands.count("--warm-snapshot")
     assert not re.search("without (a cache|caches)", done.stderr)
     assert done.stderr.count("no cache was pulled") == done.stderr.count("--warm-push")

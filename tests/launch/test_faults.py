@@ -123,7 +123,7 @@ def test_a_store_of_a_newer_format_is_left_alone(wc, image, store_path):
 
 
 @pytest.mark.docker_cli
-@pytest.mark.parametrize("moment", [b"GET /info", b"HEAD /containers", b"/export"])
+@pytest.mark.parametrize("moment", [b"/info", b"HEAD /v", b"/export"])
 def test_the_engine_stopping_mid_command(wc, image, store_path, tmp_path_factory, moment):
     with engine_proxy(tmp_path_factory.mktemp("e") / "s", stop_at=moment) as url:
         assert "container engine" in wc("warm", image, status=1, env={"DOCKER_HOST": url}).stderr

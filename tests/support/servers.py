@@ -21,6 +21,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
     def do_POST(self):
         name = self.rfile.read(int(self.headers["Content-Length"])).decode().strip("[]")
+        if not name:
+            return self.do_GET()
         print("hit" if os.path.exists(f"{{cache}}/{{name}}") else "compiled", flush=True)
         open(f"{{cache}}/{{name}}", "a").close()
         self.do_GET()
