@@ -44,6 +44,12 @@ def test_a_replay_is_the_same_run_and_stores_no_secret(wc, line, store_path):
     assert listed(wc)[repository(line[5])]["runs"] == runs + 2
 
 
+def test_a_replay_loads_none_of_the_slow_standard_modules():
+    program = "import sys, warmcontainer.launch.replay; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=REPO, text=True)
+    assert not {"re", "enum", "typing", "collections", "json"} & set(loaded.split())
+
+
 def test_any_changed_input_is_planned_afresh(
     wc, line, make_image, tmp_path, store_path, monkeypatch
 ):

@@ -3,7 +3,6 @@
 So it first waits, with next to nothing imported, to see whether the container lasts.
 """
 
-import json
 import os
 import time
 
@@ -21,11 +20,15 @@ def main() -> None:
     os.nice(_NICENESS)
     os.chdir("/")
     message, *command = processes.read_request().split(b"\0")
+    if processes.is_released(_BEFORE_COMPILING_S):
+        user_terminal.let_go()
+    import json  # Any sooner, it would take CPU time from the container's start.
+
     request = json.loads(message)
     request["argv"] += map(os.fsdecode, command)
     if request["detached"]:
         user_terminal.let_go()
-    wait_s = _BEFORE_COMPILING_S if request["part"] else _BEFORE_SCANNING_S
+    wait_s = 0 if request["part"] else _BEFORE_SCANNING_S - _BEFORE_COMPILING_S
     if processes.is_released(wait_s) and not request["detached"]:
         return
     user_terminal.let_go_when_released()

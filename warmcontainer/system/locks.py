@@ -1,9 +1,10 @@
-"""Locks that end with their process. Never pid files: pids repeat across containers."""
+"""Locks that end with their process. Never pid files: pids repeat across containers.
 
-import contextlib
+`replay` imports this file, so it does without `contextlib`, which is slow to import.
+"""
+
 import fcntl
 import os
-from collections.abc import Iterator
 
 from warmcontainer.system import trace
 
@@ -45,22 +46,28 @@ def wait_for(path: str, *, shared: bool = False, make_folder: bool = False) -> i
 def _lock_file(path: str, mode: int) -> int | None:
     """Open and lock the file. Return None if it was removed or replaced meanwhile."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
-    with contextlib.ExitStack() as undo:
-        undo.callback(os.close, fd)
-        fcntl.flock(fd, mode)
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(fd), os.stat(path)):
-                undo.pop_all()
-                return fd
-    return None
-
-
-@contextlib.contextmanager
-def holding(path: str, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
-    """Hold a lock for the block. Yield whether it was had, which with `wait` is always."""
-    fd = acquire(path, shared=shared, wait=wait)
+    is_held = False
     try:
-        yield fd is not None
+        fcntl.flock(fd, mode)
+        is_held = os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        pass
     finally:
-        if fd is not None:
+        if not is_held:
             os.close(fd)
+    return fd if is_held else None
+
+
+class holding:
+    """Hold a lock for a `with` block, which gets whether it was had. With `wait` it always is."""
+
+    def __init__(self, path: str, *, shared: bool = False, wait: bool = True) -> None:
+        self._path, self._shared, self._wait = path, shared, wait
+
+    def __enter__(self) -> bool:
+        self._fd = acquire(self._path, shared=self._shared, wait=self._wait)
+        return self._fd is not None
+
+    def __exit__(self, *_: object) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
