@@ -40,7 +40,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ.update(deploying.with_plugin(folder))
-        five = measure(folder, image, 5, ["up", "-d"], 21)
+        five = measure(folder, image, 5, ["up", "-d"], 81)
         # A stopped container may start, so `create` plans for every service each time.
         few, many = (measure(folder, image, count, ["create"], 7) for count in (20, 200))
     targets.check("an up that changes nothing / Compose", five["ours"] / five["plain"], at_most=1.5)

@@ -40,12 +40,14 @@ def _with_caches(line: ComposeLine, held: contextlib.ExitStack, say: Reporter) -
         raise UsageError("the project is in a pipe, which cannot be read twice", fix="save it")
     reading = line.ask("config", "--format=json", *line.named_services)
     # These load while Compose reads the project.
-    from warmcontainer.launch.compose import existing, images, override, prefetch
-    from warmcontainer.launch.compose.project import Project
+    from warmcontainer.launch.compose.prefetch import Prefetch
 
     engine, obstacle = _engine_and_obstacle()
-    guessed = prefetch.guess(line, engine)
-    project = Project(line, reading.answer(), engine, guessed)
+    prefetch = Prefetch(line, engine)
+    from warmcontainer.launch.compose import existing, images, override
+    from warmcontainer.launch.compose.project import Project
+
+    project = Project(line, reading.answer(), engine, prefetch)
     if not images.has_valid_policy(line):
         return line.invocation(line.rest)
     rows = existing.containers_by_service(project)

@@ -7,7 +7,6 @@ unchanged it gets exactly those again, whatever has become of our settings, stor
 
 import contextlib
 import json
-import subprocess
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -150,6 +149,8 @@ def _unchanged(project: Project, rows: Mapping[str, Row]) -> set[str]:
     found = {name for name in rows if _refers_to_another(project.services[name])}
     if found == set(rows):
         return found
+    import subprocess
+
     override = in_memory({"services": {name: _unlabelled_additions(r) for name, r in rows.items()}})
     asked = ("config", f"--hash={','.join(rows)}")
     # Some versions hash a service without its env files, unless they have been read in already.

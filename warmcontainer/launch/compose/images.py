@@ -1,11 +1,9 @@
 """Pull and build what Compose would, before the plan. A cache belongs to one build."""
 
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Collection
-from datetime import datetime
 from typing import NamedTuple
 
 from warmcontainer.launch.compose.line import ComposeLine
@@ -99,6 +97,8 @@ def _interval_s(policy: str) -> int | None:
 
 def _last_tagged(project: Project, name: str) -> float:
     """Return when the service's image was last pulled or tagged, in seconds since 1970."""
+    from datetime import datetime
+
     details = project.engine.call("GET", f"/images/{project.reference_of(name)}/json") or {}
     text = (details.get("Metadata") or {}).get("LastTagTime") or "0001-01-01T00:00:00Z"
     # Python 3.10 reads neither nanoseconds nor `Z`.
@@ -107,6 +107,8 @@ def _last_tagged(project: Project, name: str) -> float:
 
 def _run(project: Project, *words: str) -> None:
     """Run a subcommand that changes images. If it fails, exit with its status."""
+    import subprocess
+
     line = project.line
     command = line.invocation(words).words
     if status := subprocess.run(command, stdin=line.project_input(), stdout=2).returncode:

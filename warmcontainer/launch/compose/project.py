@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmcontainer.engine.client import Engine
-from warmcontainer.launch.compose import prefetch
 from warmcontainer.launch.compose.line import ComposeLine
+from warmcontainer.launch.compose.prefetch import Prefetch
 from warmcontainer.planner.compose_service import read_service
 from warmcontainer.planner.container import Container, UserMount, service_wants_gpu
 from warmcontainer.planner.facts import Image
@@ -19,9 +19,7 @@ _MAX_SECRET_BYTES = 64 << 10
 class Project:
     """The services that a line works on: the named or active ones, and those that they need."""
 
-    def __init__(
-        self, line: ComposeLine, config: str, engine: Engine, guessed: prefetch.Prefetched | None
-    ) -> None:
+    def __init__(self, line: ComposeLine, config: str, engine: Engine, prefetch: Prefetch) -> None:
         self.line, self.config, self.engine = line, config, engine
         self._document = json.loads(config)
         self.name: str = self._document["name"]
@@ -29,7 +27,7 @@ class Project:
         self._all_services = dict(self.services)
         if line.is_on("--no-deps") and line.named_services:
             self.services = {name: self.services[name] for name in line.named_services}
-        fetched = prefetch.confirm(line, engine, self.name, guessed)
+        fetched = prefetch.result(self.name)
         self.containers = fetched.containers
         self._images = {(reference, ""): image for reference, image in fetched.images.items()}
 
