@@ -30,9 +30,9 @@ def show_snapshot(store):
     environment = {**os.environ, "WARMCONTAINER_HOME": store}
     if os.geteuid() == 0 and shutil.which("apt-get"):  # It then needs no registry.
         environment.setdefault("WARMCONTAINER_SNAPSHOT_IMAGE", snapshots.helper_image())
-    options, command = servers.jax_server(48)
+    options, command = servers.jax_server(24)
     line = [*options, "--network=none", images.jax_image(), *command]
-    subprocess.run([*PROGRAM, "snapshot", *line], env=environment)
+    subprocess.run([*PROGRAM, "snapshot", *line], env=environment, check=True)
 
 
 def main():

@@ -16,7 +16,8 @@ def loss(layers, x):
     return (x * x).mean()
 
 layers = [np.full((32, 32), 0.01 * n, "float32") for n in range(1, {layers} + 1)]
-gradients = jax.jit(jax.grad(loss))(layers, np.eye(32, dtype="float32"))
+step, batch = jax.jit(jax.grad(loss)), np.eye(32, dtype="float32")
+gradients = step(layers, batch)
 assert np.isfinite(gradients[0]).all()
 print("platform", jax.default_backend())
 """
@@ -54,9 +55,10 @@ print("step", time.time())
 SERVED = """
 import http.server, signal, sys, jax
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+names = {{}}
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        exec({step!r}, {{}})
+        exec("step(layers, batch)[0].block_until_ready()" if names else {step!r}, names)
         self.send_response(200)
         self.end_headers()
 http.server.HTTPServer(("127.0.0.1", {port}), Handler).serve_forever()
