@@ -11,7 +11,7 @@ from warmcontainer.config import config_files
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.connection import quote
 from warmcontainer.engine.env_files import read_env_files
-from warmcontainer.gpu import detect
+from warmcontainer.gpu import amd, detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
 from warmcontainer.prepare import container_mounts, mounted_files, privacy, repairs, store_facts
@@ -101,6 +101,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         store.memo_path(scan_summary.memo_key(facts.image.build)),
         *config_files.possible_files(),
         *endpoint.context_files(),
+        amd.NODES,
         *args.values("--env-file"),
         *store_facts.signs_of_use(facts, cache, bool(settings.name)).values(),
         *(path for markers in mounted_files.library_markers(facts).values() for path in markers),
