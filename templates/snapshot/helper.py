@@ -16,6 +16,7 @@ from typing import Any
 
 import criu
 import files
+import memory
 from container import Container, Failure, is_alive, mapped_paths, open_paths
 from gpu import Gpu
 
@@ -95,6 +96,7 @@ class Steps:
         criu.run(container, str(SNAPSHOT), words)
         if difference := files.first_difference(load("mounts.json"), self._survey()):
             raise Stale(f"{difference} while the program started")
+        record["memory"] = memory.take_over(SNAPSHOT, container.program_pids())
         mapped = {path for pid in tree for path in mapped_paths(pid) if path.startswith(ROOT)}
         record["cache_files"] = self._inside(lambda: files.describe(mapped))
         record["changed"] = ask("changed")
@@ -144,6 +146,7 @@ class Steps:
         criu.run(container, str(SNAPSHOT), ["restore", "--restore-detached", *inherited], pipes)
         for fd in pipes:
             os.close(fd)
+        memory.fill(SNAPSHOT, record["memory"], container.program_pids())
         if self._gpu and record["on_gpu"]:
             self._inside(lambda: _alias_gpu_devices(record["devices"]))
             container.signal_program(signal.SIGCONT)  # The driver works through a thread of theirs.

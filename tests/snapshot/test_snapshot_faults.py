@@ -76,9 +76,11 @@ def test_no_fault_leaves_anything_stuck_or_wrong(
         return [row["State"]["Pid"] for row in helper_containers(store_path)]
 
     def damaged():
-        path = draw.choice(sorted([*folder.glob("*.img"), folder / "files.tar"]))
+        path = draw.choice(
+            sorted([*folder.glob("*.img"), *folder.glob("memory-*"), folder / "files.tar"])
+        )
         size = path.stat().st_size
-        is_memory = path.name.startswith("pages-") or path.suffix == ".tar"
+        is_memory = path.name.startswith(("pages-", "memory-")) or path.suffix == ".tar"
         return changed(path, b"" if is_memory else draw.choice([None, b"?" * size]))
 
     kills = {"restorer": [restorer], "helper": [helpers], "both": [restorer, helpers]}
@@ -167,7 +169,7 @@ def check(container, may_refuse):
         assert may_refuse and "the restore was cut short" in logs(container), logs(container)
         return
     answer = ask(container)
-    assert (answer["weights"], answer["kernel"]) == ("one", "compiled")
+    assert (answer["weights"], answer["kernel"], answer["intact"]) == ("one", "compiled", True)
     assert answer["starts"] == "x" or may_refuse, logs(container)
     pids = docker("top", container, "-o", "pid,comm").splitlines()[1:]
     (pid,) = [row.split()[0] for row in pids if row.endswith("python3")]

@@ -40,6 +40,7 @@ if not os.path.exists(f"{cache}/kernel"):
     open(f"{cache}/kernel", "w").write("compiled")
 kernel = mmap.mmap(os.open(f"{cache}/kernel", os.O_RDONLY), 0, prot=mmap.PROT_READ)
 gpu = open("/dev/nvidia0") if os.path.exists("/dev/nvidia0") else None
+ballast = bytes(range(251)) * 50_000
 open("/tmp/starts", "a").write("x")
 exec(os.environ.get("SETUP", ""))
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(42))
@@ -52,6 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         answer = {"starts": open("/tmp/starts").read(), "kernel": kernel[:].decode()}
+        answer["intact"] = ballast == bytes(range(251)) * 50_000
         self.wfile.write(json.dumps({**state, **answer, "extra": extra}).encode())
     def log_message(self, *_):
         print("asked", self.path, flush=True)

@@ -1,0 +1,177 @@
+"""Restore the bulk of a program's memory on several cores. CRIU would use one for each process.
+
+After a dump, `take_over` moves whole blocks of ordinary memory from CRIU's images to files of
+ours. CRIU then restores the stopped processes without those blocks, and `fill` copies them in.
+"""
+
+import collections
+import ctypes
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pagemap
+from container import Failure
+from pagemap import PAGE_BYTES, Pagemap, Run
+
+BLOCK_BYTES = 2 << 20
+"""A huge page, so that CRIU's writes beside a block never bring a part of it into memory."""
+_MAX_THREADS = 16
+_SPARE_BYTES = 1 << 30
+_SIGNAL_FRAME_BYTES = 64 << 10
+# Of /proc/PID/smaps. Any other flag, such as that of locked memory, leaves a mapping to CRIU.
+_ORDINARY_FLAGS = {"rd", "wr", "mr", "mw", "me", "ac", "nr", "sd", "hg", "nh", "dc", "dd", "mg"}
+_ANONYMOUS_MAPPING = re.compile(
+    r"(?m)^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n(?:.*\n)*?VmFlags:(.*)"
+)
+_IN_MEMORY_OR_SWAP = 0x40
+"""The least value of the last byte of such a page's entry in /proc/PID/pagemap."""
+
+
+class _Span(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def take_over(folder: Path, pids: Mapping[int, int]) -> dict[str, list[int]]:
+    """Move blocks out of the images of processes that are still stopped from their dump.
+
+    `pids` has the host's PID for each PID in the container. Return the addresses of the blocks,
+    by the latter.
+    """
+    if mmap.PAGESIZE != PAGE_BYTES:
+        return {}
+    mappings = {inner: _ordinary_mappings(pid) for inner, pid in pids.items()}
+    users = collections.Counter(mapping for found in mappings.values() for mapping in found)
+    kernels_blocks = _blocks_that_the_kernel_may_touch(folder)
+    taken = {}
+    for inner, pid in pids.items():
+        path = folder / f"pagemap-{inner}.img"
+        pages = pagemap.read(path) if path.exists() else None
+        if pages is None or _memory_nodes(pid) != _memory_nodes(os.getpid()):
+            continue
+        # A mapping that a fork has left in two processes stays CRIU's, which shares its pages.
+        own = [mapping for mapping in mappings[inner] if users[mapping] == 1]
+        blocks = _full_blocks(pages.runs, own) - kernels_blocks
+        copied_bytes = pages.pages_path.stat().st_size - len(blocks) * BLOCK_BYTES
+        if blocks and copied_bytes + _SPARE_BYTES < shutil.disk_usage(folder).free:
+            _move(pages, blocks, folder / f"memory-{inner}")
+            taken[str(inner)] = sorted(blocks)
+    return taken
+
+
+def fill(folder: Path, taken: Mapping[str, Sequence[int]], pids: Mapping[int, int]) -> None:
+    """Copy the blocks into processes that CRIU has restored, and that have not run since."""
+    threads = min(_MAX_THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads) as pool:
+        shares = [
+            pool.submit(_fill_share, folder / f"memory-{inner}", pids[int(inner)], blocks, share)
+            for inner, blocks in taken.items()
+            for share in _shares(len(blocks), threads)
+        ]
+    for done in shares:
+        done.result()
+
+
+def _shares(count: int, parts: int) -> list[range]:
+    """Divide `range(count)` into at most so many parts."""
+    size = -(-count // parts)
+    return [range(count)[start : start + size] for start in range(0, count, size)]
+
+
+def _fill_share(path: Path, pid: int, blocks: Sequence[int], share: range) -> None:
+    """Copy those of the file's blocks whose numbers are in `share`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.process_vm_writev.restype = ctypes.c_ssize_t
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    with open(path, "rb") as file, open(f"/proc/{pid}/pagemap", "rb", buffering=0) as table:
+        size, offset = len(share) * BLOCK_BYTES, share.start * BLOCK_BYTES
+        # ctypes gives the address only of a writable mapping. Nothing is written to it.
+        content = mmap.mmap(file.fileno(), size, offset=offset, access=mmap.ACCESS_COPY)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(content))
+        for place, number in enumerate(share):
+            _check_untouched(table.fileno(), blocks[number])
+            source = ctypes.byref(_Span(start + place * BLOCK_BYTES, BLOCK_BYTES))
+            target = ctypes.byref(_Span(blocks[number], BLOCK_BYTES))
+            if libc.process_vm_writev(pid, source, one, target, one, no_flags) != BLOCK_BYTES:
+                raise Failure("the program's memory could not be put back; is there enough?")
+
+
+def _check_untouched(table_fd: int, block: int) -> None:
+    """Fail if a page of the block has been used, since whoever used it has found zeros."""
+    entries = os.pread(table_fd, 8 * BLOCK_BYTES // PAGE_BYTES, 8 * block // PAGE_BYTES)
+    if max(entries[7::8], default=0) >= _IN_MEMORY_OR_SWAP:
+        raise Failure("the program's memory was used before it had been put back")
+
+
+def _ordinary_mappings(pid: int) -> list[range]:
+    """Return the addresses of each private, anonymous, writable mapping of a process."""
+    text = os.fsdecode(Path(f"/proc/{pid}/smaps").read_bytes())
+    return [
+        range(int(start, 16), int(end, 16))
+        for start, end, flags in _ANONYMOUS_MAPPING.findall(text)
+        if set(flags.split()) <= _ORDINARY_FLAGS
+    ]
+
+
+def _memory_nodes(pid: int) -> list[bytes]:
+    """Return the NUMA nodes that a process may use. What we fill lands on ours."""
+    return re.findall(rb"Mems_allowed_list:.*", Path(f"/proc/{pid}/status").read_bytes())
+
+
+def _blocks_that_the_kernel_may_touch(folder: Path) -> set[int]:
+    """Return the blocks near any address that a thread's saved state holds.
+
+    Among those are its stacks and its rseq area, which the kernel writes as the thread is restored.
+    """
+    numbers = pagemap.numbers_in(b"\0".join(map(Path.read_bytes, folder.glob("core-*.img"))))
+    distances = (-_SIGNAL_FRAME_BYTES, _SIGNAL_FRAME_BYTES)
+    return {_block_of(number + distance) for number in set(numbers) for distance in distances}
+
+
+def _full_blocks(runs: Sequence[Run], mappings: Sequence[range]) -> set[int]:
+    """Return the blocks that lie within one of the mappings, and have every page in `runs`."""
+    dumped: collections.Counter[int] = collections.Counter()
+    for piece in _pieces(runs):
+        dumped[_block_of(piece.address)] += piece.size_bytes
+    return {
+        block
+        for mapping in mappings
+        for block in range(_block_of(mapping.start), _block_of(mapping.stop), BLOCK_BYTES)
+        if block in mapping and dumped[block] == BLOCK_BYTES
+    }
+
+
+def _pieces(runs: Sequence[Run]) -> Iterator[Run]:
+    """Yield the runs, cut wherever a block ends."""
+    for run in runs:
+        address, end = run.address, run.address + run.size_bytes
+        while address < end:
+            size = min(end, _block_of(address) + BLOCK_BYTES) - address
+            yield Run(address, size, run.flags)
+            address += size
+
+
+def _move(pages: Pagemap, blocks: Collection[int], path: Path) -> None:
+    """Leave the blocks in the file at `path`, and only the other pages in CRIU's images.
+
+    The blocks are usually most of the data, so they keep its file, and need no more room.
+    """
+    pages.pages_path.rename(path)
+    left = []
+    with open(path, "rb") as old, open(path, "r+b") as ours, open(pages.pages_path, "wb") as theirs:
+        for piece in _pieces(pages.runs):
+            if _block_of(piece.address) in blocks:
+                ours.write(old.read(piece.size_bytes))
+            else:
+                theirs.write(old.read(piece.size_bytes))
+                left.append(piece)
+        ours.truncate()
+    pages._replace(runs=left).write()
+
+
+def _block_of(address: int) -> int:
+    return address - address % BLOCK_BYTES

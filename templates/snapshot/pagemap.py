@@ -1,0 +1,100 @@
+"""Read and write CRIU's images of a process's memory.
+
+`pagemap-PID.img` lists runs of pages, whose bytes follow one another in `pages-ID.img`. An image
+is 8 bytes of magic, then protobuf messages, each after its length. Those here hold only numbers.
+"""
+
+import functools
+import re
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+PAGE_BYTES = 4096
+_MAGIC_BYTES = 8
+_PAGES_ID = 1
+_ADDRESS, _OLD_COUNT, _FLAGS, _COUNT = 1, 2, 4, 5
+_PRESENT, _LAZY = 4, 2
+
+
+class Run(NamedTuple):
+    """Pages that follow one another in the process's memory."""
+
+    address: int
+    size_bytes: int
+    flags: int
+
+
+class Pagemap(NamedTuple):
+    """One process's pages."""
+
+    path: Path
+    magic: bytes
+    pages_id: int
+    runs: list[Run]
+
+    @property
+    def pages_path(self) -> Path:
+        return self.path.with_name(f"pages-{self.pages_id}.img")
+
+    def write(self) -> None:
+        messages = [{_PAGES_ID: self.pages_id}]
+        for run in self.runs:
+            count = run.size_bytes // PAGE_BYTES
+            messages.append(
+                {_ADDRESS: run.address, _OLD_COUNT: count, _FLAGS: run.flags, _COUNT: count}
+            )
+        self.path.write_bytes(self.magic + b"".join(map(_encode, messages)))
+
+
+def read(path: Path) -> Pagemap | None:
+    """Return a pagemap, or None if it holds anything that CRIU 4.2 does not write."""
+    data = path.read_bytes()
+    head, *entries = _decode(data[_MAGIC_BYTES:])
+    if set(head) != {_PAGES_ID}:
+        return None
+    runs = []
+    for entry in entries:
+        if set(entry) != {_ADDRESS, _OLD_COUNT, _FLAGS, _COUNT}:
+            return None
+        if entry[_FLAGS] & ~_LAZY != _PRESENT:
+            return None
+        runs.append(Run(entry[_ADDRESS], entry[_COUNT] * PAGE_BYTES, entry[_FLAGS]))
+    found = Pagemap(path, data[:_MAGIC_BYTES], head[_PAGES_ID], runs)
+    is_plain = found.pages_path.stat().st_size == sum(run.size_bytes for run in runs)
+    return found if is_plain else None
+
+
+def numbers_in(data: bytes) -> list[int]:
+    """Return each varint in protobuf data, keys too. Text and raw bytes add meaningless ones."""
+    return list(map(_number, re.findall(rb"[\x80-\xff]{0,9}[\x00-\x7f]", data)))
+
+
+@functools.cache
+def _number(varint: bytes) -> int:
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(varint))
+
+
+def _decode(data: bytes) -> list[dict[int, int]]:
+    """Return each message's values by their field. A field that is no number comes out as -1."""
+    messages, position = [], 0
+    while position < len(data):
+        (length,) = struct.unpack_from("<I", data, position)
+        position += 4 + length
+        numbers = numbers_in(data[position - length : position])
+        fields = [-1 if key & 7 else key >> 3 for key in numbers[::2]]
+        messages.append(dict(zip(fields, numbers[1::2])))
+    return messages
+
+
+def _encode(message: dict[int, int]) -> bytes:
+    data = b"".join(_varint(field << 3) + _varint(value) for field, value in message.items())
+    return struct.pack("<I", len(data)) + data
+
+
+def _varint(number: int) -> bytes:
+    data = bytearray()
+    while number > 0x7F:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*data, number])

@@ -1,0 +1,97 @@
+"""The memory that the helper puts back itself, on several cores."""
+
+import ctypes
+import importlib
+import mmap
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.images import REPO, docker
+from tests.support.snapshots import READY, ask, logs
+
+MIB = 1 << 20
+# Each kind of memory has its own size, so the size of our file shows which were taken over.
+SETUP = """
+import hashlib, threading
+def filled(mib):
+    memory = mmap.mmap(-1, mib << 20, flags=mmap.MAP_PRIVATE)
+    memory.write(random.Random(mib).randbytes(mib << 20))
+    return memory
+forked = filled(100)
+forked.madvise(mmap.MADV_DONTDUMP)
+if not os.fork():
+    time.sleep(999)
+own, holed = filled(200), filled(20)
+for start in range(0, len(holed), 1 << 20):
+    holed.madvise(mmap.MADV_DONTNEED, start, 4096)
+ticks = [0] * 8
+def tick(n):
+    while not time.sleep(0.01):
+        ticks[n] += 1
+for n in range(8):
+    threading.Thread(target=tick, args=[n], daemon=True).start()
+def threads_run():
+    before = list(ticks)
+    time.sleep(1)
+    return all(now > then for now, then in zip(ticks, before))
+"""
+ANSWER = "[threads_run(), *(hashlib.md5(m).hexdigest() for m in (forked, own, holed))]"
+
+
+def memory_of(container):
+    """The bytes that the container is charged for."""
+    pid = docker("inspect", "-f", "{{.State.Pid}}", container)
+    cgroups = Path(f"/proc/{pid}/cgroup").read_text()
+    version_1 = re.search(r":memory:(.*)", cgroups)
+    folder = f"memory{version_1[1]}" if version_1 else re.search(r"0::(.*)", cgroups)[1]
+    stat = Path(f"/sys/fs/cgroup/{folder}/memory.stat").read_text()
+    return int(re.search(r"(?m)^(?:rss|anon) (\d+)", stat)[1])
+
+
+@pytest.mark.docker_cli
+def test_it_comes_back_whole_and_costs_the_container_what_it_did(wc, server, start, store_path):
+    line = ["--network=none", "-eDELAY=20", f"-eSETUP={SETUP}", f"-eANSWER={ANSWER}", server]
+    wc("snapshot", *READY, *line)
+    taken_bytes = sum(path.stat().st_size for path in store_path.glob("snapshots/*/memory-*"))
+    assert 180 * MIB < taken_bytes < 240 * MIB
+
+    restored, _ = start(*line)
+    plain = docker("run", "-d", "-eTRITON_CACHE_DIR=/tmp", *line)
+    assert ask(restored)["extra"] == ask(plain)["extra"]
+    assert ask(restored)["extra"][0] and "starting" not in logs(restored)
+    assert abs(memory_of(restored) - memory_of(plain)) < 60 * MIB
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    monkeypatch.syspath_prepend(REPO / "templates/snapshot")
+    return importlib.import_module("memory")
+
+
+def test_a_block_that_was_used_too_soon_fails_the_restore(memory, tmp_path):
+    area = mmap.mmap(-1, 3 * memory.BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(area))
+    offset = -start % memory.BLOCK_BYTES
+    content = os.urandom(memory.BLOCK_BYTES)
+    (tmp_path / "memory-7").write_bytes(content)
+    arguments = (tmp_path, {"7": [start + offset]}, {7: os.getpid()})
+    memory.fill(*arguments)
+    assert area[offset : offset + len(content)] == content
+    with pytest.raises(memory.Failure, match="used before"):
+        memory.fill(*arguments)
+
+
+def test_an_image_of_another_form_is_left_to_criu(memory, tmp_path):
+    pagemap, path = memory.pagemap, tmp_path / "pagemap-7.img"
+    written = pagemap.Pagemap(path, b"8 bytes!", 3, [pagemap.Run(1 << 46, 8192, 6)])
+    written.write()
+    written.pages_path.write_bytes(bytes(8192))
+    assert pagemap.read(path) == written
+    written.pages_path.write_bytes(bytes(100))  # As if compressed.
+    assert pagemap.read(path) is None
+    written.pages_path.write_bytes(bytes(8192))
+    written._replace(runs=[pagemap.Run(1 << 46, 8192, 1)]).write()  # In an earlier dump.
+    assert pagemap.read(path) is None
