@@ -104,6 +104,13 @@ def test_no_way_out_takes_a_secret(wc, image, registry, tmp_path, new_tag, store
     assert not [path for path in ours if SECRET.encode() in path.read_bytes()]
 
 
+def test_a_push_counts_all_that_stayed_whatever_comes_first(wc, image, registry, mount):
+    fill_with = f"for n in $(seq 20); do echo $0 > ${JAX}/$n-$0; done"
+    wc(*RUN, image, "sh", "-c", fill_with, "clean")
+    wc(*RUN, mount, image, "sh", "-c", fill_with, "private")
+    assert "20 entries (jax)" in wc("cache", "push", image, registry.repository).stderr
+
+
 def test_a_replica_publishes_only_what_may_travel(wc, image, registry, mount, tmp_path, store_path):
     script = f"echo PRIVATE > ${JAX}/a; echo GRAPH > ${VLLM}/graph"
     said = wc(

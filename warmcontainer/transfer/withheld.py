@@ -41,17 +41,15 @@ class Withheld:
         self._already_sent = already_sent
         self._secrets = fingerprints.Finder(cache)
         self._reviews: dict[Part, _Review] = {}
-        self._stayed: dict[str, set[tuple[str, str]]] = {}
+        self._kinds_asked: set[tuple[Part, str]] = set()
 
     def stays(self, part: Part, path: str, status: os.stat_result) -> bool:
         """Return whether a file must not leave. `path` is below the part's data."""
         if _never_leaves(part, path):
             return True
         review, entry = self._review(part), _entry_of(part, path)
+        self._kinds_asked.add((part, _split(part, path)[0]))
         if entry in review.entries:
-            self._stayed.setdefault(review.entries[entry], set()).add(
-                (_split(part, path)[0], entry)
-            )
             return True
         if status.st_ctime < review.made:
             return False
@@ -71,12 +69,18 @@ class Withheld:
         return any(self._review(part).has_private for part in parts)
 
     def summary(self) -> str:
-        """Say what stayed, of the files that were asked about."""
+        """Say what stayed, of each kind that was asked about."""
+        stayed: dict[str, set[tuple[str, str]]] = {}
+        for part, review in self._reviews.items():
+            for entry, secret in review.entries.items():
+                kind = _split(part, entry)[0]
+                if (part, kind) in self._kinds_asked:
+                    stayed.setdefault(secret, set()).add((kind, entry))
         phrases = []
-        if secrets := sorted(name for name in self._stayed if name):
-            entries = set().union(*(self._stayed[name] for name in secrets))
+        if secrets := sorted(name for name in stayed if name):
+            entries = set().union(*(stayed[name] for name in secrets))
             phrases.append(f"{_counted(entries)} with the value of {', '.join(secrets)}")
-        if private := self._stayed.get(""):
+        if private := stayed.get(""):
             phrases.append(f"{_counted(private)} {_PRIVATE}; --include-private sends those")
         return f"kept on this host: {', and '.join(phrases)}" if phrases else ""
 
