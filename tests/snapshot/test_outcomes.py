@@ -20,6 +20,7 @@ def completion(name, text="warm", created=0):
         (["sum 12"] * 3, "sum nan", "word 2 is nan"),
         (["a b", "a b c", "a"], "z", ""),
     ],
+    ids=lambda value: "",  # The values hold the time, which differs between workers.
 )
 def test_only_what_ordinary_starts_agree_on_counts(earlier, restored, difference):
     assert first_difference(earlier, restored).partition(", and was")[0] == difference
