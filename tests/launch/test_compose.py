@@ -172,7 +172,9 @@ def test_plain_composes_containers_stay_until_they_are_replaced(compose, image):
 
 
 def test_a_container_of_release_3cfa368_stays(compose, image, store_path):
-    added = {"environment": {TRITON: "/old"}, "volumes": [f"{store_path}/old:/old"]}
+    mount = {"type": "bind", "bind": {"create_host_path": True}}
+    mount |= {"source": f"{store_path}/old", "target": "/old"}
+    added = {"environment": {TRITON: "/old"}, "volumes": [mount]}
     (store_path / "memos").mkdir(parents=True)
     project(override := store_path / "memos/compose-0123", app=added)
     project("compose.yaml", app=sleeper(image))

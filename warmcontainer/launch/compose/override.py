@@ -14,13 +14,9 @@ from warmcontainer.store.root import Store, write_json
 def document_of(services: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """Return the override for these services, which declares the volumes that they mount."""
     mounts = (mount for service in services.values() for mount in service.get("volumes", ()))
-    names = [mount["source"] for mount in mounts if _is_volume(mount)]
+    names = [mount["source"] for mount in mounts if mount["type"] == "volume"]
     volumes = {name: {"name": name, "external": True} for name in names}
     return {"services": services, "volumes": volumes} if volumes else {"services": services}
-
-
-def _is_volume(mount: object) -> bool:
-    return isinstance(mount, dict) and mount.get("type") == "volume"
 
 
 def saved(document: Mapping[str, Any]) -> str:
