@@ -27,6 +27,8 @@ class Phase(NamedTuple):
     """For how many lines it lasts, if nothing ends it."""
     is_inner: bool = False
     """It runs inside another phase, whose last message then does not speak for it."""
+    is_repeated: bool = False
+    """Each of its last messages reports another wait, even on the very next line."""
 
 
 def _cured(code: str, summary: str, fix: str = _WARM_IT, *, is_guess: bool = False) -> Finding:
@@ -119,7 +121,7 @@ PHASES = (
             *("timing cache in use", "model compile: begin", "building tensorrt engine"),
             *("building engine", "building trt engine", "building an engine"),
             *("trying to create engine", "building the tensorrt engine", "invalid timing cache"),
-            "serializing engine",
+            *("serializing engine", "creating new plan cache"),
         ),
         ends=(
             *("output network tensors", "engine generation completed", "model compile: complete"),
@@ -161,6 +163,15 @@ PHASES = (
         is_inner=True,
     ),
     Phase(
+        _cured(
+            "kernel-jit",
+            "Warp compiled its kernels.",
+            "Use `warmcontainer run --warm-enable warp`, so that each compiles once.",
+        ),
+        ends=("ms  (compiled)", "ms (compiled)"),
+        is_repeated=True,
+    ),
+    Phase(
         _not_compiling(
             "graph-tracing",
             "`torch.compile` traced the model's Python, which it does before it looks in a cache.",
@@ -176,8 +187,8 @@ PHASES = (
             "Where the library saves its choices, `warmcontainer run` keeps them. Otherwise turn "
             "the search off, at some cost in speed: see vLLM's --no-enable-flashinfer-autotune.",
         ),
-        begins=("autotuning process starts",),
-        ends=("autotuning process ends", "autotune benchmarking takes"),
+        begins=("autotuning process starts", "triton autotuning for function"),
+        ends=("autotuning process ends", "autotune benchmarking takes", "best config selected"),
     ),
     Phase(
         _not_compiling(

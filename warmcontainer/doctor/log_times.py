@@ -63,7 +63,7 @@ _AMOUNT = (
     r"(?:(?P<h>\d{1,3}) ?h(?:ours?)? ?)?(?:(?P<m>\d{1,3}) ?m(?:in(?:ute)?s?)? ?)?"
     r"(?P<number>\d{1,9}(?:\.\d+)?) ?(?P<unit>ms|min(?:ute)?s?|s(?:ecs?|econds)?)\b"
 )
-_DURATION = re.compile(rf"(?:\b(?:took|takes|in|costs?|elapsed) |[:=] ?|\[){_AMOUNT}")
+_DURATION = re.compile(rf"(?:\b(?:took|takes|in|after|costs?|elapsed) |[:=] ?|\[){_AMOUNT}")
 _CLOCK_DURATION = re.compile(
     r"(?i)\b(?:total time.{0,100}?:|elapsed:?|took) (\d\d?):(\d\d):(\d\d)\b"
 )

@@ -27,7 +27,8 @@ _ODD_SPACE = re.compile("[\t\xa0\u2007\u202f]")
 
 _STATES_DURATION = re.compile(
     r"(?i)\b(took|costs?|elapsed( time)?:?|total time.{0,100}?:"
-    r"|(completed|finished|done|loaded|built|compiled) in) \d"
+    r"|time for [\w ]{1,40}:|(compile|compilation|build|load|loading|start-?up) time:"
+    r"|(completed|finished|done|loaded|built|compiled) (in|after)) \d"
 )
 _PROMPTS_DURATION = re.compile(r"\s*\[\d+\.\d+s\]")
 
@@ -187,11 +188,21 @@ def _printed_silences(
         *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i])),
     }:
         seconds = printed_seconds(lines[index]) or 0
-        # Every process of a job may report the same wait, and a total may follow its part.
-        is_echo = index - 1 in marks.ends and printed_seconds(lines[index - 1])
-        is_echo = is_echo and marks.ends[index - 1] == marks.ends.get(index)
-        if not first < index <= last and not is_echo and seconds >= MIN_STALL_SECONDS:
-            yield _Silence(seconds, max(index - 1, 0), index)
+        if first < index <= last or seconds < MIN_STALL_SECONDS:
+            continue
+        if not _is_echo(lines, marks, index):
+            yield _Silence(round(seconds, 3), max(index - 1, 0), index)
+
+
+def _is_echo(lines: Sequence[str], marks: PhaseMarks, index: int) -> bool:
+    """Whether a line reports the same wait as the line before it.
+
+    Every process of a job may report one wait, and a total may follow its part.
+    """
+    phase = marks.ends.get(index)
+    if not phase or phase.is_repeated or marks.ends.get(index - 1) != phase:
+        return False
+    return bool(printed_seconds(lines[index - 1]))
 
 
 def _known_messages(
