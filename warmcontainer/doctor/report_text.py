@@ -72,6 +72,7 @@ def holdings(subject: Subject, findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _installed(inventory: Inventory) -> Iterator[str]:
+    """Yield the line that names the frameworks, CUDA and cuDNN, if any was found."""
     versions = {"CUDA": inventory.cuda_version, "cuDNN": inventory.cudnn_version}
     installed = [describe(*item) for item in inventory.frameworks.items()]
     installed += [f"{name} {version}" for name, version in versions.items() if version]

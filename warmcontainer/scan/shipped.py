@@ -81,9 +81,9 @@ def survey(files: ImageFiles, path: str, whole: bool) -> list[str]:
 
 
 def _classify(files: ImageFiles, path: str, whole: bool) -> str:
-    """Return what the image holds at a path, or nothing.
+    """Return the `Shipped` value for the image's files below a path, or "" if there are none.
 
-    Without `whole`, its first file decides.
+    With `whole` every file is looked at. Otherwise the first one decides.
     """
     holds, total_bytes = "", 0
     with files.archive(path) as reader:
