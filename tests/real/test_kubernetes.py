@@ -1,5 +1,6 @@
 """Generated manifests against a real kube-apiserver, and their pods under a real kubelet."""
 
+import json
 import re
 import shlex
 
@@ -100,7 +101,8 @@ def test_a_kubelet_precompiles_before_the_workload_starts(wc, gpu, make_image, n
             spec = pod_spec(wc("generate", "k8s", image, *flags).stdout)
             assert node.run(name, spec, "d\n") == "loaded\n"
             said = node.logs(name, "*-precompile")
-            assert said == "" if name == "second" else said.startswith("compiled 2 modules")
+            compiled = 0 if name == "second" else 2
+            assert json.dumps({"compiled": compiled, "cached": 0}) in said.splitlines()
 
 
 def test_a_new_node_hits_inductors_cache_as_a_user_with_mounted_weights(
