@@ -10,7 +10,10 @@ from tests.support import images, tools
 from tests.support.images import REPO
 from tests.support.stand_in import wait_for
 
-SUITES = "run_parity run_caches cache_commands precompile bake archive_in_use registry python_api"
+SUITES = """
+    run_parity run_caches safe_defaults cache_commands precompile bake archive_in_use registry fleet
+    privacy python_api
+"""
 
 
 def configure(folder, prefix):

@@ -32,6 +32,7 @@ class EngineInfo(NamedTuple):
     exports_outlive_containers: bool = False
     pushes_as_loaded: bool = False
     """The containerd image store does not compress a layer on its way out."""
+    is_podman: bool = False
 
 
 def _image_in(details: Any) -> Image | None:
@@ -180,6 +181,7 @@ class Engine(Connection):
             selinux="name=selinux" in security,
             exports_outlive_containers=details.get("Driver") in ("overlay2", "overlayfs"),
             pushes_as_loaded="io.containerd.snapshotter" in str(details.get("DriverStatus")),
+            is_podman=podman.is_described_by(details),
         )
         store.remember(key, _RememberedInfo(identity, time.time(), list(info)))
         return info

@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from warmcontainer.errors import EngineError
 from warmcontainer.planner.keys import digest
@@ -27,6 +27,11 @@ def is_podman(program: str) -> bool:
     except OSError:
         return False
     return start.startswith(b"#!") and b'podman "$@"' in start
+
+
+def is_described_by(details: Mapping[str, object]) -> bool:
+    """Return whether an engine's answer to `/info` is Podman's, whichever CLI is in use."""
+    return "BuildahVersion" in details
 
 
 def api_url() -> str:

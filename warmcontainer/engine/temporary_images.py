@@ -23,23 +23,43 @@ Borrow = Callable[[str], None]
 """Call it with an image's name before that comes into the engine."""
 
 
-@contextlib.contextmanager
-def borrowing(engine: Engine, store: Store, repository: str, wait_s: float) -> Iterator[Borrow]:
-    """Have a repository's names in the engine to ourselves, and remove what was borrowed after.
+class Borrower:
+    """Brings the images of one repository into the engine for a while."""
 
-    An image that the user had before stays.
-    """
+    def __init__(self, engine: Engine, store: Store, repository: str, wait_s: float) -> None:
+        self._engine, self._store = engine, store
+        self._repository, self._wait_s = repository, wait_s
+        self._open_blocks: list[set[str]] = []
 
-    def borrow(reference: str) -> None:
-        note = [engine.endpoint.url, reference, repository]
-        path = os.path.join(store.root, _FOLDER, digest(note[:2]))
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[Borrow]:
+        """Have the repository's names to ourselves, and remove what was borrowed after the block.
+
+        An image that the user had before stays. Blocks may nest, and then an image stays until the
+        block that first borrowed it ends.
+        """
+        borrowed: set[str] = set()
+
+        def borrow(reference: str) -> None:
+            if not any(reference in block for block in self._open_blocks):
+                borrowed.add(reference)
+                stack.callback(_clear, self._engine, self._write_note(reference))
+
+        with contextlib.ExitStack() as stack:
+            if not self._open_blocks:
+                stack.enter_context(_turn(self._engine, self._repository, self._wait_s))
+            self._open_blocks.append(borrowed)
+            stack.callback(self._open_blocks.pop)
+            yield borrow
+
+    def _write_note(self, reference: str) -> str:
+        """Note an image for removal unless the engine has it already. Return the note's path."""
+        note = [self._engine.endpoint.url, reference, self._repository]
+        path = os.path.join(self._store.root, _FOLDER, digest(note[:2]))
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        if engine.image(reference) is None:
+        if self._engine.image(reference) is None:
             write_json(path, note)
-        stack.callback(_clear, engine, path)
-
-    with _turn(engine, repository, wait_s), contextlib.ExitStack() as stack:
-        yield borrow
+        return path
 
 
 def sweep(engine: Engine, store: Store) -> None:

@@ -85,7 +85,8 @@ class Planned(NamedTuple):
         runtime = container.runtime or self.info.default_runtime
         uid = self.facts.account.uid
         needs_them = uid.isdigit() and uid != "0" and not container.is_removed_at_exit
-        is_usual = runtime in ("runc", "nvidia") and not self.info.rootless
+        is_usual_engine = not self.info.rootless and not self.info.is_podman
+        is_usual = is_usual_engine and runtime in ("runc", "nvidia")
         return needs_them and is_usual and self.storage.is_on_host and not self.purpose.nonce
 
     def direct_mounts(self) -> list[Mount]:

@@ -17,7 +17,6 @@ from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.system import trace
-from warmcontainer.transfer.cache_image import join_reference
 
 Event = dict[str, Any]
 
@@ -63,15 +62,13 @@ class RateLimited(Transient):
     """The registry has asked for fewer requests."""
 
 
-def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> str:
-    """Pull an image into the engine, and return its digest. `version` is a tag or a digest."""
+def pull(engine: Engine, repository: str, version: str, timeouts: Timeouts) -> None:
+    """Pull an image into the engine. `version` is a tag or a digest."""
 
     def start(api: docker.APIClient) -> Any:
         return api.pull(repository, version, stream=True, decode=True)
 
     _follow(engine, start, f"cannot pull from {repository}", timeouts)
-    details = engine.call("GET", f"/images/{join_reference(repository, version)}/json") or {}
-    return str(next(iter(details.get("RepoDigests") or ()), "").rpartition("@")[2])
 
 
 def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
@@ -87,20 +84,13 @@ def push(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
     return digest
 
 
-def digest_of(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str | None:
-    """Return a tag's digest, or nothing if the registry lacks it. None if the engine cannot ask."""
+def digest_of(engine: Engine, repository: str, tag: str, timeouts: Timeouts) -> str:
+    """Ask Docker for a tag's digest in the registry. Raise `Missing` if there is no such tag."""
 
     def start(api: docker.APIClient) -> Any:
         return [api.inspect_distribution(f"{repository}:{tag}")]  # type: ignore[no-untyped-call]
 
-    try:
-        (answer,) = _follow(engine, start, f"cannot pull from {repository}", timeouts)
-    except RegistryError as error:
-        if "is not supported" in error.problem:  # Podman's answer.
-            return None
-        if isinstance(error, Missing):
-            return ""
-        raise
+    (answer,) = _follow(engine, start, f"cannot pull from {repository}", timeouts)
     return str(answer["Descriptor"]["digest"])
 
 

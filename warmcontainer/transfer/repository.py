@@ -36,6 +36,8 @@ class Repository:
     def __init__(self, setup: Setup, name: str, timeouts: Timeouts = Timeouts()) -> None:  # noqa: B008
         self.setup, self.name, self.timeouts = setup, name, timeouts
         self.signer = Signer(setup.settings)
+        engine, store = setup.engine, setup.store
+        self._borrower = temporary_images.Borrower(engine, store, name, timeouts.silence_s)
 
     def reference(self, version: str) -> str:
         return join_reference(self.name, version)
@@ -57,14 +59,24 @@ class Repository:
 
     def digest_of(self, tag: str) -> str:
         """Return a tag's digest, or nothing if the registry lacks it."""
-        engine = self.setup.engine
-        found = registry.digest_of(engine, self.name, tag, self.timeouts)
-        if found is not None:
-            return found
-        with contextlib.suppress(Missing), self.borrowing() as borrow:
-            borrow(self.reference(tag))
-            return registry.pull(engine, self.name, tag, self.timeouts)
-        return ""
+        try:
+            if self.setup.engine.info(self.setup.store).is_podman:
+                return self._digest_by_pulling(tag)
+            return registry.digest_of(self.setup.engine, self.name, tag, self.timeouts)
+        except Missing:
+            return ""
+
+    def _digest_by_pulling(self, tag: str) -> str:
+        """Return a tag's digest on Podman, which has no call that asks the registry for it."""
+        reference = self.reference(tag)
+        with self.borrowing() as borrow:
+            borrow(reference)
+            registry.pull(self.setup.engine, self.name, tag, self.timeouts)
+            # Docker's `RepoDigests` would also list digests that the image has only on this host.
+            details = self.setup.engine.call("GET", f"/libpod/images/{reference}/json")
+        if not details:
+            raise _removed(reference)
+        return str(details["Digest"])
 
     @contextlib.contextmanager
     def pulled(self, digest: str) -> Iterator[Image]:
@@ -75,9 +87,12 @@ class Repository:
             borrow(reference)
             registry.pull(self.setup.engine, self.name, digest, self.timeouts)
             if (image := self.setup.engine.image(reference)) is None:
-                raise EngineError(f"{reference} was removed as it arrived", fix="try again")
+                raise _removed(reference)
             yield image
 
     def borrowing(self) -> contextlib.AbstractContextManager[temporary_images.Borrow]:
-        engine, store = self.setup.engine, self.setup.store
-        return temporary_images.borrowing(engine, store, self.name, self.timeouts.silence_s)
+        return self._borrower.borrowing()
+
+
+def _removed(reference: str) -> EngineError:
+    return EngineError(f"{reference} was removed as it arrived", fix="try again")
