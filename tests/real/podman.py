@@ -14,6 +14,10 @@ SUITES = """
     run_parity run_caches safe_defaults cache_commands precompile bake archive_in_use registry fleet
     privacy python_api
 """
+DOCKER_ONLY = (
+    "fetches_only_what_each_commit_adds",  # Podman downloads a whole image to learn its digest.
+    "no_way_out_takes_a_secret and file",  # It takes an env file's BOM as part of the first name.
+)
 
 
 def configure(folder, prefix):
@@ -60,6 +64,7 @@ def main(pytest_options):
     prefix = tools.conda_environment("podman=5")
     podman = prefix / "bin/podman"
     pytest = [sys.executable, "-m", "pytest", "-q", *pytest_options]
+    pytest += ["-k", " and ".join(f"not ({test})" for test in DOCKER_ONLY)]
     pytest += [str(next(REPO.glob(f"tests/*/test_{name}.py"))) for name in SUITES.split()]
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)

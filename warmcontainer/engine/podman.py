@@ -10,6 +10,9 @@ from warmcontainer.errors import EngineError
 from warmcontainer.planner.keys import digest
 from warmcontainer.system import locks, processes
 
+LAYER_RACE = "layer not known"
+"""Podman's error when an image is removed while another with the same layer is pulled or loaded."""
+
 _PREFIX = "warmcontainer-podman-"
 _IDLE_EXIT_S = 15
 _START_TIMEOUT_S = 20

@@ -4,6 +4,7 @@ A build would run the base's ONBUILD lines, drop them, and stamp the layer with 
 """
 
 import contextlib
+import copy
 import gzip
 import hashlib
 import json
@@ -16,7 +17,7 @@ from typing import Any
 
 from warmcontainer.binary import tar
 from warmcontainer.binary.tar import FILE, Member, Reader, chunks_of
-from warmcontainer.engine import sdk
+from warmcontainer.engine import podman, sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, Refused
 from warmcontainer.planner.bake_label import MADE_BY
@@ -32,6 +33,7 @@ _LISTINGS = ("manifest.json", "index.json", "oci-layout", "repositories")
 _MAX_CONFIG_BYTES = 8 << 20
 _LATEST_S = 2**32
 _GZIP_LEVEL = 4
+_LOAD_ATTEMPTS = 5
 
 
 def load_new(
@@ -48,9 +50,14 @@ def load_new(
         "history": [],
     }
     layers = [_as_pushed(setup, layer) for layer in layers]
-    _load(
-        setup.engine, reference, _image(config, [], layers, reference, "warmcontainer cache push")
-    )
+    for attempt in range(1, _LOAD_ATTEMPTS + 1):
+        archive = _image(copy.deepcopy(config), [], layers, reference, "warmcontainer cache push")
+        try:
+            _load(setup.engine, reference, archive)
+            return
+        except EngineError as error:
+            if podman.LAYER_RACE not in error.problem or attempt == _LOAD_ATTEMPTS:
+                raise
 
 
 def load_on_top(
