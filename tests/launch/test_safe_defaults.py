@@ -37,6 +37,7 @@ def test_autograd_is_kept_only_when_enabled(wc, image):
 
 def test_autograd_is_not_kept_in_a_volume_over_all_caches(wc, image, tmp_path):
     script = f"mkdir -p ${AUTOGRAD}; cat ${AUTOGRAD}/entry; echo old > ${AUTOGRAD}/entry"
+    (tmp_path / "mine").mkdir()
     line = (*RUN, f"-v{tmp_path}/mine:{kinds.ROOT}", image, "sh", "-c", script)
     assert [wc(*line).stdout for _ in range(2)] == ["", ""]
     assert "TORCHINDUCTOR" not in wc("generate", "dockerfile", image, "--framework=pytorch").stdout
@@ -101,6 +102,7 @@ def test_folders_that_have_not_changed_are_not_listed_again(tmp_path, image, mon
 
 
 def test_a_kind_is_suggested_only_on_a_sign_of_its_use(wc, image, tmp_path):
+    (tmp_path / "src").mkdir()
     line = (*RUN, f"-v{tmp_path}/src:/src", "-i", image, "true")
     assert "left out" not in wc(*line).stderr
     wc(*ENABLED, image, *write(NUMBA))

@@ -17,6 +17,7 @@ SUITES = """
 DOCKER_ONLY = (
     "fetches_only_what_each_commit_adds",  # Podman downloads a whole image to learn its digest.
     "no_way_out_takes_a_secret and file",  # It takes an env file's BOM as part of the first name.
+    "a_rate_limit_is_left_alone",  # It tries a 429 again by itself, for longer than `run` waits.
 )
 
 

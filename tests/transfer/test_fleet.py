@@ -95,7 +95,9 @@ def test_tags_that_cannot_move(host, image, registry, kind):
 def test_a_repository_that_denies_until_it_exists(host, image, registry, tmp_path):
     with StrictRegistry(registry, denies_until_pushed=True) as strict:
         first = host("first", WARMCONTAINER_PUSH_AFTER="1s")
-        compile_(first, image, "a", "--warm-push", strict.repository)
+        # A container that is gone before its exit status is seen publishes nothing.
+        script = "echo code >$TRITON_CACHE_DIR/a; sleep 3"
+        first(*RUN, "--warm-push", strict.repository, image, "sh", "-c", script)
         wait_for(lambda: not helpers_of(tmp_path / "store-first"), 150)
         assert listing(host("new"), image, strict.repository).stdout == "a\n"
 

@@ -112,7 +112,7 @@ def test_a_push_counts_all_that_stayed_whatever_comes_first(wc, image, registry,
 
 
 def test_a_replica_publishes_only_what_may_travel(wc, image, registry, mount, tmp_path, store_path):
-    script = f"echo PRIVATE > ${JAX}/a; echo GRAPH > ${VLLM}/graph"
+    script = f"echo PRIVATE > ${JAX}/a; echo GRAPH > ${VLLM}/graph; sleep 3"
     said = wc(
         *RUN[:1], "--warm-push", registry.repository, *RUN[2:], mount, image, "sh", "-c", script
     )

@@ -54,6 +54,8 @@ def scan_image(
             if not store.read_only:
                 stack.enter_context(locks.holding(f"{store.open().memo_path(key)}.lock"))
         if (inventory := stored.from_json(store.recall(key))) is None:
+            # Podman does not answer this while an export is open.
+            can_let_go = engine.info(store).exports_outlive_containers
             with (
                 scratch(store) as space,
                 _needing_room(space.path),
@@ -61,7 +63,7 @@ def scan_image(
                 files.archive() as reader,
                 open(os.path.join(space.path, "spool"), "w+b") as spool,
             ):
-                if engine.info(store).exports_outlive_containers:
+                if can_let_go:
                     files.let_go()
                 inventory = scan_tar(reader, spool, on_read, on_library)
             store.remember(key, stored.to_json(inventory))
