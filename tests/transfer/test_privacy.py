@@ -117,7 +117,8 @@ def test_a_replica_publishes_only_what_may_travel(wc, image, registry, mount, tm
         *RUN[:1], "--warm-push", registry.repository, *RUN[2:], mount, image, "sh", "-c", script
     )
     assert "--warm-include-private" in said.stderr
-    wait_for(lambda: not helpers_of(store_path) and b"GRAPH" in leaks.pushed(tmp_path / "registry"))
+    wait_for(lambda: not helpers_of(store_path), 150)
+    assert b"GRAPH" in leaks.pushed(tmp_path / "registry")
     assert b"PRIVATE" not in leaks.pushed(tmp_path / "registry")
 
 
