@@ -112,13 +112,13 @@ def test_a_push_counts_all_that_stayed_whatever_comes_first(wc, image, registry,
 
 
 def test_a_replica_publishes_only_what_may_travel(wc, image, registry, mount, tmp_path, store_path):
-    script = f"echo PRIVATE > ${JAX}/a; echo GRAPH > ${VLLM}/graph; sleep 3"
+    script = f"echo PRIVATE > ${JAX}/a; echo KERNEL > $FLASHINFER_WORKSPACE_BASE/k; sleep 3"
     said = wc(
         *RUN[:1], "--warm-push", registry.repository, *RUN[2:], mount, image, "sh", "-c", script
     )
     assert "--warm-include-private" in said.stderr
     wait_for(lambda: not helpers_of(store_path), 150)
-    assert b"GRAPH" in leaks.pushed(tmp_path / "registry")
+    assert b"KERNEL" in leaks.pushed(tmp_path / "registry")
     assert b"PRIVATE" not in leaks.pushed(tmp_path / "registry")
 
 
