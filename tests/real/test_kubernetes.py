@@ -101,8 +101,10 @@ def test_a_kubelet_precompiles_before_the_workload_starts(wc, gpu, make_image, n
             spec = pod_spec(wc("generate", "k8s", image, *flags).stdout)
             assert node.run(name, spec, "d\n") == "loaded\n"
             said = node.logs(name, "*-precompile")
-            compiled = 0 if name == "second" else 2
-            assert json.dumps({"compiled": compiled, "cached": 0}) in said.splitlines()
+            if name == "second":
+                assert json.loads(said) == {"compiled": 0, "cached": 0}
+            else:
+                assert "compiled 2 modules" in said and '{"compiled": 2, "cached": 0}' in said
 
 
 def test_a_new_node_hits_inductors_cache_as_a_user_with_mounted_weights(

@@ -117,7 +117,7 @@ def lack_for_gpus_flag(engine_details: dict[str, Any], cdi_specs: list[str]) -> 
     if engine_details.get("Name") != os.uname().nodename:
         return ""  # Its programs are out of sight.
     has_cdi = version_tuple(engine_details.get("ServerVersion", "")) >= (29, 2)
-    is_podman = podman.is_described_by(engine_details)
+    is_podman = podman.is_podman_info(engine_details)
     if cdi_specs and (is_podman or (has_cdi and processes.find_program("nvidia-cdi-hook"))):
         return ""
     if is_podman:

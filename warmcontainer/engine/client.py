@@ -181,7 +181,7 @@ class Engine(Connection):
             selinux="name=selinux" in security,
             exports_outlive_containers=details.get("Driver") in ("overlay2", "overlayfs"),
             pushes_as_loaded="io.containerd.snapshotter" in str(details.get("DriverStatus")),
-            is_podman=podman.is_described_by(details),
+            is_podman=podman.is_podman_info(details),
         )
         store.remember(key, _RememberedInfo(identity, time.time(), list(info)))
         return info

@@ -32,7 +32,7 @@ def is_podman(program: str) -> bool:
     return start.startswith(b"#!") and b'podman "$@"' in start
 
 
-def is_described_by(details: Mapping[str, object]) -> bool:
+def is_podman_info(details: Mapping[str, object]) -> bool:
     """Return whether an engine's answer to `/info` is Podman's, whichever CLI is in use."""
     return "BuildahVersion" in details
 

@@ -51,7 +51,7 @@ def load_new(
     }
     layers = [_as_pushed(setup, layer) for layer in layers]
     for attempt in range(1, _LOAD_ATTEMPTS + 1):
-        archive = _image(copy.deepcopy(config), [], layers, reference, "warmcontainer cache push")
+        archive = _image(config, [], layers, reference, "warmcontainer cache push")
         try:
             _load(setup.engine, reference, archive)
             return
@@ -128,6 +128,7 @@ def _image(
 ) -> Iterator[bytes]:
     """Yield the new layers, the configuration, and the listing that ends an image archive."""
     names = list(below)
+    config = copy.deepcopy(config)  # The caller may load it again.
     rootfs = config["rootfs"]
     for layer in layers:
         names.append(f"warmcontainer-{len(names)}.tar")
