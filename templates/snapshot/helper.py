@@ -42,6 +42,11 @@ def ask(question: str) -> Any:
     return json.loads(line)
 
 
+def report(part: str) -> None:
+    """Tell the host that a part of the step is done, for its trace."""
+    print(json.dumps({"done": part}), flush=True)
+
+
 def load(name: str) -> Any:
     return json.loads((SNAPSHOT / name).read_text())
 
@@ -117,6 +122,7 @@ class Steps:
         if not (SNAPSHOT / "originals.json").exists():  # The first restore is the proof.
             absent = self._pack("originals.tar", record["changed"], whole=record["replaced"])
             save("originals.json", absent)
+        report("checks")
         self._inside((STATE / "changing").touch)
         try:
             if is_wanted := self._resume(record):
@@ -141,17 +147,21 @@ class Steps:
         """Bring back the files, the processes and the GPU's state, and let the host look."""
         container = self._container
         self._unpack("files.tar", record["absent"])
+        report("files")
         pipes = [os.open(path, os.O_WRONLY) for path in container.outputs()]
         inherited = [f"--inherit-fd=fd[{fd}]:{old}" for fd, old in zip(pipes, record["pipes"])]
         criu.run(container, str(SNAPSHOT), ["restore", "--restore-detached", *inherited], pipes)
         for fd in pipes:
             os.close(fd)
+        report("processes")
         memory.fill(SNAPSHOT, record["memory"], container.program_pids())
+        report("memory")
         if self._gpu and record["on_gpu"]:
             self._inside(lambda: _alias_gpu_devices(record["devices"]))
             container.signal_program(signal.SIGCONT)  # The driver works through a thread of theirs.
             pids = container.program_pids()
             self._gpu.restore([pids[inner] for inner in record["on_gpu"]], record["uuids"])
+            report("gpu")
         if not self._request["asks"]:
             return True
         container.signal_program(signal.SIGCONT)

@@ -1,19 +1,52 @@
 """Snapshots of real GPU processes. With no network, set WARMCONTAINER_SNAPSHOT_IMAGE."""
 
 import os
+import sys
 import urllib.request
 import uuid
+from pathlib import Path
 
 import pytest
 
-from tests.support import current_servers, stacks
+from tests.support import current_servers, images, snapshot_faults, snapshots, stacks
 from tests.support.gpu_images import GPU_FLAGS
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
+from warmcontainer.gpu import detect
 
 # Read now, since every test starts without warmcontainer's variables.
 HELPER = {k: v for k, v in os.environ.items() if k == "WARMCONTAINER_SNAPSHOT_IMAGE"}
 pytestmark = pytest.mark.timeout(1800)
+# This cuDNN's convolutions can be wrong on a new GPU, so the values come from a matrix product.
+TENSORFLOW_JOB = """
+import os, subprocess
+os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+import numpy, tensorflow as tf
+pictures, kernel, matrix = (
+    numpy.random.rand(*shape).astype("f") for shape in [(64, 28, 28, 3), (3, 3, 3, 8), (256, 256)]
+)
+with tf.device("GPU:0"):
+    on_gpu = tf.Variable(matrix)
+    def step():
+        is_right = numpy.allclose(tf.matmul(on_gpu, on_gpu), matrix @ matrix, rtol=1e-3)
+        return tf.nn.conv2d(pictures, kernel, 1, "SAME").numpy().shape, is_right
+    step()
+    print("at the point")
+    subprocess.call(os.environ.get("WARMCONTAINER_POINT", "true"), shell=True)
+    print(*step())
+"""
+FILLS_GPU_MEMORY = """
+import ctypes
+gpu and gpu.close()
+cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+size = ctypes.c_size_t(len(ballast))
+assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+assert cuda.cuCtxSetCurrent(context) == cuda.cuMemAlloc_v2(ctypes.byref(address), size) == 0
+assert cuda.cuMemcpyHtoD_v2(address, ballast, size) == 0
+def is_wrong():
+    copy = ctypes.create_string_buffer(size.value)
+    return cuda.cuMemcpyDtoH_v2(copy, address, size) or int(copy.raw != ballast)
+"""
 
 
 @pytest.mark.parametrize("way", [(), ("--runtime=nvidia",)], ids=["as given", "nvidia runtime"])
@@ -55,14 +88,29 @@ def test_a_compiled_server_answers_on_a_published_port(wc, way):
         docker("network", "rm", network)
 
 
-def test_mxnet_resumes_past_its_convolution_search(wc):
-    (stack,) = [stack for stack in stacks.STACKS if stack.name == "mxnet"]
-    point = (
-        "\nimport os, subprocess; subprocess.call(os.environ.get('WARMCONTAINER_POINT', 'true'))\n"
-    )
-    again = "print(network(mx.nd.array(picture, ctx=devices[0])).asnumpy().shape)"
-    script = (stacks.JOBS / "mxnet_job.py").read_text() + point + again
-    line = [*GPU_FLAGS, stack.image(), "python3", "-u", "-c", script]
-    wc("snapshot", *line, env=HELPER)
-    done = wc("run", "--warm-snapshot", *line, env=HELPER)
-    assert done.stdout == "(1, 1000)\n" and "performance tests" not in done.stderr
+def test_tensorflow_resumes_past_its_convolution_search(wc):
+    (stack,) = [stack for stack in stacks.STACKS if stack.name == "tensorflow"]
+    logs_the_search = "-eTF_CPP_VMODULE=gpu_utils=1"
+    line = [*GPU_FLAGS, logs_the_search, stack.image(), "python3", "-u", "-c", TENSORFLOW_JOB]
+    print(wc("snapshot", *line, env=HELPER).stdout)
+    ordinary, restored = wc("run", *line), wc("run", "--warm-snapshot", *line, env=HELPER)
+    assert ordinary.stdout == "at the point\n(64, 28, 28, 8) True\n"
+    assert restored.stdout == "(64, 28, 28, 8) True\n"
+    assert "autotune_map" in ordinary.stderr and "autotune_map" not in restored.stderr
+
+
+@pytest.mark.parametrize("seed", snapshot_faults.SEEDS)
+def test_no_fault_leaves_gpu_memory_held(wc, program, new_tag, store_path, monkeypatch, seed):
+    def used_bytes():
+        return sum(used for used, _ in detect.gpu_memory())
+
+    used_before, root = used_bytes(), store_path.with_name("image")
+    for name, value in HELPER.items():
+        monkeypatch.setenv(name, value)
+    images.add_shared_libraries(root, Path(sys.executable).resolve())
+    images.add_driver_needs(root)
+    server = snapshots.server_image(new_tag(), root)
+    flags = [flag for flag in GPU_FLAGS if flag != "--rm"]
+    flags += [f"-eSETUP={FILLS_GPU_MEMORY}", "-eANSWER=is_wrong()"]
+    snapshot_faults.go_through(seed, flags, server, wc, program, store_path)
+    wait_for(lambda: used_bytes() <= used_before, 600)

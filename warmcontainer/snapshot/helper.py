@@ -18,6 +18,7 @@ from warmcontainer.errors import EngineError
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates, built_in_folder
 
@@ -65,8 +66,11 @@ class Helper:
             for line in self._cli.stdout:
                 match json.loads(line):
                     case {"ask": question}:
+                        trace.event("snapshot", step=request["step"], asks=question)
                         answer = json.dumps(answers[question]())
                         print(answer, file=self._cli.stdin, flush=True)
+                    case {"done": part}:
+                        trace.event("snapshot", step=request["step"], done=part)
                     case {"result": result}:
                         return result
                     case {"error": reason, "is_stale": is_stale}:
