@@ -101,11 +101,16 @@ class Container:
         return answer["result"]
 
 
+def state_of(pid: int) -> str:
+    """Return the kernel's letter for the state of a process or thread, or nothing if it is gone."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2][1:2].decode()
+    return ""
+
+
 def is_alive(pid: int) -> bool:
     """Return False also for a zombie."""
-    with contextlib.suppress(OSError):
-        return not Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].startswith(" Z")
-    return False
+    return state_of(pid) not in ("", "Z", "X")
 
 
 def open_paths(pid: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Move processes off the GPU and back, by the driver's checkpoint calls.
+"""Move processes off the GPU and back, by the driver's checkpoint calls. Both leave them stopped.
 
 The driver is loaded in a process of its own, which starts while the container does.
 """
@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import threads
 from container import Failure, mapped_paths
 
 _LOCK_TIMEOUT_MS = 60_000
@@ -69,7 +70,8 @@ class Driver:
             raise Failure(f"the program uses {other}, which is not the host's driver")
         pids = [pid for pid in pids if self._cuda.cuCheckpointProcessGetState(pid, state) == 0]
         self._for_each(pids, "Lock", struct.pack("I", _LOCK_TIMEOUT_MS))
-        self._for_each(pids, "Checkpoint")
+        with threads.running_alone(self._driver_threads(pids), pids):
+            self._for_each(pids, "Checkpoint")
         return pids, self._uuids
 
     def restore(self, pids: Sequence[int], old_uuids: Sequence[str]) -> None:
@@ -79,8 +81,17 @@ class Driver:
         pairs = "".join(old + new for old, new in zip(old_uuids, self._uuids))
         table = ctypes.create_string_buffer(bytes.fromhex(pairs))
         remap = struct.pack("PI", ctypes.addressof(table), len(old_uuids))
-        self._for_each(pids, "Restore", b"" if list(old_uuids) == self._uuids else remap)
-        self._for_each(pids, "Unlock")
+        with threads.running_alone(self._driver_threads(pids), pids):
+            self._for_each(pids, "Restore", b"" if list(old_uuids) == self._uuids else remap)
+            self._for_each(pids, "Unlock")
+
+    def _driver_threads(self, pids: Sequence[int]) -> list[int]:
+        """Return the thread of each process through which the driver moves it."""
+        found, thread = [], ctypes.c_int()
+        for pid in pids:
+            self._check("cuCheckpointProcessGetRestoreThreadId", pid, ctypes.byref(thread))
+            found.append(thread.value)
+        return found
 
     def _for_each(self, pids: Sequence[int], action: str, arguments: bytes = b"") -> None:
         for pid in pids:

@@ -158,7 +158,6 @@ class Steps:
         report("memory")
         if self._gpu and record["on_gpu"]:
             self._inside(lambda: _alias_gpu_devices(record["devices"]))
-            container.signal_program(signal.SIGCONT)  # The driver works through a thread of theirs.
             pids = container.program_pids()
             self._gpu.restore([pids[inner] for inner in record["on_gpu"]], record["uuids"])
             report("gpu")

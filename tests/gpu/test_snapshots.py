@@ -35,6 +35,7 @@ with tf.device("GPU:0"):
     subprocess.call(os.environ.get("WARMCONTAINER_POINT", "true"), shell=True)
     print(*step())
 """
+# Its thread would crash, or lose a write, if it ran while the GPU is away.
 FILLS_GPU_MEMORY = """
 import ctypes
 gpu and gpu.close()
@@ -43,9 +44,19 @@ size = ctypes.c_size_t(len(ballast))
 assert cuda.cuInit(0) == cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
 assert cuda.cuCtxSetCurrent(context) == cuda.cuMemAlloc_v2(ctypes.byref(address), size) == 0
 assert cuda.cuMemcpyHtoD_v2(address, ballast, size) == 0
+pinned, lost = ctypes.POINTER(ctypes.c_long)(), []
+assert cuda.cuMemHostAlloc(ctypes.byref(pinned), ctypes.c_size_t(1 << 20), 0) == 0
+def keep_busy():
+    for count in range(1, 1 << 60):
+        pinned[0] = count
+        with mmap.mmap(-1, 4 << 20) as fresh:
+            fresh[0] = 1
+            time.sleep(0.002)
+            lost.extend([count] * (pinned[0] != count or fresh[0] != 1))
+threading.Thread(target=keep_busy, daemon=True).start()
 def is_wrong():
     copy = ctypes.create_string_buffer(size.value)
-    return cuda.cuMemcpyDtoH_v2(copy, address, size) or int(copy.raw != ballast)
+    return cuda.cuMemcpyDtoH_v2(copy, address, size) or int(copy.raw != ballast) or len(lost)
 """
 
 

@@ -119,6 +119,31 @@ def test_a_job_resumes_at_its_point_and_runs_once(wc, server, start, store_path)
     assert wc("run", *line, status=7).stdout == "searching\nworking\n"
 
 
+BUSY_THREADS = """
+def start_threads():
+    while True:
+        threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGWINCH)).start()
+        time.sleep(0.001)
+signal.signal(signal.SIGWINCH, lambda *_: state.update(signalled=True))
+threading.Thread(target=start_threads, daemon=True).start()
+"""
+
+
+def test_no_request_is_served_while_the_gpu_is_away(wc, gpu, server, start, tmp_path):
+    driver = tmp_path / "driver"
+    line = ["--network=none", *snapshots.driver_flags(driver), f"-eSETUP={BUSY_THREADS}", server]
+    wc("snapshot", *READY, *line)
+    (driver / "calls").write_text("")
+    (driver / "hang-restore").touch()
+    container, _ = start(*line, waits=False)
+    wait_for(lambda: (driver / "calls").read_text())
+    assert not shell(container, "timeout 1 wget -qO- http://127.0.0.1:8080/early || true")
+    assert "asked" not in logs(container)
+
+    (driver / "hang-restore").unlink()
+    assert ask(container)["signalled"] and "starting" not in logs(container)
+
+
 def test_the_gpu_is_left_and_entered_and_hooks_reseed(wc, gpu, server, start, tmp_path):
     driver = tmp_path / "driver"
     line = ["--network=none", *snapshots.driver_flags(driver), server]

@@ -26,7 +26,7 @@ def helper_image():
 
 # Only its second start is slow, which is the one that a restore must beat.
 SERVER = """
-import http.server, json, mmap, os, random, signal, sys, time
+import http.server, json, mmap, os, random, signal, sys, threading, time
 cache = os.environ["TRITON_CACHE_DIR"]
 os.makedirs(cache, exist_ok=True)
 starts = len([name for name in os.listdir(cache) if name.startswith("start-")])
@@ -40,6 +40,8 @@ if not os.path.exists(f"{cache}/kernel"):
     open(f"{cache}/kernel", "w").write("compiled")
 kernel = mmap.mmap(os.open(f"{cache}/kernel", os.O_RDONLY), 0, prot=mmap.PROT_READ)
 gpu = open("/dev/nvidia0") if os.path.exists("/dev/nvidia0") else None
+for _ in range(2 if gpu else 0):
+    threading.Thread(target=time.sleep, args=(1e6,), daemon=True).start()
 ballast = bytes(range(251)) * 50_000
 open("/tmp/starts", "a").write("x")
 exec(os.environ.get("SETUP", ""))

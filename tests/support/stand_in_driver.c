@@ -6,6 +6,7 @@
  * compile is logged to $STAND_IN_DIR/compiled. $STAND_IN_SPLIT breaks split compiles: "refused",
  * "other-code", "other-key" or "unfound". */
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <elf.h>
 #include <fcntl.h>
 #include <stdint.h>
@@ -140,10 +141,37 @@ static int checkpoint_call(const char *name, int pid, char **pairs) {
   return !access(path, F_OK) || kill(pid, 0) ? 304 : 0;
 }
 int cuCheckpointProcessGetState(int pid, int *state) { return *state = 0; }
+/* Counts a process's running threads. Its second thread stands for the driver's own. */
+static int threads_of(int pid, int *ours, int *ours_runs) {
+  char path[99], state;
+  int running = 0, seen = 0;
+  snprintf(path, sizeof path, "/proc/%d/task", pid);
+  DIR *folder = opendir(path);
+  for (struct dirent *entry; folder && (entry = readdir(folder));) {
+    if (entry->d_name[0] == '.') continue;
+    snprintf(path, sizeof path, "/proc/%d/task/%d/stat", pid, atoi(entry->d_name));
+    FILE *file = fopen(path, "r");
+    int runs = file && fscanf(file, "%*d %*s %c", &state) == 1 && !strchr("tTZX", state);
+    if (seen++ < 2) *ours = atoi(entry->d_name), *ours_runs = runs;
+    running += runs;
+    if (file) fclose(file);
+  }
+  if (folder) closedir(folder);
+  return running;
+}
+/* A real program crashes if another of its threads runs while the GPU's mappings are missing. */
+static int moving_call(const char *name, int pid, char **pairs) {
+  int ours, ours_runs = 0, running = threads_of(pid, &ours, &ours_runs);
+  return checkpoint_call(name, pid, pairs) ?: running == 1 && ours_runs ? 0 : 700;
+}
+int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {
+  int runs;
+  return threads_of(pid, thread, &runs), 0;
+}
 int cuCheckpointProcessLock(int pid) { return checkpoint_call("lock", pid, 0); }
-int cuCheckpointProcessCheckpoint(int pid) { return checkpoint_call("checkpoint", pid, 0); }
-int cuCheckpointProcessRestore(int pid, char **pairs) { return checkpoint_call("restore", pid, pairs); }
-int cuCheckpointProcessUnlock(int pid) { return checkpoint_call("unlock", pid, 0); }
+int cuCheckpointProcessCheckpoint(int pid) { return moving_call("checkpoint", pid, 0); }
+int cuCheckpointProcessRestore(int pid, char **pairs) { return moving_call("restore", pid, pairs); }
+int cuCheckpointProcessUnlock(int pid) { return moving_call("unlock", pid, 0); }
 
 int cuDeviceGet(int *device, int ordinal) { return *device = 0; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &has_context, 0; }

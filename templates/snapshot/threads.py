@@ -1,0 +1,66 @@
+"""Let one thread of each process run, and hold the others.
+
+The driver moves a process off the GPU and back through one thread in that process. Meanwhile the
+GPU's mappings are missing, and any other thread could crash on them or take their addresses.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+
+from container import Failure, is_alive, state_of
+
+_DETACH, _SEIZE, _INTERRUPT = 17, 0x4206, 0x4207
+_KILLED_IF_WE_END = 0x100000
+_ANY_THREAD = 0x40000000
+_libc = ctypes.CDLL(None)
+
+
+@contextlib.contextmanager
+def running_alone(runners: Collection[int], pids: Collection[int]) -> Iterator[None]:
+    """Run only the threads in `runners` during the block, and leave the processes stopped.
+
+    After an error the other threads stay held, until they are killed as this process ends.
+    """
+    held: dict[int, int] = {}
+    # Until it is held, a thread may start another.
+    while loose := _threads_of(pids) - {*held, *runners}:
+        held |= _hold(loose)
+    for pid in pids:
+        os.kill(pid, signal.SIGCONT)
+    yield
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    for thread, its_signal in held.items():
+        _ptrace(_DETACH, thread, its_signal)
+    while any(state_of(thread) != "T" for thread in _threads_of(pids)):
+        time.sleep(0.001)
+
+
+def _hold(threads: set[int]) -> dict[int, int]:
+    """Hold those that have not ended. Return the signal that each was about to handle, or 0."""
+    awaited = {thread for thread in threads if _ptrace(_SEIZE, thread, _KILLED_IF_WE_END)}
+    if any(map(is_alive, threads - awaited)):
+        raise Failure("a thread of the program could not be held; is a debugger attached?")
+    for thread in awaited:
+        _ptrace(_INTERRUPT, thread)
+    signals = {}
+    while awaited:
+        thread, status = os.waitpid(-1, _ANY_THREAD)
+        awaited.discard(thread)
+        if os.WIFSTOPPED(status):
+            is_our_stop = status >> 16
+            signals[thread] = 0 if is_our_stop else os.WSTOPSIG(status)
+    return signals
+
+
+def _threads_of(pids: Collection[int]) -> set[int]:
+    threads = (int(name) for pid in pids for name in os.listdir(f"/proc/{pid}/task"))
+    return set(filter(is_alive, threads))
+
+
+def _ptrace(request: int, thread: int, data: int = 0) -> bool:
+    return bool(_libc.ptrace(request, thread, None, ctypes.c_long(data)) == 0)
