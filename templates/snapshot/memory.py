@@ -2,6 +2,7 @@
 
 After a dump, `take_over` moves whole blocks of ordinary memory from CRIU's images to files of
 ours. CRIU then restores the stopped processes without those blocks, and `fill` copies them in.
+A block of zeros is in neither, since new memory reads as zeros.
 """
 
 import collections
@@ -22,6 +23,8 @@ BLOCK_BYTES = 2 << 20
 """A huge page, so that CRIU's writes beside a block never bring a part of it into memory."""
 _MAX_THREADS = 16
 _SPARE_BYTES = 1 << 30
+_HUGE_PAGES_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_NEARLY_FULL = 0.9
 _SIGNAL_FRAME_BYTES = 64 << 10
 # Of /proc/PID/smaps. Any other flag, such as that of locked memory, leaves a mapping to CRIU.
 _ORDINARY_FLAGS = {"rd", "wr", "mr", "mw", "me", "ac", "nr", "sd", "hg", "nh", "dc", "dd", "mg"}
@@ -58,8 +61,9 @@ def take_over(folder: Path, pids: Mapping[int, int]) -> dict[str, list[int]]:
         blocks = _full_blocks(pages.runs, own) - kernels_blocks
         copied_bytes = pages.pages_path.stat().st_size - len(blocks) * BLOCK_BYTES
         if blocks and copied_bytes + _SPARE_BYTES < shutil.disk_usage(folder).free:
-            _move(pages, blocks, folder / f"memory-{inner}")
-            taken[str(inner)] = sorted(blocks)
+            taken[str(inner)] = _move(pages, blocks, folder / f"memory-{inner}")
+            plain = [mapping for mapping in own if "nh" not in mappings[inner][mapping]]
+            _ask_for_huge_pages(folder / f"mm-{inner}.img", plain, blocks)
     return taken
 
 
@@ -78,7 +82,7 @@ def fill(folder: Path, taken: Mapping[str, Sequence[int]], pids: Mapping[int, in
 
 def _shares(count: int, parts: int) -> list[range]:
     """Divide `range(count)` into at most so many parts."""
-    size = -(-count // parts)
+    size = max(1, -(-count // parts))
     return [range(count)[start : start + size] for start in range(0, count, size)]
 
 
@@ -107,14 +111,25 @@ def _check_untouched(table_fd: int, block: int) -> None:
         raise Failure("the program's memory was used before it had been put back")
 
 
-def _ordinary_mappings(pid: int) -> list[range]:
-    """Return the addresses of each private, anonymous, writable mapping of a process."""
+def _ask_for_huge_pages(image: Path, mappings: Sequence[range], blocks: set[int]) -> None:
+    """Have nearly full mappings, such as the GPU's saved memory, restored in huge pages.
+
+    Those are quicker to fill and to free. In an emptier mapping they would waste memory.
+    """
+    if _HUGE_PAGES_SETTING.exists() and "[madvise]" in _HUGE_PAGES_SETTING.read_text():
+        full_bytes = {m: len(blocks.intersection(_blocks_of(m))) * BLOCK_BYTES for m in mappings}
+        starts = {m.start for m in mappings if full_bytes[m] >= _NEARLY_FULL * len(m)}
+        pagemap.add_advice(image, starts, mmap.MADV_HUGEPAGE)
+
+
+def _ordinary_mappings(pid: int) -> dict[range, list[str]]:
+    """Return the flags of each private, anonymous, writable mapping, by its addresses."""
     text = os.fsdecode(Path(f"/proc/{pid}/smaps").read_bytes())
-    return [
-        range(int(start, 16), int(end, 16))
+    return {
+        range(int(start, 16), int(end, 16)): flags.split()
         for start, end, flags in _ANONYMOUS_MAPPING.findall(text)
         if set(flags.split()) <= _ORDINARY_FLAGS
-    ]
+    }
 
 
 def _memory_nodes(pid: int) -> list[bytes]:
@@ -137,12 +152,12 @@ def _full_blocks(runs: Sequence[Run], mappings: Sequence[range]) -> set[int]:
     dumped: collections.Counter[int] = collections.Counter()
     for piece in _pieces(runs):
         dumped[_block_of(piece.address)] += piece.size_bytes
-    return {
-        block
-        for mapping in mappings
-        for block in range(_block_of(mapping.start), _block_of(mapping.stop), BLOCK_BYTES)
-        if block in mapping and dumped[block] == BLOCK_BYTES
-    }
+    return {b for mapping in mappings for b in _blocks_of(mapping) if dumped[b] == BLOCK_BYTES}
+
+
+def _blocks_of(mapping: range) -> range:
+    """Return the blocks that lie wholly within a mapping."""
+    return range(_block_of(mapping.start + BLOCK_BYTES - 1), _block_of(mapping.stop), BLOCK_BYTES)
 
 
 def _pieces(runs: Sequence[Run]) -> Iterator[Run]:
@@ -155,22 +170,29 @@ def _pieces(runs: Sequence[Run]) -> Iterator[Run]:
             address += size
 
 
-def _move(pages: Pagemap, blocks: Collection[int], path: Path) -> None:
+def _move(pages: Pagemap, blocks: Collection[int], path: Path) -> list[int]:
     """Leave the blocks in the file at `path`, and only the other pages in CRIU's images.
 
     The blocks are usually most of the data, so they keep its file, and need no more room.
+    Return those that are in the file: all but the blocks of zeros.
     """
     pages.pages_path.rename(path)
-    left = []
+    left, moved, content, zeros = [], [], b"", bytes(BLOCK_BYTES)
     with open(path, "rb") as old, open(path, "r+b") as ours, open(pages.pages_path, "wb") as theirs:
         for piece in _pieces(pages.runs):
-            if _block_of(piece.address) in blocks:
-                ours.write(old.read(piece.size_bytes))
-            else:
+            if _block_of(piece.address) not in blocks:
                 theirs.write(old.read(piece.size_bytes))
                 left.append(piece)
+                continue
+            content += old.read(piece.size_bytes)
+            if len(content) == BLOCK_BYTES:
+                if content != zeros:
+                    ours.write(content)
+                    moved.append(_block_of(piece.address))
+                content = b""
         ours.truncate()
     pages._replace(runs=left).write()
+    return moved
 
 
 def _block_of(address: int) -> int:

@@ -1,12 +1,14 @@
 """Read and write CRIU's images of a process's memory.
 
-`pagemap-PID.img` lists runs of pages, whose bytes follow one another in `pages-ID.img`. An image
-is 8 bytes of magic, then protobuf messages, each after its length. Those here hold only numbers.
+`pagemap-PID.img` lists runs of pages, whose bytes follow one another in `pages-ID.img`, and
+`mm-PID.img` lists the mappings. An image is 8 bytes of magic, then protobuf messages, each after
+its length.
 """
 
 import functools
 import re
 import struct
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,9 @@ _MAGIC_BYTES = 8
 _PAGES_ID = 1
 _ADDRESS, _OLD_COUNT, _FLAGS, _COUNT = 1, 2, 4, 5
 _PRESENT, _LAZY = 4, 2
+_MAPPINGS, _START, _ADVICE = 14, 1, 9
+_VARINT = re.compile(rb"[\x80-\xff]{0,9}[\x00-\x7f]")
+_HAS_LENGTH = 2
 
 
 class Run(NamedTuple):
@@ -44,7 +49,7 @@ class Pagemap(NamedTuple):
             messages.append(
                 {_ADDRESS: run.address, _OLD_COUNT: count, _FLAGS: run.flags, _COUNT: count}
             )
-        self.path.write_bytes(self.magic + b"".join(map(_encode, messages)))
+        self.path.write_bytes(self.magic + b"".join(_framed(_encode(m)) for m in messages))
 
 
 def read(path: Path) -> Pagemap | None:
@@ -65,9 +70,20 @@ def read(path: Path) -> Pagemap | None:
     return found if is_plain else None
 
 
+def add_advice(path: Path, starts: Collection[int], advice: int) -> None:
+    """Have CRIU call `madvise` on the mappings of an `mm` image that begin at these addresses."""
+    data, message = path.read_bytes(), bytearray()
+    for key, value in _fields(data[_MAGIC_BYTES + 4 :]):
+        if key >> 3 == _MAPPINGS and (mapping := _numbers_by_field(value))[_START] in starts:
+            value = _encode(mapping | {_ADVICE: mapping.get(_ADVICE, 0) | 1 << advice})
+        length = _varint(len(value)) if key & 7 == _HAS_LENGTH else b""
+        message += _varint(key) + length + value
+    path.write_bytes(data[:_MAGIC_BYTES] + _framed(bytes(message)))
+
+
 def numbers_in(data: bytes) -> list[int]:
     """Return each varint in protobuf data, keys too. Text and raw bytes add meaningless ones."""
-    return list(map(_number, re.findall(rb"[\x80-\xff]{0,9}[\x00-\x7f]", data)))
+    return list(map(_number, _VARINT.findall(data)))
 
 
 @functools.cache
@@ -76,20 +92,38 @@ def _number(varint: bytes) -> int:
 
 
 def _decode(data: bytes) -> list[dict[int, int]]:
-    """Return each message's values by their field. A field that is no number comes out as -1."""
     messages, position = [], 0
     while position < len(data):
         (length,) = struct.unpack_from("<I", data, position)
         position += 4 + length
-        numbers = numbers_in(data[position - length : position])
-        fields = [-1 if key & 7 else key >> 3 for key in numbers[::2]]
-        messages.append(dict(zip(fields, numbers[1::2])))
+        messages.append(_numbers_by_field(data[position - length : position]))
     return messages
 
 
+def _numbers_by_field(message: bytes) -> dict[int, int]:
+    """Read a message of numbers. A field that is no number comes out as -1."""
+    numbers = numbers_in(message)
+    fields = [-1 if key & 7 else key >> 3 for key in numbers[::2]]
+    return dict(zip(fields, numbers[1::2]))
+
+
+def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the key and the encoded value of each field, which is a number or another message."""
+    position = 0
+    while (key := _VARINT.match(message, position)) and (head := _VARINT.match(message, key.end())):
+        value, position = head[0], head.end()
+        if _number(key[0]) & 7 == _HAS_LENGTH:
+            position += _number(value)
+            value = message[head.end() : position]
+        yield _number(key[0]), value
+
+
 def _encode(message: dict[int, int]) -> bytes:
-    data = b"".join(_varint(field << 3) + _varint(value) for field, value in message.items())
-    return struct.pack("<I", len(data)) + data
+    return b"".join(_varint(field << 3) + _varint(value) for field, value in message.items())
+
+
+def _framed(message: bytes) -> bytes:
+    return struct.pack("<I", len(message)) + message
 
 
 def _varint(number: int) -> bytes:

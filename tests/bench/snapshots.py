@@ -13,6 +13,7 @@ from tests.bench.timing import PROGRAM
 from tests.support import current_servers
 from tests.support.gpu_images import GPU_FLAGS
 from tests.support.images import docker
+from tests.support.snapshots import logs
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.workload.ports import ports_of
 
@@ -31,11 +32,11 @@ def first_answer(program, server, image, store, body=None):
             while setup.engine.container(container)["State"]["Running"]:
                 try:
                     status, answer = ports.ask("POST", PORT, server.path, body or server.body, 900)
-                    assert status == 200, answer
+                    assert status == 200, f"{answer}\n{logs(container)[-3000:]}"
                     return time.monotonic() - started, answer
                 except OSError:
                     time.sleep(0.02)
-        raise AssertionError(docker("logs", container))
+        raise AssertionError(logs(container))
     finally:
         docker("rm", "-f", container)
 

@@ -35,7 +35,7 @@ with tf.device("GPU:0"):
     subprocess.call(os.environ.get("WARMCONTAINER_POINT", "true"), shell=True)
     print(*step())
 """
-# Its thread would crash, or lose a write, if it ran while the GPU is away.
+# A thread is at work in pinned and in new memory when the GPU is left and entered.
 FILLS_GPU_MEMORY = """
 import ctypes
 gpu and gpu.close()

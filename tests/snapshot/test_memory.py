@@ -24,7 +24,9 @@ forked = filled(100)
 forked.madvise(mmap.MADV_DONTDUMP)
 if not os.fork():
     time.sleep(999)
-own, holed = filled(200), filled(20)
+own, holed, zeros = filled(200), filled(20), filled(90)
+zeros[:] = bytes(len(zeros))
+holed.madvise(mmap.MADV_NOHUGEPAGE)
 for start in range(0, len(holed), 1 << 20):
     holed.madvise(mmap.MADV_DONTNEED, start, 4096)
 ticks = [0] * 8
@@ -38,7 +40,7 @@ def threads_run():
     time.sleep(1)
     return all(now > then for now, then in zip(ticks, before))
 """
-ANSWER = "[threads_run(), *(hashlib.md5(m).hexdigest() for m in (forked, own, holed))]"
+ANSWER = "[threads_run(), *(hashlib.md5(m).hexdigest() for m in (forked, own, holed, zeros))]"
 
 
 def memory_of(container):
@@ -62,7 +64,11 @@ def test_it_comes_back_whole_and_costs_the_container_what_it_did(wc, server, sta
     plain = docker("run", "-d", "-eTRITON_CACHE_DIR=/tmp", *line)
     assert ask(restored)["extra"] == ask(plain)["extra"]
     assert ask(restored)["extra"][0] and "starting" not in logs(restored)
-    assert abs(memory_of(restored) - memory_of(plain)) < 60 * MIB
+    assert abs(memory_of(restored) + 90 * MIB - memory_of(plain)) < 60 * MIB
+    if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
+        smaps = docker("exec", restored, "sh", "-c", "cat /proc/[0-9]*/smaps || true")
+        advised = re.findall(r"(?m)^Size: +(\d+) kB\n(?:[^V].*\n)*VmFlags:.* hg", smaps)
+        assert 270 * MIB < sum(map(int, advised)) << 10 < 340 * MIB
 
 
 @pytest.fixture

@@ -127,11 +127,11 @@ def check(container, may_refuse):
 
     def has_an_outcome():
         is_running = docker("inspect", "-f", "{{.State.Running}}", container) == "true"
-        return not is_running or docker(
-            "exec", container, "wget", "-qO-", "127.0.0.1:8080", check=False
-        )
+        # If the container ends meanwhile, the engine's error is the output.
+        said = docker("exec", container, "wget", "-qO-", "127.0.0.1:8080", check=False)
+        return "ended" if not is_running else said.startswith("{")
 
-    if wait_for(has_an_outcome) is True:
+    if wait_for(has_an_outcome) == "ended":
         assert may_refuse and "the restore was cut short" in logs(container), logs(container)
         return
     answer = ask(container)
