@@ -60,8 +60,9 @@ def compare(name, server, image, folder, same_answer=bytes):
     for side in starts:
         yield f"{name}_later_{side}", statistics.median(times[side][0] for times in rounds)
     yield f"{name}_later_unattributed", statistics.median(times["timeline"][1] for times in rounds)
-    for times in (first, *rounds):
-        assert same_answer(times["ours"][1]) == same_answer(first["plain"][1])
+    # Another cold start may have picked other kernels. tests/gpu compares with plain Docker.
+    for times in rounds:
+        assert same_answer(times["ours"][1]) == same_answer(first["ours"][1])
 
 
 def vllm(folder):

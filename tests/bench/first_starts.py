@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import statistics
 import struct
@@ -71,6 +72,23 @@ def stacks(folder):
         yield f"{stack.name}_no_autotune", seconds(opted, store, stack.says_with_opt_in)
 
 
+def tensorflow_timeline(folder):
+    """TensorFlow's first start under `timeline`, and then under `run`. Each needs every core."""
+    stack = STACKS[0]
+    words, store = [*GPU_FLAGS, stack.image(), *stack.command], empty_store(folder)
+    env, started = {**os.environ, "WARMCONTAINER_HOME": str(store)}, time.perf_counter()
+    record = json.loads(subprocess.check_output([*PROGRAM, "timeline", "--json", *words], env=env))
+    yield "tensorflow_timeline", time.perf_counter() - started
+    unknown_s = sum(p["seconds"] for p in record["phases"] if p["name"] == "unattributed")
+    wait_for(lambda: not helpers_of(store))
+    yield "tensorflow_timeline_unattributed", unknown_s
+    yield (
+        "tensorflow_timeline_run",
+        seconds([*PROGRAM, "run", *words], store := empty_store(folder)),
+    )
+    wait_for(lambda: not helpers_of(store))
+
+
 def plain_stacks(_folder):
     """Each takes one core, so they run side by side. One that is stopped is named `over`."""
 
@@ -110,6 +128,12 @@ def judge(targets, s):
     targets.check(
         "warm without / with splitting", s["warm_unsplit"] / s["warm_split"], at_least=1.2
     )
+    if timeline_s := s.get("tensorflow_timeline"):
+        targets.check(
+            "tensorflow: timeline / run", timeline_s / s["tensorflow_timeline_run"], at_most=1.05
+        )
+        share = 1 - s["tensorflow_timeline_unattributed"] / timeline_s
+        targets.check("tensorflow: the share that timeline attributes", share, at_least=0.85)
     for name in (stack.name for stack in STACKS):
         beyond_warm_s = s[f"{name}_first_run"] - s[f"{name}_second_run"]
         targets.check(

@@ -127,6 +127,7 @@ def judge(s):
 
 
 GROUPS = (cublas, splitting, baseline, harmless, frameworks, stacks, plain_stacks)
+GROUPS += (first_starts.tensorflow_timeline,)
 GROUPS += (other_starts.server, other_starts.torch_compile, other_starts.compose)
 GROUPS += (against_by_hand.vllm, against_by_hand.torch_server)
 GROUPS += (snapshots.vllm_snapshot, snapshots.torch_server_snapshot)

@@ -1,15 +1,15 @@
 """Restored servers, against plain Docker and against warm caches, to their first answer."""
 
 import os
-import statistics
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.bench.first_starts import empty_store
-from tests.bench.timing import PROGRAM
+from tests.bench.timing import PROGRAM, interleaved
 from tests.support import current_servers
 from tests.support.gpu_images import GPU_FLAGS
 from tests.support.images import docker
@@ -33,7 +33,9 @@ def first_answer(program, server, image, store, body=None):
                 try:
                     status, answer = ports.ask("POST", PORT, server.path, body or server.body, 900)
                     assert status == 200, f"{answer}\n{logs(container)[-3000:]}"
-                    return time.monotonic() - started, answer
+                    seconds = time.monotonic() - started
+                    assert "starting from the caches" not in logs(container), logs(container)[:900]
+                    return seconds, answer
                 except OSError:
                     time.sleep(0.02)
         raise AssertionError(logs(container))
@@ -49,17 +51,26 @@ def compare(name, server, image, folder, unseen_body, same_answer=str):
         plain = pool.submit(first_answer, ["docker", "run"], server, image, store, unseen_body)
         subprocess.run([*PROGRAM, "snapshot", *line], env=env, check=True)
         plain_s, expected = plain.result()
-        yield f"{name}_snapshot_plain", plain_s
-        yield f"{name}_snapshot_cached", first_answer([*PROGRAM, "run"], server, image, store)[0]
-        restored = [first_answer(restore, server, image, store, unseen_body) for _ in range(3)]
-        yield f"{name}_snapshot_restored", statistics.median(s for s, _ in restored)
-        four = pool.map(lambda _: first_answer(restore, server, image, store)[0], range(4))
-        yield f"{name}_snapshot_four", max(four)
-    assert [same_answer(answer) for _, answer in restored] == [same_answer(expected)] * 3
+    yield f"{name}_snapshot_plain", plain_s
+
+    def slowest_of(count):
+        with ThreadPoolExecutor() as pool:
+            start = partial(first_answer, restore, server, image, store)
+            copies = list(pool.map(start, [unseen_body] * count))
+        assert [same_answer(answer) for _, answer in copies] == [same_answer(expected)] * count
+        return max(seconds for seconds, _ in copies)
+
+    for key, value in interleaved(
+        3, restored=lambda: slowest_of(1), four=lambda: slowest_of(4)
+    ).items():
+        yield f"{name}_snapshot_{key}", value
+    yield f"{name}_snapshot_cached", first_answer([*PROGRAM, "run"], server, image, store)[0]
+    # That start has written to the caches, which must not spoil the snapshot.
+    yield f"{name}_snapshot_restored_later", slowest_of(1)
 
 
 def vllm_snapshot(folder):
-    server = current_servers.vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
+    server = current_servers.repeatable_vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
     unseen, image = server.body.replace(b"warm", b"cold"), os.environ["VLLM_IMAGE"]
     return compare("vllm", server, image, folder, unseen, current_servers.log_probabilities)
 

@@ -1,6 +1,7 @@
 """Snapshots of real GPU processes. With no network, set WARMCONTAINER_SNAPSHOT_IMAGE."""
 
 import os
+import subprocess
 import sys
 import urllib.request
 import uuid
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench.snapshots import first_answer
 from tests.support import current_servers, images, snapshot_faults, snapshots, stacks
+from tests.support.current_servers import log_probabilities
 from tests.support.gpu_images import GPU_FLAGS
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
@@ -25,15 +28,14 @@ import numpy, tensorflow as tf
 pictures, kernel, matrix = (
     numpy.random.rand(*shape).astype("f") for shape in [(64, 28, 28, 3), (3, 3, 3, 8), (256, 256)]
 )
-with tf.device("GPU:0"):
-    on_gpu = tf.Variable(matrix)
-    def step():
-        is_right = numpy.allclose(tf.matmul(on_gpu, on_gpu), matrix @ matrix, rtol=1e-3)
-        return tf.nn.conv2d(pictures, kernel, 1, "SAME").numpy().shape, is_right
-    step()
-    print("at the point")
-    subprocess.call(os.environ.get("WARMCONTAINER_POINT", "true"), shell=True)
-    print(*step())
+on_gpu = tf.Variable(matrix)
+def step():
+    is_right = numpy.allclose(tf.matmul(on_gpu, on_gpu), matrix @ matrix, rtol=1e-3)
+    return tf.nn.conv2d(pictures, kernel, 1, "SAME").numpy().shape, is_right
+step()
+print("at the point")
+subprocess.call(os.environ.get("WARMCONTAINER_POINT", "true"), shell=True)
+print(*step())
 """
 # A thread is at work in pinned and in new memory when the GPU is left and entered.
 FILLS_GPU_MEMORY = """
@@ -97,6 +99,22 @@ def test_a_compiled_server_answers_on_a_published_port(wc, way):
         assert "init parent" in processes and restored == answer()[0]
     finally:
         docker("network", "rm", network)
+
+
+def test_a_sleeping_vllm_is_woken_and_answers_a_request_that_came_early(program, store_path):
+    server = current_servers.repeatable_vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
+    server.flags.extend(["-eVLLM_SERVER_DEV_MODE=1", "-eVLLM_USE_FLASHINFER_SAMPLER=0"])
+    server.command.insert(-1, "--enable-sleep-mode")
+    image, url = os.environ["VLLM_IMAGE"], "POST http://localhost:8000"
+    hooks = [f"--before-snapshot={url}/sleep?level=1", f"--after-restore={url}/wake_up"]
+    line = [*program, "snapshot", *hooks, *server.asking(image, "body")]
+    subprocess.run(line, env={**os.environ, **HELPER}, check=True)
+    restored, cached = (
+        first_answer([*program, "run", *option], server, image, store_path)
+        for option in (["--warm-snapshot"], [])
+    )
+    print(f"restored: {restored[0]:.1f} s, from the caches: {cached[0]:.1f} s")
+    assert log_probabilities(restored[1]) == log_probabilities(cached[1])
 
 
 def test_tensorflow_resumes_past_its_convolution_search(wc):

@@ -14,7 +14,7 @@ from tests.support.gpu_images import GPU_FLAGS
 
 @pytest.mark.timeout(1800)
 def test_verify_is_right_both_ways_and_the_answers_are_dockers(program, store_path):
-    server = current_servers.vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
+    server = current_servers.repeatable_vllm(GPU_FLAGS, os.environ["VLLM_MODEL"])
     image = os.environ["VLLM_IMAGE"]
     # Not through `wc`, which takes the tracebacks in vLLM's own log for ours.
     line = [*program, "verify", *server.asking(image, "body.json")]

@@ -70,6 +70,14 @@ def vllm(flags, model_folder):
     return Server([*flags, *(f"-e{v}" for v in variables)], command, "/v1/completions", body)
 
 
+def repeatable_vllm(flags, model_folder):
+    """By default Inductor picks kernels by timing them, so two cold starts can round otherwise."""
+    server = vllm([*flags, "-eTORCHINDUCTOR_DETERMINISTIC=1"], model_folder)
+    untimed = {"inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False}}
+    server.command.insert(-1, f"--compilation-config={json.dumps(untimed)}")
+    return server
+
+
 def log_probabilities(answer):
     return json.loads(answer)["choices"][0]["logprobs"]["token_logprobs"]
 
