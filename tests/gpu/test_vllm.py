@@ -10,6 +10,7 @@ from tests.bench.against_by_hand import side_by_side
 from tests.support import current_servers
 from tests.support.current_servers import first_answer, log_probabilities
 from tests.support.gpu_images import GPU_FLAGS
+from tests.support.stand_in import helpers_of, wait_for
 
 
 @pytest.mark.timeout(1800)
@@ -24,9 +25,9 @@ def test_verify_is_right_both_ways_and_the_answers_are_dockers(program, store_pa
         verify=verify,
     )
     assert cold["verify"].returncode == 1 and "miss: the vllm cache" in cold["verify"].stdout
-    warm = side_by_side(
-        run=partial(first_answer, [*program, "run"], server, image, store_path),
-        verify=verify,
-    )
-    assert warm["verify"].returncode == 0, warm["verify"].stdout
-    assert log_probabilities(warm["run"][1]) == log_probabilities(cold["plain"][1])
+    # Only a start with the JIT on can fill every cache. `verify` then needs them to itself.
+    _, answer = first_answer([*program, "run"], server, image, store_path)
+    assert log_probabilities(answer) == log_probabilities(cold["plain"][1])
+    wait_for(lambda: not helpers_of(store_path), 600)
+    warm = verify()
+    assert warm.returncode == 0, f"{warm.stdout}\n{warm.stderr[-3000:]}"

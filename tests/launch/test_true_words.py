@@ -1,12 +1,14 @@
 """`verify` is right both ways, and `run` and `stats` say only what they know."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.support import images
 from tests.support.caches import RUN, read, write
+from tests.support.stand_in import wait_for
 
 VERIFY = ("verify", "--json", "--network=none")
 
@@ -111,3 +113,27 @@ def test_every_start_is_warm_a_miss_or_unknown(wc, make_image):
     [row] = json.loads(wc("stats", "--json").stdout)["caches"]
     assert (row["starts"], row["warm_starts"], row["unknown_starts"]) == (4, 1, 1)
     assert row["misses"] == {"first-run": 1, "partly-rebuilt": 1}
+
+
+@pytest.mark.parametrize("other", ["none", "is running before", "comes and goes"])
+def test_entries_are_blamed_on_the_workload_only_if_it_had_the_cache_alone(
+    wc, make_image, tmp_path, other
+):
+    image, signs = make_image(), tmp_path / "signs"
+    signs.mkdir()
+    line = (f"-v{signs}:/signs", image, "sh", "-c")
+    compiles = "until [ -e /signs/began ]; do sleep 0.1; done; echo x > $TRITON_CACHE_DIR/k"
+    compiles += "; touch /signs/compiled"
+    waits = "touch /signs/began; until [ -e /signs/compiled ]; do sleep 0.1; done"
+    if other == "is running before":
+        wc(*RUN, "-d", *line, compiles)
+    with ThreadPoolExecutor() as pool:
+        if other == "none":
+            waits = f"touch /signs/began; {compiles}"
+        verified = pool.submit(misses, wc, *line, waits)
+        if other == "comes and goes":
+            wait_for((signs / "began").exists)
+            wc(*RUN, *line, "echo x > $TRITON_CACHE_DIR/k")
+            (signs / "compiled").touch()
+    reason = verified.result()["triton"]
+    assert ("may not be this workload's" in reason) == (other != "none")

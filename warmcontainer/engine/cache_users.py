@@ -9,7 +9,7 @@ from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError
 from warmcontainer.planner.container import is_within
 from warmcontainer.store import mounts
-from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.cache_folder import FILLS, RUNS, CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks
 
@@ -51,6 +51,28 @@ def find(engine: Engine, store: Store) -> Users:
     with contextlib.suppress(EngineError):
         users = of_engine(engine)
     return users._replace(running=users.running | mounts.mounted_below(store.caches_path))
+
+
+class OtherUse:
+    """Notices whether anything else uses a cache from now on.
+
+    Make it before your own container starts, and ask it once that is gone.
+    """
+
+    def __init__(self, engine: Engine, cache: CacheFolder) -> None:
+        self._engine, self._cache = engine, cache
+        self._starts_before = self._count_starts()
+        self._was_mounted = self._is_mounted()
+
+    def has_happened(self) -> bool:
+        """Return whether a container has had the cache, or a command has filled it."""
+        return self._was_mounted or self._count_starts() > self._starts_before or self._is_mounted()
+
+    def _count_starts(self) -> int:
+        return self._cache.count(RUNS) + self._cache.count(FILLS)
+
+    def _is_mounted(self) -> bool:
+        return find(self._engine, self._cache.store).are_running_on(self._cache)
 
 
 def is_held(*lock_paths: str) -> bool:

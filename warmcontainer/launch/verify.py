@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.engine.cache_users import OtherUse
 from warmcontainer.launch.watched_caches import watching
 from warmcontainer.planner import places, strays
 from warmcontainer.planner.driver_settings import disabling_setting
@@ -22,6 +23,11 @@ from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode
 from warmcontainer.workload.runner import Workload, run_workload, started
 from warmcontainer.workload.server import server_for
+
+_MAYBE_ANOTHERS = (
+    "another container or command used the cache meanwhile, so the new entries may not be this "
+    "workload's; verify again once that one is idle. If they are: "
+)
 
 
 class VerifyVerdict(TextEnum):
@@ -58,6 +64,7 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     with Prepared(planned) as prepared, watching(prepared.planned, "verify") as caches:
         planned, slots = prepared.planned, prepared.planned.plan.slots
         planned.cache.log(FILLS)
+        other_use = OtherUse(setup.engine, planned.cache)
         bytecode.fill(planned, say)  # What earlier runs have missed is not this one's doing.
         filled = tuple(planned.cache.filled_kinds(slots))
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
@@ -66,10 +73,13 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
             result = running.finish()
             outside = caches.strays(running.container_id(stopped_too=True))
         missed = {entry.kind: entry.path for entry in caches.new_entries()}
-        trace.event("compiled", examples=missed, outside=[stray.folder for stray in outside])
+        folders = [stray.folder for stray in outside]
+        trace.event("compiled", examples=missed, outside=folders, refused=result.was_refused_jit)
         if count := bytecode.fill(planned, say):
             missed[BYTECODE.name] = ""
             reasons[BYTECODE.name] = f"it lacked {count:,} modules, which it has now"
+        # A file does not show which container wrote it.
+        shared = missed.keys() & reasons.keys() if missed and other_use.has_happened() else set()
         was_refused, fails_anyway = result.was_refused_jit, False
         if result.failure and not was_refused:
             say(f"the workload {result.failure}; running it with the JIT on, to tell why")
@@ -78,9 +88,11 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     setting = disabling_setting(planned.facts.env)
     if was_refused or (setting and not filled and not fails_anyway):
         missed[CUDA.name] = ""
+        shared.discard(CUDA.name)
     if setting or CUDA.name not in reasons:
         unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
         reasons[CUDA.name] = f"it is disabled by {setting}" if setting else unkept
+    reasons |= {kind: _MAYBE_ANOTHERS + reasons[kind] for kind in shared}
     misses = [Miss(kind, reasons.get(kind) or _unkept(planned, kind)) for kind in sorted(missed)]
     misses += [_miss_of(stray) for stray in outside if stray.name not in missed]
     verdict = VerifyVerdict.MISS if misses else VerifyVerdict.WARM
