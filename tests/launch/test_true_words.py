@@ -122,18 +122,16 @@ def test_entries_are_blamed_on_the_workload_only_if_it_had_the_cache_alone(
     image, signs = make_image(), tmp_path / "signs"
     signs.mkdir()
     line = (f"-v{signs}:/signs", image, "sh", "-c")
-    compiles = "until [ -e /signs/began ]; do sleep 0.1; done; echo x > $TRITON_CACHE_DIR/k"
-    compiles += "; touch /signs/compiled"
-    waits = "touch /signs/began; until [ -e /signs/compiled ]; do sleep 0.1; done"
+    compiles = "echo x > $TRITON_CACHE_DIR/k"
+    awaits_other = "touch /signs/began; until [ -e /signs/compiled ]; do sleep 0.1; done"
     if other == "is running before":
-        wc(*RUN, "-d", *line, compiles)
+        awaits_verify = "until [ -e /signs/began ]; do sleep 0.1; done"
+        wc(*RUN, "-d", *line, f"{awaits_verify}; {compiles}; touch /signs/compiled")
     with ThreadPoolExecutor() as pool:
-        if other == "none":
-            waits = f"touch /signs/began; {compiles}"
-        verified = pool.submit(misses, wc, *line, waits)
+        verified = pool.submit(misses, wc, *line, compiles if other == "none" else awaits_other)
         if other == "comes and goes":
             wait_for((signs / "began").exists)
-            wc(*RUN, *line, "echo x > $TRITON_CACHE_DIR/k")
+            wc(*RUN, *line, compiles)
             (signs / "compiled").touch()
     reason = verified.result()["triton"]
     assert ("may not be this workload's" in reason) == (other != "none")

@@ -79,7 +79,9 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
             missed[BYTECODE.name] = ""
             reasons[BYTECODE.name] = f"it lacked {count:,} modules, which it has now"
         # A file does not show which container wrote it.
-        shared = missed.keys() & reasons.keys() if missed and other_use.has_happened() else set()
+        in_doubt: set[str] = set()
+        if missed and other_use.has_happened():
+            in_doubt = {kind for kind in missed if kind in reasons}
         was_refused, fails_anyway = result.was_refused_jit, False
         if result.failure and not was_refused:
             say(f"the workload {result.failure}; running it with the JIT on, to tell why")
@@ -88,11 +90,11 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     setting = disabling_setting(planned.facts.env)
     if was_refused or (setting and not filled and not fails_anyway):
         missed[CUDA.name] = ""
-        shared.discard(CUDA.name)
+        in_doubt.discard(CUDA.name)  # This miss does not rest on a new entry.
     if setting or CUDA.name not in reasons:
         unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
         reasons[CUDA.name] = f"it is disabled by {setting}" if setting else unkept
-    reasons |= {kind: _MAYBE_ANOTHERS + reasons[kind] for kind in shared}
+    reasons |= {kind: _MAYBE_ANOTHERS + reasons[kind] for kind in in_doubt}
     misses = [Miss(kind, reasons.get(kind) or _unkept(planned, kind)) for kind in sorted(missed)]
     misses += [_miss_of(stray) for stray in outside if stray.name not in missed]
     verdict = VerifyVerdict.MISS if misses else VerifyVerdict.WARM
