@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.store.paths import ROOM_BYTES
 from warmcontainer.system import resources
 from warmcontainer.text.units import format_size
 
 _LISTENING, _TIME_WAIT, _CLOSED = "0A", "06", "07"
-_SPARE_BYTES = 1 << 30
 
 
 def outside_connection(pid: int) -> str:
@@ -61,10 +61,9 @@ def lack_of_room(setup: Setup, size_bytes: int, more_memory_bytes: int) -> str:
     if size_bytes > (limit := setup.settings.snapshot_max_size):
         return f"{size}, and `snapshot_max_size` is {format_size(limit)}"
     # A store with less than that to spare keeps no framework's cache.
-    if size_bytes + _SPARE_BYTES > (free := shutil.disk_usage(setup.store.root).free):
-        return (
-            f"{size}, and the store's disk has {format_size(free)} free, of which 1 GiB must stay"
-        )
+    if size_bytes + ROOM_BYTES > (free := shutil.disk_usage(setup.store.root).free):
+        disk = f"the store's disk has {format_size(free)} free"
+        return f"{size}, and {disk}, of which {format_size(ROOM_BYTES)} must stay"
     if more_memory_bytes > (free := resources.free_memory_bytes()):
         return (
             f"it needs {format_size(more_memory_bytes)} of memory, and {format_size(free)} is free"
