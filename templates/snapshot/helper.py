@@ -16,6 +16,7 @@ from typing import Any
 
 import criu
 import files
+import listeners
 import memory
 from container import Container, Failure, is_alive, mapped_paths, open_paths
 from gpu import Gpu
@@ -154,17 +155,25 @@ class Steps:
         for fd in pipes:
             os.close(fd)
         report("processes")
-        memory.fill(SNAPSHOT, record["memory"], container.program_pids())
+        # Without hooks, a client that comes early can simply wait in the port's queue.
+        guarded = list(container.program_pids().values()) if self._request["has_hooks"] else []
+        with listeners.on_loopback_only(guarded) as sockets:
+            self._put_memory_back(record)
+            if not self._request["asks"]:
+                return True
+            listeners.drop_queued(sockets)
+            container.signal_program(signal.SIGCONT)
+            return bool(ask("confirm"))
+
+    def _put_memory_back(self, record: dict[str, Any]) -> None:
+        """Give the stopped processes their memory, on the host and on the GPU."""
+        pids = self._container.program_pids()
+        memory.fill(SNAPSHOT, record["memory"], pids)
         report("memory")
         if self._gpu and record["on_gpu"]:
             self._inside(lambda: _alias_gpu_devices(record["devices"]))
-            pids = container.program_pids()
             self._gpu.restore([pids[inner] for inner in record["on_gpu"]], record["uuids"])
             report("gpu")
-        if not self._request["asks"]:
-            return True
-        container.signal_program(signal.SIGCONT)
-        return bool(ask("confirm"))
 
     def _commit(self, record: dict[str, Any]) -> None:
         """From here on the container is the program's, and never starts it afresh."""

@@ -81,20 +81,59 @@ def test_a_restart_runs_the_program_even_without_the_store(wc, server, start, st
     assert "warning" not in logs(container)
 
 
-def test_a_published_port_on_a_bridge(wc, server, start):
+@pytest.fixture
+def bridge(start):
+    """The flag for a new bridge network."""
     network = f"wc-{uuid.uuid4().hex[:8]}"
     if not docker("network", "create", network, check=False):
         pytest.skip("this host allows no bridge")
-    try:
-        wc("snapshot", *READY, f"--network={network}", server)
-        container, _ = start(f"--network={network}", "-p127.0.0.1::8080", server)
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        answer = opener.open(f"http://{docker('port', container, '8080')}/").read()
-        assert json.loads(answer) == ask(container)
-        assert "starting" not in logs(container)
-    finally:
-        docker("rm", "-f", *docker("ps", "-aq", f"--filter=network={network}").split(), check=False)
-        docker("network", "rm", network)
+    yield f"--network={network}"
+    docker("rm", "-f", *docker("ps", "-aq", f"--filter=network={network}").split(), check=False)
+    docker("network", "rm", network)
+
+
+def ask_published(container):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return json.load(opener.open(f"http://{docker('port', container, '8080')}/", timeout=30))
+
+
+def test_a_published_port_on_a_bridge(wc, server, start, bridge):
+    wc("snapshot", *READY, bridge, server)
+    container, _ = start(bridge, "-p127.0.0.1::8080", server)
+    assert ask_published(container) == ask(container)
+    assert "starting" not in logs(container)
+
+
+# As in a server with workers, more than one descriptor leads to the listener.
+SHARED_LISTENER = """
+listen = http.server.HTTPServer.server_activate
+http.server.HTTPServer.server_activate = lambda self: (listen(self), os.dup(self.fileno()))
+"""
+
+
+def test_no_client_is_served_before_the_hooks(wc, gpu, server, start, bridge, tmp_path, store_path):
+    driver = tmp_path / "driver"
+    line = [bridge, *snapshots.driver_flags(driver), f"-eSETUP={SHARED_LISTENER}", server]
+    waits = "echo hook waits >/proc/1/fd/1; while [ -e /usr/local/nvidia/hold ]; do sleep 0.1; done"
+    hooks = [f"--after-restore=sh -c '{waits}'", "--after-restore=http://localhost:8080/reseed"]
+    wc("snapshot", "--ready=tcp:8080", *hooks, *line)
+    (driver / "calls").write_text("")
+    (driver / "hang-restore").touch()
+    (driver / "hold").touch()
+    container, _ = start("-p127.0.0.1::8080", *line, waits=False)
+
+    # This connection waits in the port's queue, since the program does not run yet.
+    wait_for(lambda: (driver / "calls").read_text())
+    shell(container, "timeout 1 wget -qO- http://127.0.0.1:8080/queued || true")
+    (driver / "hang-restore").unlink()
+    wait_for(lambda: "hook waits" in logs(container))
+    with pytest.raises(OSError, match=r"reset|refused|closed"):
+        ask_published(container)
+
+    (driver / "hold").unlink()
+    snapshots.settle(store_path)
+    assert ask_published(container)["seed"]
+    assert logs(container).splitlines() == ["hook waits", "asked /reseed", "asked /"]
 
 
 JOB = """

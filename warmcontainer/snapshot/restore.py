@@ -63,7 +63,7 @@ class Restore(NamedTuple):
 
         asks = bool(hooks or prove)
         limit_s = 60 + self.snapshot.size_bytes / _SLOWEST_BYTES_PER_S + (timeout_s if asks else 0)
-        request = self._request("restore", container) | {"asks": asks}
+        request = self._request("restore", container) | {"asks": asks, "has_hooks": bool(hooks)}
         started.step(request, limit_s, {"confirm": confirm})
 
     def undo(self, container: str) -> bool:
