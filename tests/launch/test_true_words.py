@@ -115,23 +115,73 @@ def test_every_start_is_warm_a_miss_or_unknown(wc, make_image):
     assert row["misses"] == {"first-run": 1, "partly-rebuilt": 1}
 
 
-@pytest.mark.parametrize("other", ["none", "is running before", "comes and goes"])
-def test_entries_are_blamed_on_the_workload_only_if_it_had_the_cache_alone(
-    wc, make_image, tmp_path, other
-):
+AWAITS_OTHER = "touch /signs/began; until [ -e /signs/compiled ]; do sleep 0.1; done"
+
+
+@pytest.fixture
+def misses_beside(wc, make_image, tmp_path):
+    """Verify a script, while another container on its cache runs another. Counts the starts."""
     image, signs = make_image(), tmp_path / "signs"
     signs.mkdir()
-    line = (f"-v{signs}:/signs", image, "sh", "-c")
-    compiles = "echo x > $TRITON_CACHE_DIR/k"
-    awaits_other = "touch /signs/began; until [ -e /signs/compiled ]; do sleep 0.1; done"
-    if other == "is running before":
-        awaits_verify = "until [ -e /signs/began ]; do sleep 0.1; done"
-        wc(*RUN, "-d", *line, f"{awaits_verify}; {compiles}; touch /signs/compiled")
-    with ThreadPoolExecutor() as pool:
-        verified = pool.submit(misses, wc, *line, compiles if other == "none" else awaits_other)
-        if other == "comes and goes":
-            wait_for((signs / "began").exists)
-            wc(*RUN, *line, compiles)
-            (signs / "compiled").touch()
-    reason = verified.result()["triton"]
-    assert ("may not be this workload's" in reason) == (other != "none")
+    signs.chmod(0o777)
+
+    def misses_beside(own, other, *flags, before="true", is_running=False):
+        line = (*flags, f"-v{signs}:/signs", image, "sh", "-c")
+        wc(*RUN, *line, before)
+        other = f"until [ -e /signs/began ]; do sleep 0.1; done; {other}; touch /signs/compiled"
+        if is_running:
+            wc(*RUN, "-d", *line, other)
+        with ThreadPoolExecutor() as pool:
+            own = f"echo >> /signs/starts; {AWAITS_OTHER}; {own}"
+            verified = pool.submit(misses, wc, *line, own)
+            if not is_running:
+                wait_for((signs / "began").exists)
+                wc(*RUN, *line, other)
+        return verified.result(), len((signs / "starts").read_text())
+
+    return misses_beside
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+@pytest.mark.parametrize("user", ["0", "1234"])
+def test_what_another_container_compiles_is_no_miss(misses_beside, is_running, user):
+    own = compiles_into("$TRITON_CACHE_DIR/own") + "; echo >> $TRITON_CACHE_DIR/own/hits.log"
+    other = compiles_into("$TRITON_CACHE_DIR/other")
+    found = misses_beside(own, other, f"--user={user}", before=own, is_running=is_running)
+    assert found == ({}, 2)
+
+
+def test_a_miss_beside_another_container_names_only_the_workloads_kind(misses_beside):
+    own, other = compiles_into("$TRITON_CACHE_DIR/a"), compiles_into("$TORCHINDUCTOR_CACHE_DIR/a")
+    found, _ = misses_beside(own, other)
+    assert found == {"triton": "it was empty; fill it with `warmcontainer warm`"}
+
+
+def test_the_copy_has_old_entries_with_their_times_and_no_locks(misses_beside):
+    old = "cd $TRITON_CACHE_DIR; echo true > k.so; chmod +x k.so; touch -t 200101010000 k.so"
+    is_second = "[ $(wc -l < /signs/starts) = 2 ]"
+    is_as_before = '[ "$(ls)" = k.so ] && ./k.so && [ $(date -r k.so +%Y) = 2001 ]'
+    own = f"cd $TRITON_CACHE_DIR; if {is_second}; then {is_as_before}; fi"
+    other = "cd $TRITON_CACHE_DIR; echo x > new; touch lock"
+    assert misses_beside(own, other, before=old) == ({}, 2)
+
+
+def test_another_containers_entry_in_the_drivers_cache_is_no_miss(misses_beside):
+    own = "cd $CUDA_CACHE_PATH; test -f a/b/1 && test -f index"
+    before, other = (f"echo x > $CUDA_CACHE_PATH/a/b/{name}" for name in "12")
+    assert misses_beside(own, other, before=before) == ({}, 2)
+
+
+def test_a_workload_that_cannot_be_repeated_leaves_the_entries_in_doubt(misses_beside):
+    found, _ = misses_beside("mkdir /signs/once", compiles_into("$TRITON_CACHE_DIR/a"))
+    assert "may not be this workload's" in found["triton"]
+
+
+def test_a_workload_starts_once_if_the_other_container_adds_nothing(misses_beside):
+    assert misses_beside("true", "true", is_running=True) == ({}, 1)
+
+
+def test_a_workload_with_the_cache_to_itself_starts_once(wc, make_image, tmp_path):
+    script = f"echo >> /out/starts; {compiles_into('$TRITON_CACHE_DIR/a')}"
+    found = misses(wc, f"-v{tmp_path}/out:/out", make_image(), "sh", "-c", script)
+    assert list(found) == ["triton"] and (tmp_path / "out/starts").read_text() == "\n"

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -125,6 +126,26 @@ def test_the_second_run_has_what_the_first_imported(wc, build, store_path, flags
     wait_for(lambda: not helpers_of(store_path))
     assert wc(*RUN, image, "python3", "-c", MANY).stdout == "7 0\n"
     assert 30 < entries(store_path) < 100
+
+
+@pytest.mark.parametrize(("own", "other", "status"), [(MANY, MANY, 1), ("pass", MANY, 0)])
+def test_verify_counts_its_own_modules_beside_another_container(
+    wc, build, store_path, tmp_path, own, other, status
+):
+    signs = tmp_path / "signs"
+    signs.mkdir()
+    line = (f"-v{signs}:/signs", build(None, MODULES | APP, "WORKDIR /app"), "python3", "-c")
+    waits = "import os, time\nos.mkdir('/signs/began')\n"
+    waits += "while not os.path.exists('/signs/done'): time.sleep(0.1)"
+    with ThreadPoolExecutor() as pool:
+        verify = ("verify", "--network=none", *line, f"{own}\n{waits}")
+        verified = pool.submit(wc, *verify, status=status)
+        wait_for((signs / "began").exists)
+        # Where the workload lacks modules, the other's filler compiles them first.
+        wc(*RUN, f"--warm-{'' if status else 'no-'}precompile", *line, other)
+        wait_for(lambda: not helpers_of(store_path))
+        (signs / "done").touch()
+    assert ("bytecode" in verified.result().stdout) == bool(status)
 
 
 def test_a_new_commit_reuses_it_and_adds_only_what_changed(wc, build, store_path):

@@ -16,15 +16,15 @@ from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, RUNS, CacheFolder
 from warmcontainer.system import tree
 
+_LOCKS = ("lock", ".lockfile")
 # Frameworks touch these on a hit too.
 _BOOKKEEPING = (
-    "lock",
+    *_LOCKS,
     ".log",
     ".log.1",
     "-shm",
     "-wal",
     "-atime",
-    ".lockfile",
     ".ninja_log",
     ".ninja_deps",
     "build.ninja",
@@ -42,6 +42,10 @@ def is_entry(part: Part | None, file: tree.File) -> bool:
 def is_bookkeeping(path: str) -> bool:
     """Return whether a file is a lock, a log or the like, by its name."""
     return path.endswith(_BOOKKEEPING)
+
+
+def is_lock(path: str) -> bool:
+    return path.endswith(_LOCKS)
 
 
 def is_unpacked(kind_name: str, path: str) -> bool:

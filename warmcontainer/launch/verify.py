@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine.cache_users import OtherUse
-from warmcontainer.launch.watched_caches import watching
+from warmcontainer.launch.watched_caches import WatchedCaches, watching
 from warmcontainer.planner import places, strays
 from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.kinds import BYTECODE, CUDA
@@ -21,7 +21,7 @@ from warmcontainer.system import trace
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode
-from warmcontainer.workload.runner import Workload, run_workload, started
+from warmcontainer.workload.runner import Result, Workload, run_workload, started
 from warmcontainer.workload.server import server_for
 
 _MAYBE_ANOTHERS = (
@@ -56,32 +56,32 @@ class Verification(NamedTuple):
     """The kinds that held entries beforehand."""
 
 
+class _Findings(NamedTuple):
+    """What the workload did with the JIT off."""
+
+    result: Result
+    missed: set[str]
+    """The kinds that gained entries, unless those are known to be another container's."""
+    in_doubt: set[str]
+    """Those of them whose entries may be another container's."""
+    strays: list[Stray]
+    compiled_modules: int
+
+
 def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     """Run the workload with the driver's JIT off, and report whatever it compiled, anywhere."""
     planned = plan_for_args(setup.open(), args)
     report(planned, say)
     workload = Workload(args, (), server_for(setup, args, planned.facts.image))
-    with Prepared(planned) as prepared, watching(prepared.planned, "verify") as caches:
+    with Prepared(planned) as prepared:
         planned, slots = prepared.planned, prepared.planned.plan.slots
-        planned.cache.log(FILLS)
-        other_use = OtherUse(setup.engine, planned.cache)
         bytecode.fill(planned, say)  # What earlier runs have missed is not this one's doing.
         filled = tuple(planned.cache.filled_kinds(slots))
         reasons = {slot.kind.name: _reason(planned, slot, filled) for slot in slots}
-        flags = [*caches.docker_flags(), *(f"--env={k}={v}" for k, v in NO_JIT.items())]
-        with started(setup, workload._replace(added=flags, keeps_container=True)) as running:
-            result = running.finish()
-            outside = caches.strays(running.container_id(stopped_too=True))
-        missed = {entry.kind: entry.path for entry in caches.new_entries()}
-        folders = [stray.folder for stray in outside]
-        trace.event("compiled", examples=missed, outside=folders, refused=result.was_refused_jit)
-        if count := bytecode.fill(planned, say):
-            missed[BYTECODE.name] = ""
-            reasons[BYTECODE.name] = f"it lacked {count:,} modules, which it has now"
-        # A file does not show which container wrote it.
-        in_doubt: set[str] = set()
-        if missed and other_use.has_happened():
-            in_doubt = {kind for kind in missed if kind in reasons}
+        result, missed, in_doubt, outside, modules = _run_watched(planned, workload, say)
+        if modules:
+            missed.add(BYTECODE.name)
+            reasons[BYTECODE.name] = f"it lacked {modules:,} modules, which it has now"
         was_refused, fails_anyway = result.was_refused_jit, False
         if result.failure and not was_refused:
             say(f"the workload {result.failure}; running it with the JIT on, to tell why")
@@ -89,7 +89,7 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
             fails_anyway = not was_refused
     setting = disabling_setting(planned.facts.env)
     if was_refused or (setting and not filled and not fails_anyway):
-        missed[CUDA.name] = ""
+        missed.add(CUDA.name)
         in_doubt.discard(CUDA.name)  # This miss does not rest on a new entry.
     if setting or CUDA.name not in reasons:
         unkept = next(iter(planned.plan.warnings), "it is in your own mount, which lacks an entry")
@@ -101,6 +101,53 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     if fails_anyway:
         verdict = VerifyVerdict.WORKLOAD_FAILED
     return Verification(verdict, result.status, tuple(misses), filled)
+
+
+def _run_watched(planned: Planned, workload: Workload, say: Reporter) -> _Findings:
+    """Run the workload with the JIT off, and find what it has compiled."""
+    planned.cache.log(FILLS)
+    other_use = OtherUse(planned.setup.engine, planned.cache)
+    with watching(planned, "verify") as caches:
+        watched = _without_jit(workload, caches)._replace(keeps_container=True)
+        with started(planned.setup, watched) as running:
+            result = running.finish()
+            outside = caches.strays(running.container_id(stopped_too=True))
+        examples = {entry.kind: entry.path for entry in caches.new_entries()}
+        folders = [stray.folder for stray in outside]
+        trace.event("compiled", examples=examples, outside=folders, refused=result.was_refused_jit)
+        modules = bytecode.fill(planned, say, own=caches.missed_modules)
+        missed, in_doubt = set(examples), set[str]()
+        shared = missed & {slot.kind.name for slot in planned.plan.slots}
+        # A file does not show which container wrote it.
+        if shared and other_use.has_happened():
+            say("something else used the cache meanwhile; running the workload again, on a copy")
+            own = _compiled_alone(planned, workload, caches.copy_as_before(shared), result.status)
+            if own is None:
+                in_doubt = shared
+            else:
+                missed -= shared - own
+    return _Findings(result, missed, in_doubt, outside, modules)
+
+
+def _compiled_alone(
+    planned: Planned, workload: Workload, copies: dict[str, str], first_status: int
+) -> set[str] | None:
+    """Run the workload on copies of some kinds, and return the kinds that it compiled.
+
+    None if that shows nothing: there are no copies, or it did not end as it did at first.
+    """
+    if not copies:
+        return None
+    with watching(planned, "verify", copies) as caches:
+        again = _without_jit(workload, caches)._replace(shows_output=False)
+        if run_workload(planned.setup, again).status != first_status:
+            return None
+        return {entry.kind for entry in caches.new_entries()}
+
+
+def _without_jit(workload: Workload, caches: WatchedCaches) -> Workload:
+    variables = [f"--env={name}={value}" for name, value in NO_JIT.items()]
+    return workload._replace(added=[*caches.docker_flags(), *variables])
 
 
 def _miss_of(stray: Stray) -> Miss:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import posixpath
-from collections.abc import Iterator
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +12,18 @@ from warmcontainer.engine.image_files import ImageFiles
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import UsageError
-from warmcontainer.housekeeping.measure import is_bookkeeping, is_unpacked
+from warmcontainer.housekeeping.measure import is_bookkeeping, is_lock, is_unpacked
 from warmcontainer.planner import kinds, places, strays
 from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.kinds import AOTAUTOGRAD, CUDA
-from warmcontainer.planner.records import HOOK_PYCACHE
+from warmcontainer.planner.records import BYTECODE_MISSES, HOOK_PYCACHE
 from warmcontainer.planner.strays import Stray
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store import driver_cache
+from warmcontainer.store.paths import ROOM_BYTES
 from warmcontainer.system import tree
+from warmcontainer.workload import bytecode
 
 # Frameworks rewrite small records on a hit, but never their build outputs.
 _BUILD_OUTPUTS = (".o", ".so", ".cubin")
@@ -45,25 +48,36 @@ class _Folder(NamedTuple):
 
 
 @contextlib.contextmanager
-def watching(planned: Planned, command: str) -> Iterator["WatchedCaches"]:
-    """Note what the prepared caches hold now. `command` names the caller in an error."""
+def watching(
+    planned: Planned, command: str, copies: Mapping[str, str] | None = None
+) -> Iterator["WatchedCaches"]:
+    """Note what the prepared caches hold now. `command` names the caller in an error.
+
+    `copies` gives, by kind, the folders that the workload gets in place of the cache's.
+    """
     if not planned.storage.is_on_host:
         raise UsageError(
             f"{command} watches the cache's folders, and cannot see those of a remote engine",
             fix="run it on the engine's host, or use `run --warm-strict`",
         )
     with scratch(planned.setup.store, planned.setup.engine) as space:
-        yield WatchedCaches(planned, space.path)
+        yield WatchedCaches(planned, space.path, copies or {})
 
 
 class WatchedCaches:
     """Start the workload with `docker_flags`, and then ask for `new_entries` and `strays`."""
 
-    def __init__(self, planned: Planned, workspace: str) -> None:
-        self._planned, self._workspace = planned, workspace
-        self._mounts = list(map(self._in_sight, planned.direct_mounts()))
+    def __init__(self, planned: Planned, workspace: str, copies: Mapping[str, str]) -> None:
+        self._planned, self._workspace, self._copies = planned, workspace, copies
+        by_target = {mount.target: self._in_sight(mount) for mount in planned.direct_mounts()}
+        for slot in planned.plan.slots:
+            if slot.kind.name in copies:
+                by_target[slot.path] = Mount(slot.path, copies[slot.kind.name])
+        self._mounts = list(by_target.values())
         self._folders = [*self._kept_folders(), *self._throwaways(), *self._users_folders()]
         self._before = self._snapshot(self._folders)
+        misses = (mount.source for mount in self._mounts if mount.target == BYTECODE_MISSES)
+        self.missed_modules = bytecode.own_misses(planned, next(misses, ""))
 
     def docker_flags(self) -> list[str]:
         """Return the plan's flags, with host folders in place of memory, which we cannot see."""
@@ -91,26 +105,62 @@ class WatchedCaches:
             if any(map(files.is_filled_file, paths[-_FILES_TRIED:]))
         ]
 
+    def copy_as_before(self, kinds: Collection[str]) -> dict[str, str]:
+        """Copy these kinds without their new entries, and return each copy's folder.
+
+        Returns nothing if the disk lacks room. The copies last as long as this watch.
+        """
+        setup = self._planned.setup
+        size_bytes = sum(file.size_bytes for file in self._before.values() if file.kind in kinds)
+        if size_bytes + ROOM_BYTES > shutil.disk_usage(self._workspace).free:
+            return {}
+        return {
+            folder.kind: reclaiming(
+                setup.engine, setup.store, folder.top, partial(self._copy_as_before, folder)
+            )
+            for folder in self._kept_folders()
+            if folder.kind in kinds
+        }
+
+    def _copy_as_before(self, folder: _Folder) -> str:
+        """Copy one kind's old entries, and the records beside them. Return the copy's folder."""
+        copy = self._new_folder()
+        with tree.folder(folder.top, folder.below) as source_fd, tree.folder(copy) as copy_fd:
+            for file in tree.walk(source_fd, tree.stop_if_shut_out):
+                # Nothing would ever release the copy of another container's lock.
+                is_record = is_bookkeeping(file.path) and not is_lock(file.path)
+                if is_record or _key(folder.kind, file) in self._before:
+                    with contextlib.suppress(FileNotFoundError):
+                        tree.copy_in(file, copy_fd)
+            if folder.kind == CUDA.name:
+                driver_cache.prepare(copy_fd, self._workspace)
+        return copy
+
     def _in_sight(self, mount: Mount) -> Mount:
-        """Return a throwaway as a scratch folder, and any other mount as it is."""
-        if mount.source or mount.target == HOOK_PYCACHE:
+        """Return a throwaway or the list of misses as a scratch folder, and others as they are."""
+        is_throwaway = not mount.source and mount.target != HOOK_PYCACHE
+        if not is_throwaway and mount.target != BYTECODE_MISSES:
             return mount
+        return mount._replace(source=self._new_folder())
+
+    def _new_folder(self) -> str:
         name = os.urandom(4).hex()
         with tree.folder(self._workspace, name, create=True):
-            return mount._replace(source=os.path.join(self._workspace, name))
+            return os.path.join(self._workspace, name)
 
     def _kept_folders(self) -> Iterator[_Folder]:
         for slot in self._planned.plan.slots:
-            if not slot.hook and slot.kind.scope != Scope.DOWNLOADS:
-                yield _Folder(
-                    slot.kind.name, self._planned.cache.data_path(slot.part), slot.subfolder
-                )
+            kind = slot.kind.name
+            if kind in self._copies:
+                yield _Folder(kind, self._copies[kind])
+            elif not slot.hook and slot.kind.scope != Scope.DOWNLOADS:
+                yield _Folder(kind, self._planned.cache.data_path(slot.part), slot.subfolder)
 
     def _throwaways(self) -> Iterator[_Folder]:
         """Yield the folders of kinds that start empty, such as AOTAutograd's when it is off."""
         by_path = {kind.path: kind.name for kind in kinds.KINDS}
         for mount in self._mounts:
-            if mount.source.startswith(self._workspace):
+            if mount.source.startswith(self._workspace) and mount.target != BYTECODE_MISSES:
                 yield _Folder(by_path.get(mount.target, AOTAUTOGRAD.name), mount.source)
 
     def _users_folders(self) -> Iterator[_Folder]:
@@ -125,7 +175,7 @@ class WatchedCaches:
                     yield _Folder(kind.name, mount.source, facts.real(place)[len(mount.target) :])
 
     def _snapshot(self, folders: list[_Folder]) -> dict[tuple[object, ...], WrittenFile]:
-        """Return each entry by what must stay the same for it to count as unchanged."""
+        """Return each entry by its `_key`."""
         setup = self._planned.setup
         found: dict[tuple[object, ...], WrittenFile] = {}
         for folder in folders:
@@ -147,8 +197,14 @@ def _entries_in(folder: _Folder, is_ours: bool) -> dict[tuple[object, ...], Writ
             path, status = file.path, file.status
             if is_bookkeeping(path) or (folder.kind == CUDA.name and path == driver_cache.INDEX):
                 continue
-            key: tuple[object, ...] = (folder.kind, path)
-            if not is_unpacked(folder.kind, path):
-                key += (status.st_size, status.st_mtime_ns if path.endswith(_BUILD_OUTPUTS) else 0)
-            found[key] = WrittenFile(folder.kind, path, status.st_size, status.st_mtime)
+            entry = WrittenFile(folder.kind, path, status.st_size, status.st_mtime)
+            found[_key(folder.kind, file)] = entry
     return found
+
+
+def _key(kind: str, file: tree.File) -> tuple[object, ...]:
+    """Return what must stay the same for an entry to count as unchanged."""
+    if is_unpacked(kind, file.path):
+        return kind, file.path
+    written_ns = file.status.st_mtime_ns if file.path.endswith(_BUILD_OUTPUTS) else 0
+    return kind, file.path, file.status.st_size, written_ns

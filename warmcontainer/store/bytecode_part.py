@@ -42,10 +42,10 @@ def prepare(part_path: str) -> None:
     write_atomically(os.path.join(folder, HOOK_FILE), source, 0o644)
 
 
-def take_misses(part_path: str) -> set[str]:
-    """Return the paths that containers have listed, and empty the lists. They are only hints."""
+def take_misses(folder: str) -> set[str]:
+    """Return the paths that are listed in a folder, and empty the lists. They are only hints."""
     paths: set[str] = set()
-    with contextlib.suppress(FileNotFoundError), tree.folder(misses_folder(part_path)) as fd:
+    with contextlib.suppress(FileNotFoundError), tree.folder(folder) as fd:
         for name in os.listdir(fd):
             with contextlib.suppress(OSError), tree.open_file(fd, name) as file:
                 os.unlink(name, dir_fd=fd)

@@ -188,6 +188,21 @@ def move_in(source: str, top_fd: int, path: str) -> None:
         os.rename(source, name, dst_dir_fd=fd)
 
 
+def copy_in(file: File, top_fd: int) -> None:
+    """Copy a file to the same path in a folder of ours, with its times, and open to any uid."""
+    import shutil
+
+    with (
+        open_file(file.folder_fd, file.name) as source,
+        folder(top_fd, file.path.rpartition("/")[0], create=True) as fd,
+        open(os.open(file.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=fd), "wb") as copy,
+    ):
+        shutil.copyfileobj(source, copy)
+        copy.flush()
+        os.fchmod(copy.fileno(), 0o666 | file.status.st_mode & 0o111)
+        os.utime(copy.fileno(), ns=(file.status.st_atime_ns, file.status.st_mtime_ns))
+
+
 def remove(path: str) -> None:
     """Delete a folder of any depth. Raises PermissionError where another uid shut us out."""
     with contextlib.suppress(FileNotFoundError):

@@ -68,7 +68,7 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
                 for _, (at_s, line) in zip(range(_MAX_LINES), running.output.lines(), strict=False)
             ]
         entries = _entries(planned, caches.new_entries(), launched)
-        compiled_modules = bytecode.fill(planned, say)
+        compiled_modules = bytecode.fill(planned, say, own=caches.missed_modules)
     evidence = Evidence(
         launched - began,
         result.seconds,

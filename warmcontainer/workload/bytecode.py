@@ -38,6 +38,14 @@ class FillerRequest(TypedDict):
     """Whether the container is only created now."""
 
 
+class OwnMisses(NamedTuple):
+    """One container's list of misses, which no other container adds to and no filler empties."""
+
+    folder: str
+    tried: frozenset[str]
+    """What had been tried when it started. Whatever is compiled later was missing then."""
+
+
 class BytecodeCache(NamedTuple):
     """One cache's bytecode part, and the build to compile its entries from."""
 
@@ -69,19 +77,30 @@ class BytecodeCache(NamedTuple):
             write_json(done_path, True)
         return added
 
-    def fill_misses(self) -> int:
-        """Compile the modules that containers have missed. Return how many were new."""
-        tried_path = self._path(f"tried-{digest(self.image_id)}")
+    def tried(self) -> frozenset[str]:
+        """Return the digest of each missed path that has been compiled, with success or not.
+
+        Some never get an entry, such as those that a container installs as it starts.
+        """
+        return frozenset(read_json(self._tried_path) or ())
+
+    def fill_misses(self, own: OwnMisses | None = None) -> int:
+        """Compile the modules that one container, or any, has missed. Return how many were new."""
+        shared_folder = bytecode_part.misses_folder(self.cache.part_path(self.part))
         with locks.holding(self._path("fill.lock")):
-            # Some never get an entry, such as those that a container installs as it starts.
-            tried = set(read_json(tried_path) or ())
-            missed = bytecode_part.take_misses(self.cache.part_path(self.part))
-            paths = {path for path in missed if digest(path) not in tried}
+            tried = self.tried()
+            folder, skipped = own or (shared_folder, tried)
+            missed = bytecode_part.take_misses(folder)
+            paths = {path for path in missed if digest(path) not in skipped}
             if len(paths) < MIN_MISSES:
                 return 0
             added = self._compile(paths)
-            write_json(tried_path, sorted(tried | set(map(digest, paths))))
+            write_json(self._tried_path, sorted(tried | set(map(digest, paths))))
         return added
+
+    @property
+    def _tried_path(self) -> str:
+        return self._path(f"tried-{digest(self.image_id)}")
 
     def _path(self, name: str) -> str:
         return os.path.join(self.cache.part_path(self.part), name)
@@ -148,12 +167,20 @@ def filler_request(planned: Planned, detached: bool, later: bool) -> bytes:
     return json.dumps(request).encode()
 
 
-def fill(planned: Planned, say: Reporter, *, takes_all: bool = False) -> int:
+def own_misses(planned: Planned, folder: str) -> OwnMisses:
+    """Return the list of a container that is about to start with `folder` for its misses."""
+    target = BytecodeCache.of(planned)
+    return OwnMisses(folder, target.tried() if target else frozenset())
+
+
+def fill(
+    planned: Planned, say: Reporter, *, takes_all: bool = False, own: OwnMisses | None = None
+) -> int:
     """Compile the missed modules now, or all. Return how many, and only warn of a failure."""
     target = BytecodeCache.of(planned)
     try:
         if target:
-            return target.fill_all() if takes_all else target.fill_misses()
+            return target.fill_all() if takes_all else target.fill_misses(own)
     except WorkloadFailed as failure:
         say.warn(f"compiling Python's bytecode {failure}")
     return 0
