@@ -25,7 +25,7 @@ def test_verify_is_right_both_ways_and_the_answers_are_dockers(program, store_pa
         verify=verify,
     )
     assert cold["verify"].returncode == 1 and "miss: the vllm cache" in cold["verify"].stdout
-    # Only a start with the JIT on can fill every cache. `verify` then needs them to itself.
+    # Only a start with the JIT on can fill every cache.
     _, answer = first_answer([*program, "run"], server, image, store_path)
     assert log_probabilities(answer) == log_probabilities(cold["plain"][1])
     wait_for(lambda: not helpers_of(store_path), 600)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import servers
+from tests.support.caches import RUN
 from warmcontainer.timeline.attribute import attribute
 from warmcontainer.timeline.evidence import Entry, Evidence
 from warmcontainer.timeline.imports import ImportFilter
@@ -86,6 +87,16 @@ def test_a_failure_still_gets_its_timeline_and_its_strays(wc, make_image, end, s
     done = wc(*TIMELINE, "--timeout=6s", "--stop-timeout=0", image, "sh", "-c", script, status=3)
     assert "compiling triton" in done.stdout and said in done.stderr
     assert 'kinds: {sim: {path: "/var/sim"}}' in done.stdout
+
+
+def test_another_containers_entry_names_no_phase(wc, make_image, tmp_path):
+    image = make_image(files={"bin/ptxas": "#!/bin/sh\nsleep 1\n"})
+    line = (f"-v{tmp_path}/signs:/signs", image, "sh", "-c")
+    awaits = "until [ -e /signs/{} ]; do sleep 0.1; done".format
+    wc(*RUN, "-d", *line, f"{awaits('began')}; echo x > $TRITON_CACHE_DIR/k; touch /signs/compiled")
+    done = wc(*TIMELINE, *line, f"ptxas; touch /signs/began; {awaits('compiled')}")
+    assert "compiling" in done.stdout and "something else used the cache" in done.stderr
+    assert "triton" not in done.stdout and "no cache gained" not in done.stdout
 
 
 def test_a_trace_that_cannot_be_written_is_refused_first(wc):

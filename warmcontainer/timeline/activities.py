@@ -56,11 +56,16 @@ def compiling(kind: str) -> Activity:
     return Activity(names.get(kind, f"compiling {kind}"), _CACHED, kind)
 
 
-def cure_for(activity: Activity, plan: CachePlan, compiled_modules: int, has_entries: bool) -> str:
+def cure_for(
+    activity: Activity, plan: CachePlan, compiled_modules: int, has_entries: bool | None
+) -> str:
     """Return what would remove the activity from the next start of this plan."""
     if activity == IMPORTS and compiled_modules:
         return f"in part: the bytecode cache has {compiled_modules:,} more modules now"
-    if activity.cure == _CACHED and not activity.kind and not has_entries:
+    is_unnamed = activity.cure == _CACHED and not activity.kind
+    if has_entries is None and (is_unnamed or activity == compiling("")):
+        return "unknown while something else uses the cache; `verify` tells whether it is kept"
+    if is_unnamed and not has_entries:
         return "no cache gained an entry: it loaded compiled code, or compiled outside them"
     by_hand = [row.kind for row in plan.left_out if row.reason == places.BY_HAND]
     kept = [*(slot.kind.name for slot in plan.slots), *by_hand]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs
+from warmcontainer.engine.cache_users import OtherUse
 from warmcontainer.errors import EngineError, WorkloadFailed
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.watched_caches import WrittenFile, watching
@@ -40,6 +41,8 @@ class Observation(NamedTuple):
     strays: list[Stray]
     compiled_modules: int
     """How many modules Python had to compile, which the bytecode cache has now."""
+    has_entries: bool | None
+    """Whether it added entries to a cache. None if they may be another container's."""
 
 
 def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
@@ -58,6 +61,7 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
         flags += [f"--env={k}={v}" for k, v in variables if not planned.facts.decides(k)]
         workload = Workload(args, flags, server, keeps_container=True, filter_output=import_filter)
         ready.do_tasks()
+        other_use = OtherUse(setup.engine, planned.cache)
         with started(setup, workload) as running:
             launched = time.time() - running.seconds
             with _sampling(planned, running) as samples:
@@ -68,6 +72,13 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
                 for _, (at_s, line) in zip(range(_MAX_LINES), running.output.lines(), strict=False)
             ]
         entries = _entries(planned, caches.new_entries(), launched)
+        has_entries: bool | None = bool(entries)
+        shared = {entry.kind for entry in entries} & {s.kind.name for s in planned.plan.slots}
+        # A file does not show which container wrote it.
+        if shared and other_use.has_happened():
+            say("something else used the cache meanwhile, so its new entries name no phase")
+            entries = [entry for entry in entries if entry.kind not in shared]
+            has_entries = None
         compiled_modules = bytecode.fill(planned, say, own=caches.missed_modules)
     evidence = Evidence(
         launched - began,
@@ -79,7 +90,7 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
         entries,
     )
     trace.event("timeline", samples=samples, imports=import_filter.spans, entries=entries)
-    return Observation(planned, evidence, result.failure, strays, compiled_modules)
+    return Observation(planned, evidence, result.failure, strays, compiled_modules, has_entries)
 
 
 @contextlib.contextmanager

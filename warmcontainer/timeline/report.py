@@ -26,9 +26,8 @@ class PhaseTotal(NamedTuple):
 def totals(spans: Sequence[Span], seen: Observation) -> list[PhaseTotal]:
     """Return the phases in the order in which they first appear."""
     found: dict[str, PhaseTotal] = {}
-    has_entries = bool(seen.evidence.entries)
     for span in spans:
-        cure = cure_for(span.activity, seen.planned.plan, seen.compiled_modules, has_entries)
+        cure = cure_for(span.activity, seen.planned.plan, seen.compiled_modules, seen.has_entries)
         phase = found.setdefault(span.activity.name, PhaseTotal(span.activity.name, [], cure))
         phase.spans.append(span)
         if cure != span.activity.cure:  # This one is particular to the plan, and says more.
