@@ -57,7 +57,8 @@ test-libraries: setup tools
 
 test-frameworks: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_frameworks.py tests/real/test_deployments.py \
-		tests/real/test_week.py tests/real/test_stale_code.py tests/real/test_dev_containers.py
+		tests/real/test_week.py tests/real/test_stale_code.py tests/real/test_dev_containers.py \
+		tests/real/test_shared_verify.py
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl
