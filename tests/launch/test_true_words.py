@@ -1,6 +1,7 @@
 """`verify` is right both ways, and `run` and `stats` say only what they know."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -175,6 +176,12 @@ def test_another_containers_entry_in_the_drivers_cache_is_no_miss(misses_beside)
 def test_a_workload_that_cannot_be_repeated_leaves_the_entries_in_doubt(misses_beside):
     found, _ = misses_beside("mkdir /signs/once", compiles_into("$TRITON_CACHE_DIR/a"))
     assert "may not be this workload's" in found["triton"]
+
+
+def test_a_cache_too_large_to_copy_leaves_the_entries_in_doubt(misses_beside, tmp_path):
+    sparse_log = f"truncate -s {shutil.disk_usage(tmp_path).total} $TRITON_CACHE_DIR/build.log"
+    found, starts = misses_beside("true", f"{compiles_into('$TRITON_CACHE_DIR')}; {sparse_log}")
+    assert "may not be this workload's" in found["triton"] and starts == 1
 
 
 def test_a_workload_starts_once_if_the_other_container_adds_nothing(misses_beside):

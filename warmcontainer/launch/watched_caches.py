@@ -111,30 +111,37 @@ class WatchedCaches:
         Returns nothing if the disk lacks room. The copies last as long as this watch.
         """
         setup = self._planned.setup
-        size_bytes = sum(file.size_bytes for file in self._before.values() if file.kind in kinds)
-        if size_bytes + ROOM_BYTES > shutil.disk_usage(self._workspace).free:
-            return {}
-        return {
+        copies = {
             folder.kind: reclaiming(
                 setup.engine, setup.store, folder.top, partial(self._copy_as_before, folder)
             )
             for folder in self._kept_folders()
             if folder.kind in kinds
         }
+        return copies if all(copies.values()) else {}
 
     def _copy_as_before(self, folder: _Folder) -> str:
-        """Copy one kind's old entries, and the records beside them. Return the copy's folder."""
+        """Copy one kind. Return the copy's folder, or nothing if the disk lacks room."""
+        size_bytes = sum(file.status.st_size for file in self._old_files(folder))
+        if size_bytes + ROOM_BYTES > shutil.disk_usage(self._workspace).free:
+            return ""
         copy = self._new_folder()
-        with tree.folder(folder.top, folder.below) as source_fd, tree.folder(copy) as copy_fd:
-            for file in tree.walk(source_fd, tree.stop_if_shut_out):
+        with tree.folder(copy) as fd:
+            for file in self._old_files(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    tree.copy_in(file, fd)
+            if folder.kind == CUDA.name:
+                driver_cache.prepare(fd, self._workspace)
+        return copy
+
+    def _old_files(self, folder: _Folder) -> Iterator[tree.File]:
+        """Yield a kind's entries from before the watch, and the records beside them."""
+        with tree.folder(folder.top, folder.below) as fd:
+            for file in tree.walk(fd, tree.stop_if_shut_out):
                 # Nothing would ever release the copy of another container's lock.
                 is_record = is_bookkeeping(file.path) and not is_lock(file.path)
                 if is_record or _key(folder.kind, file) in self._before:
-                    with contextlib.suppress(FileNotFoundError):
-                        tree.copy_in(file, copy_fd)
-            if folder.kind == CUDA.name:
-                driver_cache.prepare(copy_fd, self._workspace)
-        return copy
+                    yield file
 
     def _in_sight(self, mount: Mount) -> Mount:
         """Return a throwaway or the list of misses as a scratch folder, and others as they are."""
