@@ -105,7 +105,7 @@ class WatchedCaches:
             if any(map(files.is_filled_file, paths[-_FILES_TRIED:]))
         ]
 
-    def copy_as_before(self, kinds: Collection[str]) -> dict[str, str]:
+    def copy_as_before(self, kind_names: Collection[str]) -> dict[str, str]:
         """Copy these kinds without their new entries, and return each copy's folder.
 
         Returns nothing if the disk lacks room. The copies last as long as this watch.
@@ -116,7 +116,7 @@ class WatchedCaches:
                 setup.engine, setup.store, folder.top, partial(self._copy_as_before, folder)
             )
             for folder in self._kept_folders()
-            if folder.kind in kinds
+            if folder.kind in kind_names
         }
         return copies if all(copies.values()) else {}
 
