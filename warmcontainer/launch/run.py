@@ -153,16 +153,18 @@ def _with_cache(
 
 def _with_snapshot(request: _Request, ready: Ready, say: Reporter) -> tuple[_Request, list[str]]:
     """Return the request as one for a restore if a snapshot fits, and the container's label."""
-    from warmcontainer.snapshot import start
+    from warmcontainer.snapshot import health, start
     from warmcontainer.snapshot.line import Line, Mode
 
     line = Line(request.args, ready.planned)
     choice = start.choose(line, say)
     ready.lock_fds.extend(choice.watched_fds)
-    if choice.init_volume:
-        request = request._replace(
-            args=line.under_init(Mode.RESTORE, choice.init_volume, choice.token)
+    if record := choice.restored:
+        args = line.under_init(Mode.RESTORE, record.init_volume, choice.token)
+        args = health.with_held_check(
+            args, ready.planned.facts.image, choice.token, record.has_shell
         )
+        request = request._replace(args=args)
     return request, [f"--label={start.LABEL}={choice.token}"] if choice.token else []
 
 

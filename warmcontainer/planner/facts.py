@@ -67,7 +67,8 @@ class Image(NamedTuple):
     labels: Mapping[str, str] = {}
     architecture: str = ""
     size_bytes: int | None = None
-    has_health_check: bool = False
+    health_check: tuple[str, ...] = ()
+    """`CMD` or `CMD-SHELL`, and then its words. Empty if it has none."""
     build: str = ""
     """A digest of its layers and configuration: unlike `id`, the same on every engine."""
     volumes: tuple[str, ...] = ()
@@ -96,7 +97,7 @@ class Image(NamedTuple):
             architecture=details.get("Architecture") or "",
             size_bytes=details.get("Size") or None,
             volumes=tuple(path.rstrip("/") for path in config.get("Volumes") or ()),
-            has_health_check=health_check[0] != "NONE",
+            health_check=() if health_check[0] == "NONE" else tuple(health_check),
         )
 
 

@@ -15,7 +15,7 @@ from warmcontainer.snapshot.line import Line, gates_folder
 from warmcontainer.store import snapshots
 from warmcontainer.store.attempts import Attempt
 from warmcontainer.store.root import read_record
-from warmcontainer.store.snapshots import Snapshot
+from warmcontainer.store.snapshots import Record, Snapshot
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
@@ -53,8 +53,8 @@ class Choice(NamedTuple):
 
     token: str = ""
     """The value of its LABEL, and the name of its gate."""
-    init_volume: str = ""
-    """Set if it is to wait for a restore."""
+    restored: Record | None = None
+    """The snapshot for whose restore it is to wait."""
     watched_fds: tuple[int, ...] = ()
     """The command that starts it must keep these open."""
 
@@ -89,7 +89,7 @@ def _choose(line: Line, say: Reporter, replicas: int, environment: dict[str, str
                 "one is taken once this is ready" if taker else "`warmcontainer snapshot` takes one"
             )
         say(f"starting from the caches: {miss}; {plan}")
-        return Choice(token, "", (start_taker(taker),)) if taker else Choice()
+        return Choice(token, None, (start_taker(taker),)) if taker else Choice()
     record = snapshot.record
     helper.install_init(setup, record.helper_image, record.init_volume, snapshot.path)
     folder = gates_folder(line.planned)
@@ -110,7 +110,7 @@ def _choose(line: Line, say: Reporter, replicas: int, environment: dict[str, str
     finally:
         gate.open()  # The restorer has it now.
     say(f"restoring the snapshot of {record.image} ({format_size(snapshot.size_bytes)})")
-    return Choice(gate.name, record.init_volume, (fd,))
+    return Choice(gate.name, record, (fd,))
 
 
 def _find(line: Line) -> tuple[Snapshot | None, str]:

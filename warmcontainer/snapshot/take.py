@@ -16,7 +16,7 @@ from warmcontainer.errors import WarmcontainerError, WorkloadFailed
 from warmcontainer.gpu import detect
 from warmcontainer.housekeeping import prune_snapshots
 from warmcontainer.prepare.container_mounts import Mount
-from warmcontainer.snapshot import gate, helper, inspection, outcomes
+from warmcontainer.snapshot import gate, health, helper, inspection, outcomes
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import StepFailed
 from warmcontainer.snapshot.line import POINT_LINE, POINT_VARIABLE, Line, Mode, gates_folder
@@ -82,6 +82,7 @@ def take(line: Line, say: Reporter) -> Snapshot:
         parts=sorted(part.folder_name for part in planned.plan.mounts.values()),
         helper_image=image,
         init_volume=volume,
+        has_shell=health.has_shell(setup, planned.facts.image),
         after_restore=[[text, base64.b64encode(body).decode()] for text, (_, body) in hooks],
     )
     os.makedirs(snapshots.folder_of(setup.store), 0o700, exist_ok=True)

@@ -29,6 +29,8 @@ class Record(NamedTuple):
     """The folders of the cache whose files it may have mapped."""
     helper_image: str
     init_volume: str
+    has_shell: bool
+    """Whether the image has /bin/sh."""
     after_restore: list[list[str]]
     """Each request's text, and its body in Base64."""
     sizes: dict[str, int] = {}  # noqa: RUF012

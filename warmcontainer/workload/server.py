@@ -47,7 +47,7 @@ def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
             raise UsageError("a request needs a server that is ready", fix="add --ready")
         return None
     probe, requests = parse_probe(settings.ready), with_bodies(settings.requests)
-    is_checked = args.last("--health-cmd") or image.has_health_check
+    is_checked = args.last("--health-cmd") or image.health_check
     if probe.kind == ProbeKind.HEALTH and (not is_checked or args.is_on("--no-healthcheck")):
         fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
         raise UsageError(f"--ready health: {args.image} has no HEALTHCHECK", fix=fix)

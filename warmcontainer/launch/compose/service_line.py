@@ -53,6 +53,12 @@ def line_of(project: Project, name: str, container: Container) -> RunArgs:
     return RunArgs((), (), (container.image, *command)).with_flags(flags)
 
 
+def health_check_of(service: Mapping[str, Any]) -> list[str]:
+    """Return the service's own check, in the form of Docker's `Test`. Empty if it has none."""
+    check = service.get("healthcheck", {})
+    return ["NONE"] if check.get("disable") else [as_text(word) for word in check.get("test") or ()]
+
+
 def _simple_flags(service: Mapping[str, Any]) -> Iterator[Flag]:
     """Yield the `docker run` flags for a service's plain settings, limits and health check."""
     for key, flag in _FLAGS.items():
@@ -66,7 +72,9 @@ def _simple_flags(service: Mapping[str, Any]) -> Iterator[Flag]:
     for key, flag in (("memory", "--memory"), ("cpus", "--cpus"), ("pids", "--pids-limit")):
         if limits.get(key):
             yield Flag(flag, str(limits[key]))
-    match [as_text(word) for word in service.get("healthcheck", {}).get("test") or ()]:
+    match health_check_of(service):
+        case ["NONE", *_]:
+            yield Flag("--no-healthcheck")
         case ["CMD", *words]:
             yield Flag("--health-cmd", shlex.join(words))
         case ["CMD-SHELL", text]:

@@ -3,10 +3,10 @@
 import os
 
 from warmcontainer.launch.compose.project import Project
-from warmcontainer.launch.compose.service_line import Untranslatable, line_of
+from warmcontainer.launch.compose.service_line import Untranslatable, health_check_of, line_of
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import start
+from warmcontainer.snapshot import health, start
 from warmcontainer.snapshot.line import Line, Mode
 from warmcontainer.text.quoting import for_compose
 from warmcontainer.text.reporter import Reporter
@@ -33,8 +33,11 @@ def additions(
     for fd in choice.watched_fds:
         os.set_inheritable(fd, True)
     keys: dict[str, object] = {"labels": {start.LABEL: choice.token}} if choice.token else {}
-    if not choice.init_volume:
+    if not choice.restored:
         return keys, []
     command = [for_compose(word) for word in line.init_command(Mode.RESTORE, choice.token)]
     keys |= {"entrypoint": command[:1], "command": command[1:]}
-    return keys, line.init_mounts(choice.init_volume)
+    check = health_check_of(project.services[name]) or planned.facts.image.health_check
+    if held := health.held(check, choice.token):
+        keys["healthcheck"] = {"test": [for_compose(word) for word in held]}
+    return keys, line.init_mounts(choice.restored.init_volume)

@@ -1,0 +1,47 @@
+"""Have a container's health check wait until its restore has an outcome.
+
+Partway through, the program's files are back and its ports answer on loopback. A check that passed
+then would send clients to a program that is still asleep, or is about to be started afresh.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.engine.image_files import files_of
+from warmcontainer.planner.facts import Image
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.snapshot.line import INIT
+
+
+def held(check: Sequence[str], gate_name: str) -> list[str]:
+    """Return a check, in the form of Docker's `Test`, that waits at the gate. Empty if none."""
+    wait = [f"{INIT}/init", "check", gate_name]
+    match check:
+        case ["CMD", *words] if words:
+            return ["CMD", *wait, *words]
+        case ["CMD-SHELL", text]:
+            return ["CMD-SHELL", f"{shlex.join(wait)}; {text}"]
+    return []
+
+
+def with_held_check(args: RunArgs, image: Image, gate_name: str, has_shell: bool) -> RunArgs:
+    """Return a `docker run` line whose health check waits at the gate.
+
+    Docker gives `--health-cmd` to /bin/sh, so an image without that keeps its check as it is.
+    """
+    if args.is_on("--no-healthcheck") or not has_shell:
+        return args
+    own = args.last("--health-cmd")
+    check = held(("CMD-SHELL", own) if own else image.health_check, gate_name)
+    if not check:
+        return args
+    how, *words = check
+    text = shlex.join(words) if how == "CMD" else words[0]
+    return args.with_flags([*args.flags, Flag("--health-cmd", text)])
+
+
+def has_shell(setup: Setup, image: Image) -> bool:
+    """Return whether the image has /bin/sh."""
+    with files_of(setup.engine, setup.store, image.id) as files:
+        return files.size_bytes("/bin/sh") > 0
