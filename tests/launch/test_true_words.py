@@ -184,6 +184,13 @@ def test_a_cache_too_large_to_copy_leaves_the_entries_in_doubt(misses_beside, tm
     assert "may not be this workload's" in found["triton"] and starts == 1
 
 
+@pytest.mark.parametrize("change", ["echo longer > k.so", "rm k.so"])
+def test_an_old_entry_that_the_other_changed_leaves_a_miss_in_doubt(misses_beside, change):
+    own = compiles_into("$TRITON_CACHE_DIR", "k.so")
+    found, _ = misses_beside(own, f"cd $TRITON_CACHE_DIR; {change}", before=own)
+    assert "may not be this workload's" in found["triton"]
+
+
 def test_a_workload_starts_once_if_the_other_container_adds_nothing(misses_beside):
     assert misses_beside("true", "true", is_running=True) == ({}, 1)
 

@@ -126,6 +126,8 @@ def _run_watched(planned: Planned, workload: Workload, say: Reporter) -> _Findin
                 in_doubt = shared
             else:
                 missed -= shared - own
+                # The copy lacks a lost entry, which may be all that the workload has compiled.
+                in_doubt = shared & own & caches.kinds_with_lost_entries()
     return _Findings(result, missed, in_doubt, outside, modules)
 
 

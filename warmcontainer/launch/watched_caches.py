@@ -90,6 +90,11 @@ class WatchedCaches:
         folders = [folder for folder in self._folders if kind in ("", folder.kind)]
         return [entry for key, entry in self._snapshot(folders).items() if key not in self._before]
 
+    def kinds_with_lost_entries(self) -> set[str]:
+        """Return the kinds of which an old entry has been rewritten or removed."""
+        now = self._snapshot(self._folders)
+        return {entry.kind for key, entry in self._before.items() if key not in now}
+
     def strays(self, container: str) -> list[Stray]:
         """Return the folders of the container's own filesystem that it has compiled into."""
         planned, engine = self._planned, self._planned.setup.engine
