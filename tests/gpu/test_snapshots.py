@@ -131,7 +131,7 @@ def test_tensorflow_resumes_past_its_convolution_search(wc):
 @pytest.mark.parametrize("seed", snapshot_faults.SEEDS)
 def test_no_fault_leaves_gpu_memory_held(wc, program, new_tag, store_path, monkeypatch, seed):
     def used_bytes():
-        return sum(used for used, _ in detect.gpu_memory())
+        return sum(gpu.used_bytes for gpu in detect.gpu_memory())
 
     used_before, root = used_bytes(), store_path.with_name("image")
     for name, value in HELPER.items():

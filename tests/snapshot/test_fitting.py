@@ -157,6 +157,26 @@ def test_a_snapshot_that_fails_its_proof_is_not_kept(
     assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
 
 
+@pytest.mark.parametrize(
+    ("holders", "is_kept"),
+    [
+        ("{own} 1000\nanother-job {large}", True),
+        ("{own} {large}\nanother-job 1000", False),
+        ("unknown-pid {large}", False),
+    ],
+    ids=["another job grows", "it is large", "the driver does not name it"],
+)
+def test_room_is_judged_by_its_own_gpu_memory(wc, gpu, server, start, holders, is_kept):
+    own = os.urandom(6).hex()
+    holders = holders.format(own=own, large=60 << 30)
+    setup = f"open('/proc/self/comm', 'w').write('{own}')\n"
+    setup += f"print({holders!r}, file=open('/usr/local/nvidia/memory', 'w'), flush=True)"
+    line = ["--network=none", *snapshots.driver_flags(gpu.folder), f"-eSETUP={setup}", server]
+    limit = {"WARMCONTAINER_SNAPSHOT_MAX_SIZE": "1G"}
+    done = wc("snapshot", *READY, *line, status=int(not is_kept), env=limit)
+    assert ("it needs about 60" in done.stderr) != is_kept
+
+
 def test_an_outside_connection_is_named():
     from warmcontainer.snapshot.inspection import _endpoint
 

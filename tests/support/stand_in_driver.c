@@ -224,6 +224,35 @@ int nvmlDeviceGetUUID(long device, char *text, unsigned size) {
   return snprintf(text, size, "GPU-%ld", device), 0;
 }
 
+typedef struct { unsigned pid; uint64_t bytes; unsigned instances[2]; } process_t;
+
+/* Each line of $STAND_IN_DIR/memory has a process's name, and the bytes that it holds. */
+static unsigned holders(process_t found[8]) {
+  char text[4096], name[16];
+  unsigned count = 0;
+  snprintf(text, sizeof text, "%s/memory", setting("STAND_IN_DIR", "/nowhere"));
+  FILE *list = fopen(text, "r");
+  for (; list && count < 8 && fscanf(list, "%15s %lu", name, &found[count].bytes) == 2; count++) {
+    snprintf(text, sizeof text, "grep -sx %s /proc/[0-9]*/comm", name);
+    FILE *match = popen(text, "r");
+    if (fscanf(match, "/proc/%u", &found[count].pid) != 1) found[count].pid = 0;
+    pclose(match);
+  }
+  if (list) fclose(list);
+  return count;
+}
+int nvmlDeviceGetMemoryInfo(long device, uint64_t total_free_used[3]) {
+  process_t found[8];
+  uint64_t used = 0, total = 80ul << 30;
+  for (unsigned left = holders(found); left--;) used += found[left].bytes;
+  total_free_used[0] = total, total_free_used[1] = total - used, total_free_used[2] = used;
+  return 0;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(long device, unsigned *count, process_t *found) {
+  if (!found) return *count = 8, 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
+  return *count = holders(found), 0;
+}
+
 #ifdef WORKLOAD
 /* Usage: workload LIBRARY [COUNT]   Loads its first COUNT modules, or all, in order. Those whose
  * names begin with "rdc" are compiled for linking. */

@@ -20,6 +20,15 @@ IDENTITY_FILES = (f"{_PROC}/version", "/proc/sys/kernel/random/boot_id")
 """While these read the same, so does NVML."""
 
 
+class GpuMemory(NamedTuple):
+    """One GPU's memory at this moment."""
+
+    used_bytes: int
+    total_bytes: int
+    holders: list[tuple[int, int]]
+    """The PID and the bytes of each process. Outside the host's PID namespace they may be wrong."""
+
+
 class _RememberedMachine(NamedTuple):
     """NVML's answer, with the boot and driver that gave it and when."""
 
@@ -66,14 +75,14 @@ def is_remembered(found: Machine) -> bool:
     return not found.gpu_problem and (not found.driver or os.path.exists(IDENTITY_FILES[0]))
 
 
-def gpu_memory() -> list[tuple[int, int]]:
-    """Return the used and the total bytes of each GPU, or nothing if NVML does not tell."""
+def gpu_memory() -> list[GpuMemory]:
+    """Return the memory of each GPU, or nothing if NVML does not tell."""
     import subprocess
 
     command = processes.python_command("warmcontainer.gpu.nvml_report", "memory")
     with contextlib.suppress(subprocess.SubprocessError, ValueError):
         done = subprocess.run(command, capture_output=True, timeout=NVML_TIMEOUT_S)
-        return [(used, total) for used, total in json.loads(done.stdout)]
+        return [GpuMemory(**fields) for fields in json.loads(done.stdout)]
     return []
 
 

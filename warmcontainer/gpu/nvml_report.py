@@ -25,10 +25,19 @@ def main() -> None:
 
 
 def memory() -> None:
-    """Print the used and the total bytes of each GPU."""
+    """Print the fields of a `detect.GpuMemory` for each GPU."""
     pynvml.nvmlInit()
     devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    print(json.dumps([[m.used, m.total] for m in map(pynvml.nvmlDeviceGetMemoryInfo, devices)]))
+    print(json.dumps([_memory_of(device) for device in devices]))
+
+
+def _memory_of(device: object) -> dict[str, Any]:
+    whole = pynvml.nvmlDeviceGetMemoryInfo(device)
+    holders = []
+    with contextlib.suppress(pynvml.NVMLError):
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
+        holders = [(process.pid, process.usedGpuMemory or 0) for process in running]
+    return {"used_bytes": whole.used, "total_bytes": whole.total, "holders": holders}
 
 
 def _describe(index: int) -> dict[str, Any]:

@@ -103,10 +103,11 @@ def _lack_of_room(line: Line, container: str) -> str:
     """Return how a second copy could harm the live container, if it could."""
     setup, inputs = line.planned.setup, line.helper_needs().inputs
     gpus = detect.gpu_memory() if line.planned.has_gpu else []
-    if any(used > _MAX_GPU_SHARE * total for used, total in gpus):
+    if any(gpu.used_bytes > _MAX_GPU_SHARE * gpu.total_bytes for gpu in gpus):
         return "a GPU has no room for a second copy"
     for mount in line.planned.facts.container.input_mounts:
         if not mount.read_only and mount.target in inputs:
             return f"a second copy could write to the mount at {mount.target}"
-    size_bytes = inspection.memory_bytes(pid_of(setup, container)) + sum(used for used, _ in gpus)
+    pid = pid_of(setup, container)
+    size_bytes = inspection.memory_bytes(pid) + inspection.gpu_bytes(pid, gpus)
     return inspection.lack_of_room(setup, size_bytes, size_bytes)

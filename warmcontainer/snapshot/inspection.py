@@ -5,9 +5,10 @@ import ipaddress
 import os
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from warmcontainer.gpu.detect import GpuMemory
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.paths import ROOM_BYTES
 from warmcontainer.system import resources
@@ -45,6 +46,17 @@ def memory_bytes(pid: int) -> int:
             if row.startswith(("RssAnon:", "RssShmem:")):
                 total_kib += int(row.split()[1])
     return total_kib << 10
+
+
+def gpu_bytes(pid: int, now: Sequence[GpuMemory], before: Sequence[GpuMemory] = ()) -> int:
+    """Return the GPU memory that a process and all below it hold.
+
+    If the driver names none of them, all that has been taken since `before` counts as theirs.
+    """
+    pids = set(_tree(pid))
+    own_bytes = sum(size for gpu in now for holder, size in gpu.holders if holder in pids)
+    taken_bytes = sum(gpu.used_bytes for gpu in now) - sum(gpu.used_bytes for gpu in before)
+    return own_bytes or max(0, taken_bytes)
 
 
 def _tree(pid: int) -> Iterator[int]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from warmcontainer.config.server_options import Probe, ProbeKind, ServerRequest
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import WarmcontainerError, WorkloadFailed
-from warmcontainer.gpu import detect
+from warmcontainer.gpu.detect import GpuMemory, gpu_memory
 from warmcontainer.housekeeping import prune_snapshots
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.snapshot import gate, health, helper, inspection, outcomes
@@ -168,20 +168,20 @@ class _Starts:
 
     def trial(self, surveyed: Snapshot | None = None) -> tuple[_Served, _Served]:
         """Start it as usual, and send the requests twice. Refuse what a dump would not survive."""
-        gpu_bytes = self._gpu_bytes()
+        gpus_before = self._gpus()
         with self._started(Mode.TRIAL) as running, running.ready(self._server) as client:
             first, second = self._serve(running, client), self._serve(running, client)
-            self._get_ready_for_dump(client, gpu_bytes)
+            self._get_ready_for_dump(client, gpus_before)
             if surveyed:
                 with self._helper(surveyed) as started_helper:
                     started_helper.step(self._request("survey", client), self._timeout_s)
         return first, second
 
     def dump(self, snapshot: Snapshot) -> _Served:
-        gpu_bytes, engine = self._gpu_bytes(), self._setup.engine
+        gpus_before, engine = self._gpus(), self._setup.engine
         with self._started(Mode.DUMP) as running, running.ready(self._server) as client:
             served = self._serve(running, client)
-            self._get_ready_for_dump(client, gpu_bytes)
+            self._get_ready_for_dump(client, gpus_before)
             answers = {"changed": lambda: engine.changed_paths(client.container, deleted_too=True)}
             with self._helper(snapshot) as started_helper:
                 started_helper.step(self._request("dump", client), self._timeout_s, answers)
@@ -229,7 +229,7 @@ class _Starts:
         except WorkloadFailed as failure:
             raise WorkloadFailed(f"was ready, but a {what} {failure}") from failure
 
-    def _get_ready_for_dump(self, client: ServerClient, gpu_bytes_before: int) -> None:
+    def _get_ready_for_dump(self, client: ServerClient, gpus_before: list[GpuMemory]) -> None:
         """Send the `--before-snapshot` requests, then look for connections and for room."""
         self._send(client, self._before_snapshot, "--before-snapshot request")
         pid = pid_of(self._setup, client.container)
@@ -237,13 +237,13 @@ class _Starts:
             fix = "have the program close it, as by HF_HUB_OFFLINE=1 or --before-snapshot"
             raise NoSnapshot(f"it has a connection to {peer}", fix)
         # What is on the GPU passes through the host's memory.
-        gpu_bytes = max(0, self._gpu_bytes() - gpu_bytes_before)
+        gpu_bytes = inspection.gpu_bytes(pid, self._gpus(), gpus_before)
         size_bytes = inspection.memory_bytes(pid) + gpu_bytes
         if lack := inspection.lack_of_room(self._setup, size_bytes, gpu_bytes):
             raise NoSnapshot(lack, _ROOM_FIX)
 
-    def _gpu_bytes(self) -> int:
-        return sum(used for used, _ in detect.gpu_memory()) if self.line.planned.has_gpu else 0
+    def _gpus(self) -> list[GpuMemory]:
+        return gpu_memory() if self.line.planned.has_gpu else []
 
     def _helper(self, snapshot: Snapshot) -> contextlib.AbstractContextManager[helper.Helper]:
         needs, mounts = self.line.helper_needs(), [Mount("/snapshot", snapshot.path)]
