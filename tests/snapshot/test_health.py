@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import deploying, snapshots
 from tests.support.images import docker
-from tests.support.snapshots import READY, logs
+from tests.support.snapshots import HELD_HOOK, READY, logs
 from tests.support.stand_in import wait_for
 
 pytestmark = pytest.mark.docker_cli
@@ -17,8 +17,7 @@ pytestmark = pytest.mark.docker_cli
 # Its words show that no shell reads them a second time.
 CHECK = ["wget", "-qO-", "http://127.0.0.1:8080/health?$a&b='c'"]
 IN_IMAGE = f"HEALTHCHECK --interval=200ms CMD {json.dumps(CHECK)}"
-WAITS = "echo hook waits >/proc/1/fd/1; while [ -e /usr/local/nvidia/hold ]; do sleep 0.1; done"
-HOOKS = [f"sh -c '{WAITS}'", "http://localhost:8080/wake"]
+HOOKS = [HELD_HOOK, "http://localhost:8080/wake"]
 
 
 def health(container):

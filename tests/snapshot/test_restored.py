@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import images, snapshots
 from tests.support.images import docker
-from tests.support.snapshots import READY, ask, logs
+from tests.support.snapshots import HELD_HOOK, READY, ask, logs
 from tests.support.stand_in import wait_for
 
 pytestmark = pytest.mark.docker_cli
@@ -114,8 +114,7 @@ http.server.HTTPServer.server_activate = lambda self: (listen(self), os.dup(self
 def test_no_client_is_served_before_the_hooks(wc, gpu, server, start, bridge, tmp_path, store_path):
     driver = tmp_path / "driver"
     line = [bridge, *snapshots.driver_flags(driver), f"-eSETUP={SHARED_LISTENER}", server]
-    waits = "echo hook waits >/proc/1/fd/1; while [ -e /usr/local/nvidia/hold ]; do sleep 0.1; done"
-    hooks = [f"--after-restore=sh -c '{waits}'", "--after-restore=http://localhost:8080/reseed"]
+    hooks = [f"--after-restore={HELD_HOOK}", "--after-restore=http://localhost:8080/reseed"]
     wc("snapshot", "--ready=tcp:8080", *hooks, *line)
     (driver / "calls").write_text("")
     (driver / "hang-restore").touch()

@@ -62,6 +62,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer(("0.0.0.0", 8080), Handler).serve_forever()
 """
 READY = ["--ready=tcp:8080", "--request=http://localhost:8080/"]
+HELD_HOOK = (
+    "sh -c 'echo hook waits >/proc/1/fd/1; while [ -e /usr/local/nvidia/hold ]; do sleep 0.1; done'"
+)
 
 
 def server_image(tag, folder, files=(), changes=()):

@@ -117,9 +117,7 @@ def _run_watched(planned: Planned, workload: Workload, say: Reporter) -> _Findin
         trace.event("compiled", examples=examples, outside=folders, refused=result.was_refused_jit)
         modules = bytecode.fill(planned, say, own=caches.missed_modules)
         missed, in_doubt = set(examples), set[str]()
-        shared = missed & {slot.kind.name for slot in planned.plan.slots}
-        # A file does not show which container wrote it.
-        if shared and other_use.has_happened():
+        if shared := caches.shared_meanwhile(missed, other_use):
             say("something else used the cache meanwhile; running the workload again, on a copy")
             own = _compiled_alone(planned, workload, caches.copy_as_before(shared), result.status)
             if own is None:
@@ -127,7 +125,7 @@ def _run_watched(planned: Planned, workload: Workload, say: Reporter) -> _Findin
             else:
                 missed -= shared - own
                 # The copy lacks a lost entry, which may be all that the workload has compiled.
-                in_doubt = shared & own & caches.kinds_with_lost_entries()
+                in_doubt = caches.with_lost_entries(shared & own)
     return _Findings(result, missed, in_doubt, outside, modules)
 
 

@@ -4,10 +4,11 @@ import contextlib
 import os
 import posixpath
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
+from warmcontainer.engine.cache_users import OtherUse
 from warmcontainer.engine.image_files import ImageFiles
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.scratch import scratch
@@ -90,10 +91,19 @@ class WatchedCaches:
         folders = [folder for folder in self._folders if kind in ("", folder.kind)]
         return [entry for key, entry in self._snapshot(folders).items() if key not in self._before]
 
-    def kinds_with_lost_entries(self) -> set[str]:
-        """Return the kinds of which an old entry has been rewritten or removed."""
-        now = self._snapshot(self._folders)
-        return {entry.kind for key, entry in self._before.items() if key not in now}
+    def shared_meanwhile(self, kind_names: Iterable[str], other_use: OtherUse) -> set[str]:
+        """Return those of the kinds that something else may have written to.
+
+        A file does not show which container wrote it.
+        """
+        kept = {slot.kind.name for slot in self._planned.plan.slots}.intersection(kind_names)
+        return kept if kept and other_use.has_happened() else set()
+
+    def with_lost_entries(self, kind_names: Collection[str]) -> set[str]:
+        """Return those of the kinds of which an old entry has been rewritten or removed."""
+        now = self._snapshot([folder for folder in self._folders if folder.kind in kind_names])
+        lost = (entry for key, entry in self._before.items() if key not in now)
+        return {entry.kind for entry in lost if entry.kind in kind_names}
 
     def strays(self, container: str) -> list[Stray]:
         """Return the folders of the container's own filesystem that it has compiled into."""

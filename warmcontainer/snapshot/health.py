@@ -34,11 +34,19 @@ def with_held_check(args: RunArgs, image: Image, gate_name: str, has_shell: bool
         return args
     own = args.last("--health-cmd")
     check = held(("CMD-SHELL", own) if own else image.health_check, gate_name)
-    if not check:
-        return args
-    how, *words = check
-    text = shlex.join(words) if how == "CMD" else words[0]
-    return args.with_flags([*args.flags, Flag("--health-cmd", text)])
+    return args.with_flags([*args.flags, *flags_for(check)])
+
+
+def flags_for(check: Sequence[str]) -> list[Flag]:
+    """Return the `docker run` flags for a check in the form of Docker's `Test`."""
+    match check:
+        case ["NONE", *_]:
+            return [Flag("--no-healthcheck")]
+        case ["CMD", *words]:
+            return [Flag("--health-cmd", shlex.join(words))]
+        case ["CMD-SHELL", text]:
+            return [Flag("--health-cmd", text)]
+    return []
 
 
 def has_shell(setup: Setup, image: Image) -> bool:

@@ -73,9 +73,7 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
             ]
         entries = _entries(planned, caches.new_entries(), launched)
         has_entries: bool | None = bool(entries)
-        shared = {entry.kind for entry in entries} & {s.kind.name for s in planned.plan.slots}
-        # A file does not show which container wrote it.
-        if shared and other_use.has_happened():
+        if shared := caches.shared_meanwhile({entry.kind for entry in entries}, other_use):
             say("something else used the cache meanwhile, so its new entries name no phase")
             entries = [entry for entry in entries if entry.kind not in shared]
             has_entries = None

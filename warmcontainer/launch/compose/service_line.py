@@ -1,7 +1,6 @@
 """A Compose service as the `docker run` line of the same container, to take its snapshot."""
 
 import json
-import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.launch.compose.project import Project, as_text
 from warmcontainer.planner.container import Container
 from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.snapshot import health
 
 # Keys whose value, or each of whose values, is that of the flag with the same name.
 _SAME_NAME = (
@@ -72,13 +72,7 @@ def _simple_flags(service: Mapping[str, Any]) -> Iterator[Flag]:
     for key, flag in (("memory", "--memory"), ("cpus", "--cpus"), ("pids", "--pids-limit")):
         if limits.get(key):
             yield Flag(flag, str(limits[key]))
-    match health_check_of(service):
-        case ["NONE", *_]:
-            yield Flag("--no-healthcheck")
-        case ["CMD", *words]:
-            yield Flag("--health-cmd", shlex.join(words))
-        case ["CMD-SHELL", text]:
-            yield Flag("--health-cmd", text)
+    yield from health.flags_for(health_check_of(service))
 
 
 def _mount_flags(service: Mapping[str, Any], container: Container) -> Iterator[Flag]:
