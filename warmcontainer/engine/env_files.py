@@ -5,6 +5,7 @@ import stat
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.errors import InputError
+from warmcontainer.system import nameless
 from warmcontainer.text import text_files
 
 MAX_BYTES = 16 << 20
@@ -27,16 +28,8 @@ def _copy(path: str) -> str:
         return path
     if not (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
         return path
-    import tempfile
-
-    # Conda's Python has no `os.memfd_create`.
-    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-    with open(path, "rb") as pipe, tempfile.TemporaryFile(dir=folder) as copy:
-        copy.write(pipe.read())
-        fd = os.dup(copy.fileno())
-    os.set_inheritable(fd, True)
-    # By pid, so that our child processes can open it too. `exec` keeps the pid and the descriptor.
-    return f"/proc/{os.getpid()}/fd/{fd}"
+    with open(path, "rb") as pipe:
+        return nameless.path(pipe.read())
 
 
 def read_env_files(args: RunArgs) -> list[str]:

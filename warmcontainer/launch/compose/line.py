@@ -9,6 +9,7 @@ from warmcontainer.arguments.docker_flags import flags_in_help
 from warmcontainer.arguments.run_args import Flag, is_true
 from warmcontainer.errors import InputError, UsageError
 from warmcontainer.launch.compose import flags as known_flags
+from warmcontainer.system import nameless
 
 OWN_FLAGS = {"--warm-service": True, "--warm-enable": True}
 # Go's garbage collector takes a good part of the time of a command that only reads the project.
@@ -31,7 +32,7 @@ class Question:
     """A running subcommand. It starts without `subprocess`, whose import would delay it by 5 ms."""
 
     def __init__(self, invocation: Invocation, input_fd: int) -> None:
-        self._outputs = [os.memfd_create("stdout"), os.memfd_create("stderr")]
+        self._outputs = [nameless.file(), nameless.file()]
         streams = [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate([input_fd, *self._outputs])]
         words, environment = invocation
         environment = {**_SELDOM_COLLECTING, **os.environ, **environment}
@@ -123,12 +124,10 @@ class ComposeLine(NamedTuple):
         if "-" not in self.option_values("-f", "--file"):
             return os.open(os.devnull, os.O_RDONLY)
         if not os.path.isfile("/dev/stdin"):
-            with (
-                open(os.memfd_create("project"), "wb") as copy,
-                open(0, "rb", closefd=False) as ours,
-            ):
-                copy.write(ours.read())
-                os.dup2(copy.fileno(), 0)
+            with open(0, "rb", closefd=False) as ours:
+                copy = nameless.file(ours.read())
+            os.dup2(copy, 0)
+            os.close(copy)
         os.lseek(0, 0, os.SEEK_SET)
         return 0
 

@@ -9,6 +9,7 @@ from typing import Any
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.root import Store, write_json
+from warmcontainer.system import nameless
 
 
 def document_of(services: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -31,7 +32,4 @@ def saved(document: Mapping[str, Any]) -> str:
 
 def in_memory(document: Mapping[str, Any]) -> str:
     """Return the path of a file that lasts as long as this process, also after an `exec`."""
-    fd = os.memfd_create("compose", 0)
-    with open(fd, "w", closefd=False) as file:
-        json.dump(document, file)
-    return f"/proc/{os.getpid()}/fd/{fd}"
+    return nameless.path(json.dumps(document).encode())

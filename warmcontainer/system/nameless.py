@@ -1,0 +1,22 @@
+"""Files with no name, which end with their last descriptor.
+
+Conda's Python has no `os.memfd_create`, and importing `tempfile` would add 8 ms to a start.
+"""
+
+import os
+
+
+def file(content: bytes = b"") -> int:
+    """Return the descriptor of a new file that holds `content`. It is in memory where it can be."""
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+    fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+    with open(fd, "wb", closefd=False) as stream:
+        stream.write(content)
+    return fd
+
+
+def path(content: bytes) -> str:
+    """Return a path to such a file that children can open too. It still works after an `exec`."""
+    fd = file(content)
+    os.set_inheritable(fd, True)
+    return f"/proc/{os.getpid()}/fd/{fd}"
