@@ -10,10 +10,8 @@ from tests.bench import current_stacks
 from tests.bench.first_starts import empty_store
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import workloads
-from tests.support.gpu_images import FRAMEWORKS, GPU_FLAGS, cublas_with_python
+from tests.support.gpu_images import FRAMEWORKS, GPU_FLAGS, GPU_SERVICE, cublas_with_python
 from tests.support.stand_in import helpers_of, wait_for
-
-ALL_GPUS = '{"gpus": "all", "network_mode": "none"}'
 
 
 def server(folder):
@@ -44,7 +42,7 @@ def torch_compile(folder):
 def compose(folder):
     project = Path(folder, "project")
     project.mkdir()
-    service = json.loads(os.environ.get("GPU_SERVICE", ALL_GPUS)) | {"image": cublas_with_python()}
+    service = GPU_SERVICE | {"image": cublas_with_python()}
     (project / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
     plain = ["docker", "compose", f"--project-directory={project}"]
     up = ["up", "--exit-code-from=app", "app"]

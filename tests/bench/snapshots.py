@@ -1,11 +1,11 @@
 """Restored servers, against plain Docker and against warm caches, to their first answer."""
 
+import contextlib
 import os
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from tests.bench.first_starts import empty_store
@@ -14,33 +14,43 @@ from tests.support import current_servers
 from tests.support.gpu_images import GPU_FLAGS
 from tests.support.images import docker
 from tests.support.snapshots import logs
+from tests.support.stand_in import helpers_of, wait_for
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.workload.ports import ports_of
 
 PORT = 8000
 
 
-def first_answer(program, server, image, store, body=None):
-    """The seconds to a server's first answer, and that answer. It needs no published port."""
+@contextlib.contextmanager
+def answered(program, server, image, store, body=None):
+    """Yield the seconds to a server's first answer, and that answer. It needs no published port."""
     env, started = {**os.environ, "WARMCONTAINER_HOME": str(store)}, time.monotonic()
     flags = [flag for flag in server.flags if flag != "--rm"]
     line = [*program, "-d", *flags, image, *server.command, str(PORT)]
     container = subprocess.check_output(line, env=env, text=True).strip()
     setup = Setup.load()
+
+    def await_answer(ports):
+        while setup.engine.container(container)["State"]["Running"]:
+            try:
+                return ports.ask("POST", PORT, server.path, body or server.body, 900)
+            except OSError:
+                time.sleep(0.02)
+        raise AssertionError(logs(container))
+
     try:
         with ports_of(setup, container) as ports:
-            while setup.engine.container(container)["State"]["Running"]:
-                try:
-                    status, answer = ports.ask("POST", PORT, server.path, body or server.body, 900)
-                    assert status == 200, f"{answer}\n{logs(container)[-3000:]}"
-                    seconds = time.monotonic() - started
-                    assert "starting from the caches" not in logs(container), logs(container)[:900]
-                    return seconds, answer
-                except OSError:
-                    time.sleep(0.02)
-        raise AssertionError(logs(container))
+            status, answer = await_answer(ports)
+            assert status == 200, f"{answer}\n{logs(container)[-3000:]}"
+            yield time.monotonic() - started, answer
+        assert "starting from the caches" not in logs(container), logs(container)[:900]
     finally:
         docker("rm", "-f", container)
+
+
+def first_answer(*arguments):
+    with answered(*arguments) as result:
+        return result
 
 
 def compare(name, server, image, folder, unseen_body, same_answer=str):
@@ -54,9 +64,11 @@ def compare(name, server, image, folder, unseen_body, same_answer=str):
     yield f"{name}_snapshot_plain", plain_s
 
     def slowest_of(count):
-        with ThreadPoolExecutor() as pool:
-            start = partial(first_answer, restore, server, image, store)
-            copies = list(pool.map(start, [unseen_body] * count))
+        wait_for(lambda: not helpers_of(store))
+        starts = [answered(restore, server, image, store, unseen_body) for _ in range(count)]
+        # No copy is removed until all have answered, since that would slow the others.
+        with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:
+            copies = list(pool.map(running.enter_context, starts))
         assert [same_answer(answer) for _, answer in copies] == [same_answer(expected)] * count
         return max(seconds for seconds, _ in copies)
 

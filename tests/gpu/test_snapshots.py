@@ -1,5 +1,6 @@
 """Snapshots of real GPU processes. With no network, set WARMCONTAINER_SNAPSHOT_IMAGE."""
 
+import json
 import os
 import subprocess
 import sys
@@ -10,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from tests.bench.snapshots import first_answer
-from tests.support import current_servers, images, snapshot_faults, snapshots, stacks
+from tests.support import current_servers, deploying, images, snapshot_faults, snapshots, stacks
 from tests.support.current_servers import log_probabilities
-from tests.support.gpu_images import GPU_FLAGS
+from tests.support.gpu_images import GPU_FLAGS, GPU_SERVICE
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
 from warmcontainer.gpu import detect
+from warmcontainer.snapshot import inspection
 
 # Read now, since every test starts without warmcontainer's variables.
 HELPER = {k: v for k, v in os.environ.items() if k == "WARMCONTAINER_SNAPSHOT_IMAGE"}
@@ -60,6 +62,7 @@ def is_wrong():
     copy = ctypes.create_string_buffer(size.value)
     return cuda.cuMemcpyDtoH_v2(copy, address, size) or int(copy.raw != ballast) or len(lost)
 """
+ON_THE_GPU = {"SETUP": FILLS_GPU_MEMORY, "ANSWER": "is_wrong()"}
 
 
 @pytest.mark.parametrize("way", [(), ("--runtime=nvidia",)], ids=["as given", "nvidia runtime"])
@@ -128,18 +131,65 @@ def test_tensorflow_resumes_past_its_convolution_search(wc):
     assert "autotune_map" in ordinary.stderr and "autotune_map" not in restored.stderr
 
 
+@pytest.fixture
+def cuda_server(new_tag, store_path, monkeypatch):
+    """An image whose server needs nothing but the driver."""
+    for name, value in HELPER.items():
+        monkeypatch.setenv(name, value)
+    root = store_path.with_name("image")
+    images.add_shared_libraries(root, Path(sys.executable).resolve())
+    images.add_driver_needs(root)
+    return snapshots.server_image(new_tag(), root)
+
+
+def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(
+    wc, cuda_server, tmp_path, store_path
+):
+    check = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "200ms"}
+    service = GPU_SERVICE | {"image": cuda_server, "stop_grace_period": "0s"}
+    service["healthcheck"] = check | {"start_period": "60s"}
+    service["environment"] = service.get("environment", {}) | ON_THE_GPU | {"ALWAYS_SLOW": "1"}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
+    hooks = ["sleep 1", "http://localhost:8080/wake"]
+    config = tmp_path / "warmcontainer.yaml"
+    config.write_text(json.dumps({"snapshot": True, "ready": "tcp:8080", "after_restore": hooks}))
+    env = deploying.with_plugin(tmp_path) | {"COMPOSE_PROJECT_NAME": f"wc{uuid.uuid4().hex[:8]}"}
+    env["WARMCONTAINER_CONFIG"] = str(config)
+    up = ("compose", "--warm-service=app", "up", "--wait")
+    try:
+        assert "one is taken once this is ready" in wc(*up, env=env).stderr
+        snapshots.settle(store_path)
+        wc("compose", "down", env=env)
+        assert "restoring the snapshot" in (said := wc(*up, env=env).stderr), said
+        container = wc("compose", "ps", "-q", env=env).stdout.strip()
+        assert snapshots.logs(container).splitlines()[:2] == ["asked /wake", "asked /health"]
+        assert snapshots.ask(container)["extra"] == 0
+    finally:
+        wc("compose", "down", env=env)
+
+
+def test_another_job_takes_none_of_a_snapshots_room(cuda_server):
+    grows = "assert cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(4 << 30)) == 0"
+    containers = [
+        docker("run", "-d", *GPU_FLAGS, f"-eSETUP={FILLS_GPU_MEMORY}{more}", cuda_server)
+        for more in ("", grows)
+    ]
+    try:
+        assert all(map(snapshots.ask, containers))
+        pids = [int(docker("inspect", "-f", "{{.State.Pid}}", each)) for each in containers]
+        small, large = (inspection.gpu_bytes(pid, detect.gpu_memory()) for pid in pids)
+        assert 0 < small < 1 << 30 and 4 << 30 < large < 5 << 30
+    finally:
+        docker("rm", "-f", *containers)
+
+
 @pytest.mark.parametrize("seed", snapshot_faults.SEEDS)
-def test_no_fault_leaves_gpu_memory_held(wc, program, new_tag, store_path, monkeypatch, seed):
+def test_no_fault_leaves_gpu_memory_held(wc, program, cuda_server, store_path, seed):
     def used_bytes():
         return sum(gpu.used_bytes for gpu in detect.gpu_memory())
 
-    used_before, root = used_bytes(), store_path.with_name("image")
-    for name, value in HELPER.items():
-        monkeypatch.setenv(name, value)
-    images.add_shared_libraries(root, Path(sys.executable).resolve())
-    images.add_driver_needs(root)
-    server = snapshots.server_image(new_tag(), root)
+    used_before = used_bytes()
     flags = [flag for flag in GPU_FLAGS if flag != "--rm"]
-    flags += [f"-eSETUP={FILLS_GPU_MEMORY}", "-eANSWER=is_wrong()"]
-    snapshot_faults.go_through(seed, flags, server, wc, program, store_path)
+    flags += [f"-e{name}={value}" for name, value in ON_THE_GPU.items()]
+    snapshot_faults.go_through(seed, flags, cuda_server, wc, program, store_path)
     wait_for(lambda: used_bytes() <= used_before, 600)

@@ -1,5 +1,6 @@
 """Images for a real GPU. docs/benchmarks.md explains the variables that are read here."""
 
+import json
 import os
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from tests.support import images, real_libraries
 
 GPU_FLAGS = ["--rm", *shlex.split(os.environ.get("GPU_FLAGS", "--gpus all --network none"))]
+GPU_SERVICE = json.loads(os.environ.get("GPU_SERVICE", '{"gpus": "all", "network_mode": "none"}'))
 FRAMEWORKS = [
     *shlex.split(os.environ.get("HOST_FLAGS", "")),
     os.environ.get("FRAMEWORK_IMAGE", "hostfs:1"),
