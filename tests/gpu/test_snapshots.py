@@ -169,9 +169,10 @@ def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(
 
 
 def test_another_job_takes_none_of_a_snapshots_room(cuda_server):
+    flags = [*GPU_FLAGS, "-eTRITON_CACHE_DIR=/tmp"]
     grows = "assert cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(4 << 30)) == 0"
     containers = [
-        docker("run", "-d", *GPU_FLAGS, f"-eSETUP={FILLS_GPU_MEMORY}{more}", cuda_server)
+        docker("run", "-d", *flags, f"-eSETUP={FILLS_GPU_MEMORY}{more}", cuda_server)
         for more in ("", grows)
     ]
     try:
