@@ -30,7 +30,7 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
     (model / "weights").write_text("one")
     line = [*flags, f"-v{model}:/model:ro", server]
     restore_s = json.loads(wc("snapshot", "--json", *READY, *line).stdout)["restored_seconds"]
-    (folder,) = store_path.glob("snapshots/*/")
+    (folder,) = filter(Path.is_dir, store_path.glob("snapshots/*"))
     (kernel,) = store_path.glob("caches/*/*/data/triton/kernel")
 
     def restorer():
