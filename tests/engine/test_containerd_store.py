@@ -70,3 +70,47 @@ def test_an_image_that_cannot_be_unpacked_is_an_error_and_takes_no_name(layers, 
     with pytest.raises(EngineError, match="Error unpacking image"):
         load_image.load_new(Setup.load().open(), image, [layer], {})
     assert docker("images", "-q", image) == before
+
+
+@pytest.fixture
+def incomplete(layers, new_tag, tmp_path):
+    """Pull an image again while a container holds its unpacked layers, which are then left out."""
+    holders = []
+
+    def pull_again(image):
+        docker("tag", image, tag := new_tag(os.urandom(4).hex(), registry.repository))
+        docker("push", tag)
+        holders.append(docker("create", tag, "true"))
+        image_id = docker("inspect", "-f", "{{.Id}}", tag)
+        docker("rmi", "-f", image, tag)
+        docker("rmi", "-f", image_id, check=False)
+        docker("pull", tag)
+        if docker("inspect", "-f", "{{.Architecture}}", tag):
+            pytest.skip("this engine describes such images")
+        return tag
+
+    with Registry(tmp_path / "registry") as registry:
+        yield pull_again
+    docker("rm", "-fv", *holders)
+
+
+@pytest.mark.parametrize("command", [[], ['ENTRYPOINT ["sh", "-c"]', 'CMD ["true"]']])
+def test_an_image_with_no_blobs_is_read_like_a_whole_one(make_image, incomplete, command):
+    changes = ["ENV A=1", "USER app", "WORKDIR /tmp", "LABEL a=b", "VOLUME /data", *command]
+    image = make_image(*changes, "HEALTHCHECK CMD true", files={"own": os.urandom(8)})
+    whole, tag = Setup.load().engine.image(image), incomplete(image)
+    for platform in ("", "linux/amd64"):
+        found = Setup.load().engine.image(tag, platform)
+        assert (
+            found._replace(tags=whole.tags, build=whole.build, size_bytes=whole.size_bytes) == whole
+        )
+    assert Setup.load().engine.image(tag, "linux/386") is None
+    assert len(docker("ps", "-aq", f"--filter=ancestor={tag}").split()) == 1  # The fixture's.
+
+
+def test_builds_with_no_blobs_share_no_cache(wc, make_image, incomplete):
+    first, second = (incomplete(make_image(files={"own": os.urandom(8)})) for _ in range(2))
+    name = "--warm-name=app"
+    wc(*RUN, name, first, *write(PER_BUILD))
+    assert wc(*RUN, name, first, *read(PER_BUILD)).stdout == "compiled\n"
+    assert wc(*RUN, name, second, *read(PER_BUILD)).stdout == "missing\n"

@@ -35,11 +35,6 @@ class EngineInfo(NamedTuple):
     is_podman: bool = False
 
 
-def _image_in(details: Any) -> Image | None:
-    """Return the image that an inspect reply describes, or None."""
-    return Image.from_inspect(details) if isinstance(details, dict) and "Id" in details else None
-
-
 class _RememberedInfo(NamedTuple):
     """An `EngineInfo`, with the engine that gave it and when."""
 
@@ -64,14 +59,26 @@ class Engine(Connection):
         `reference` may be an `Image.id`.
         """
         reference, _, within = reference.partition("#")
-        platform, url = within or platform, f"/images/{reference}/json"
-        usual = _image_in(self.call("GET", url))
+        platform, usual = within or platform, self._inspect_image(reference)
         if not usual or not (wanted := platforms.parse(platform)):
             return usual
-        found = _image_in(self.call("GET", url, platforms.query(platform))) or usual
+        found = self._inspect_image(reference, platform) or usual
         if found.architecture != wanted["architecture"]:
             return None
         return usual if found.build == usual.build else found._replace(id=f"{usual.id}#{platform}")
+
+    def _inspect_image(self, reference: str, platform: str = "") -> Image | None:
+        details = self.call("GET", f"/images/{reference}/json", platforms.query(platform))
+        if not isinstance(details, dict) or "Id" not in details:
+            return None
+        if not (details.get("Architecture") or (details.get("RootFS") or {}).get("Layers")):
+            from warmcontainer.engine.incomplete_images import missing_details
+
+            store = self._store or Store.locate(read_only=True)
+            if (missing := missing_details(self, store, f"{details['Id']}#{platform}")) is None:
+                return None
+            details |= missing
+        return Image.from_inspect(details)
 
     def history(self, image_id: str) -> list[str]:
         """Return what made each step of an image, the latest first."""

@@ -49,7 +49,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, store: Store | None = None) -> None:
         """With a `store`, only the first command after the engine's start asks for its version."""
-        self.endpoint, self._api = endpoint, ApiVersion(endpoint, store)
+        self.endpoint, self._store, self._api = endpoint, store, ApiVersion(endpoint, store)
 
     @contextlib.contextmanager
     def request(

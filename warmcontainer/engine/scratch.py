@@ -16,6 +16,10 @@ LABEL = "io.warmcontainer.scratch"
 _TOKEN = re.compile(r"[0-9a-f]{24}")
 
 
+class ImageGone(EngineError):
+    """The engine cannot make a container of an image, since it does not have it."""
+
+
 class Scratch(NamedTuple):
     """One command's temporary folder and helper containers."""
 
@@ -51,21 +55,29 @@ def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
 
 @contextlib.contextmanager
 def idle_container(
-    engine: Engine, store: Store, image: str, host_config: Mapping[str, Any] | None = None
+    engine: Engine,
+    store: Store,
+    image: str,
+    host_config: Mapping[str, Any] | None = None,
+    *,
+    has_own_command: bool = False,
 ) -> Iterator[str]:
-    """Yield the ID of a container that is never started: the engine's way into an image's files."""
+    """Yield the ID of a container that is never started: the engine's way into an image's files.
+
+    With `has_own_command` it keeps the image's command, and the engine refuses an image with none.
+    """
     image, _, platform = image.partition("#")
     with scratch(store, engine) as space:
         request = {
             "Image": image,
-            "Entrypoint": ["/warmcontainer-never-runs"],
+            "Entrypoint": None if has_own_command else ["/warmcontainer-never-runs"],
             "Labels": space.labels,
             "HostConfig": {"NetworkMode": "none", **(host_config or {})},
         }
         query = {"platform": platform} if platform else {}
         created = engine.call("POST", "/containers/create", query, request, timeout_s=300)
         if created is None:
-            raise EngineError(f"the image {image} is gone", fix="pull or build it again")
+            raise ImageGone(f"the image {image} is gone", fix="pull or build it again")
         yield created["Id"]
 
 

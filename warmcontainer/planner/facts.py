@@ -70,7 +70,8 @@ class Image(NamedTuple):
     health_check: tuple[str, ...] = ()
     """`CMD` or `CMD-SHELL`, and then its words. Empty if it has none."""
     build: str = ""
-    """A digest of its layers and configuration: unlike `id`, the same on every engine."""
+    """A digest of its layers and configuration: unlike `id`, the same on every engine that
+    lists the layers."""
     volumes: tuple[str, ...] = ()
 
     @classmethod
