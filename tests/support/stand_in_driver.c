@@ -143,7 +143,7 @@ static int checkpoint_call(const char *name, int pid, char **pairs) {
 int cuCheckpointProcessGetState(int pid, int *state) { return *state = 0; }
 /* Counts a process's running threads. Its second thread stands for the driver's own. */
 static int threads_of(int pid, int *ours, int *ours_runs) {
-  char path[99], state;
+  char path[99], line[99];
   int running = 0, seen = 0;
   snprintf(path, sizeof path, "/proc/%d/task", pid);
   DIR *folder = opendir(path);
@@ -151,7 +151,8 @@ static int threads_of(int pid, int *ours, int *ours_runs) {
     if (entry->d_name[0] == '.') continue;
     snprintf(path, sizeof path, "/proc/%d/task/%d/stat", pid, atoi(entry->d_name));
     FILE *file = fopen(path, "r");
-    int runs = file && fscanf(file, "%*d %*s %c", &state) == 1 && !strchr("tTZX", state);
+    /* The state follows the thread's name, which may hold spaces and brackets. */
+    int runs = file && fgets(line, sizeof line, file) && !strchr("tTZX", strrchr(line, ')')[2]);
     if (seen++ < 2) *ours = atoi(entry->d_name), *ours_runs = runs;
     running += runs;
     if (file) fclose(file);
