@@ -70,8 +70,7 @@ class Image(NamedTuple):
     health_check: tuple[str, ...] = ()
     """`CMD` or `CMD-SHELL`, and then its words. Empty if it has none."""
     build: str = ""
-    """A digest of its layers and configuration: unlike `id`, the same on every engine that
-    lists the layers."""
+    """A digest of its layers and configuration: the same on every engine that lists those."""
     volumes: tuple[str, ...] = ()
 
     @classmethod

@@ -1,15 +1,15 @@
-"""Files with no name, which end with their last descriptor.
-
-Conda's Python has no `os.memfd_create`, and importing `tempfile` would add 8 ms to a start.
-"""
+"""Files with no name, which end with their last descriptor."""
 
 import os
 
 
 def file(content: bytes = b"") -> int:
     """Return the descriptor of a new file that holds `content`. It is in memory where it can be."""
-    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
-    fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("warmcontainer")  # noqa: TID251
+    else:  # Conda's Python lacks that. A folder is the second choice, since it can be full.
+        folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
+        fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
     with open(fd, "wb", closefd=False) as stream:
         stream.write(content)
     return fd
