@@ -10,14 +10,16 @@ from warmcontainer.errors import EngineError
 from warmcontainer.planner.keys import digest
 from warmcontainer.system import locks, processes
 
-LAYER_RACE = "layer not known"
-"""Podman's error when an image is removed while another with the same layer is pulled or loaded."""
-
 _PREFIX = "warmcontainer-podman-"
 _IDLE_EXIT_S = 15
 _START_TIMEOUT_S = 20
 # These choose Podman's storage, so each combination needs a service of its own.
 _SETTINGS = ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "HOME", "XDG_DATA_HOME")
+
+
+def is_layer_race(problem: str) -> bool:
+    """Return whether an image's removal took a layer that this pull or load was building on."""
+    return "layer not known" in problem or "unknown layer" in problem
 
 
 def is_podman(program: str) -> bool:

@@ -56,7 +56,7 @@ def load_new(
             _load(setup.engine, reference, archive)
             return
         except EngineError as error:
-            if podman.LAYER_RACE not in error.problem or attempt == _LOAD_ATTEMPTS:
+            if not podman.is_layer_race(error.problem) or attempt == _LOAD_ATTEMPTS:
                 raise
 
 
