@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 
@@ -22,7 +21,7 @@ from warmcontainer.snapshot.take import NoSnapshot, refuse_early, take
 from warmcontainer.store.attempts import Turn, taking_turn
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.store.snapshots import Snapshot
-from warmcontainer.system import processes
+from warmcontainer.system import nameless, processes
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient, server_for
 from warmcontainer.workload.warm_up import cli_runner
@@ -76,7 +75,7 @@ def _args_of(request: TakerRequest) -> Iterator[RunArgs]:
     """Yield the line. A service's variables go into a nameless file, where `ps` shows none."""
     flags = [Flag(*flag) for flag in request["flags"] if flag[0] != "--pull"]
     own = tuple(Flag(*flag) for flag in request["own"])
-    with tempfile.TemporaryFile("w") as file:
+    with open(nameless.file(), "w") as file:
         for name, value in request["environment"].items():
             if value.isprintable():
                 print(f"{name}={value}", file=file, flush=True)
