@@ -1,14 +1,14 @@
 """Every test gets its own store, config folder and working folder."""
 
 import os
-import subprocess
 import sys
 import uuid
 from pathlib import Path
 
 import pytest
 
-from tests.support import images, stand_in
+from tests.support import images, releases, stand_in
+from tests.support.commands import runner
 
 
 @pytest.fixture(autouse=True)
@@ -30,30 +30,17 @@ def program(own_program):
 
 @pytest.fixture(scope="session")
 def own_program():
-    """The words that start warmcontainer."""
+    """The words that start warmcontainer. With TEST_RELEASE=COMMIT, they start that release."""
+    if commit := os.environ.get("TEST_RELEASE"):
+        return releases.program_of(commit)
     script = Path(sys.executable).with_name("warmcontainer")
     return [str(script)] if script.exists() else [sys.executable, "-m", "warmcontainer"]
 
 
 @pytest.fixture
 def wc(program):
-    """Run warmcontainer as a user would. `status` is the expected exit status, None for any."""
-
-    def run(*words, status=0, env=None, **options):
-        options.setdefault("text", True)
-        if "input" not in options:
-            options.setdefault("stdin", subprocess.DEVNULL)
-        done = subprocess.run(
-            [*program, *map(str, words)],
-            capture_output=True,
-            env={**os.environ, **(env or {})},
-            **options,
-        )
-        assert "Traceback" not in str(done.stderr), done.stderr
-        assert status in (None, done.returncode), f"{done.stdout}\n{done.stderr}"
-        return done
-
-    return run
+    """Run warmcontainer as a user would."""
+    return runner(program)
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import images, stand_in
-from tests.support.images import REPO, docker
+from tests.support import images, releases, stand_in
+from tests.support.commands import runner
+from tests.support.images import docker
 from tests.support.registry import Registry
 
 IMAGE, BAKED = "wc-release/app:1", "wc-release/app:baked"
@@ -32,6 +33,7 @@ images:
   wc-release/*: {jobs: 1}
 """
 VARIABLES = ("TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TVM_CACHE_DIR", "HF_HUB_CACHE")
+ENABLE = "--warm-enable=torch-extensions"
 _DESCRIBE_API = """
 import inspect, warmcontainer as w
 print(*w.__all__, *(f"Plan[{n}] is {name}" for n, name in enumerate(w.Plan._fields)), sep="\\n")
@@ -126,7 +128,7 @@ def _store(wc, folder):
     wc("config", "trust")
     wc("warm", IMAGE)
     writes = "; ".join(f"echo {name} > ${name}/entry" for name in VARIABLES)
-    start(wc, IMAGE, "/busybox", "sh", "-c", writes)
+    start(wc, IMAGE, "/busybox", "sh", "-c", writes, options=[ENABLE])
     wc("cache", "export", IMAGE, "-o", folder / "archive")
     wc("bake", "--from-store", IMAGE, "--tag", BAKED)
     with Registry(folder / "registry") as registry:
@@ -140,10 +142,7 @@ def _store(wc, folder):
 def record(commit):
     target = Path(__file__).with_name(commit)
     with tempfile.TemporaryDirectory() as work, pytest.MonkeyPatch.context() as patch:
-        code, stored = Path(work, "code"), Path(work, "stored")
-        archive = subprocess.check_output(["git", "-C", REPO, "archive", commit])
-        code.mkdir()
-        subprocess.run(["tar", "-xC", code], input=archive, check=True)
+        code, stored = releases.code_of(commit), Path(work, "stored")
         stored.mkdir()
         PROJECT.mkdir()
         patch.chdir(PROJECT)
@@ -151,13 +150,7 @@ def record(commit):
         patch.setenv("WARMCONTAINER_HOME", str(stored / "store"))
         patch.setenv("XDG_CONFIG_HOME", str(stored / "config"))
         stand_in.StandIn(Path(work, "gpu"), patch)
-
-        def wc(*words, status=0):
-            line = [sys.executable, "-m", "warmcontainer", *map(str, words)]
-            done = subprocess.run(line, capture_output=True, text=True)
-            assert status in (None, done.returncode), done.stderr
-            return done
-
+        wc = runner(releases.program_of(commit))
         try:
             _store(wc, stored)
             target.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.release import scenario
-from tests.release.scenario import BAKED, IMAGE, PROJECT, VARIABLES, start, start_plain
+from tests.release.scenario import BAKED, ENABLE, IMAGE, PROJECT, VARIABLES, start, start_plain
 from tests.support import images
 from tests.support.caches import listed
 from tests.support.registry import Registry
@@ -16,7 +16,6 @@ from tests.support.stand_in import LIB
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 NO_JIT = "--env=CUDA_DISABLE_PTX_JIT=1"
-ENABLE = "--warm-enable=torch-extensions"
 TRAVELLING = VARIABLES[:3]
 
 

@@ -1,0 +1,53 @@
+"""Snapshots and running containers fit one host only, so the release's own code makes them here."""
+
+import json
+import uuid
+
+import pytest
+
+from tests.support import deploying, images, releases, snapshots
+from tests.support.commands import runner
+from tests.support.images import docker
+from tests.support.snapshots import ask, logs
+
+pytestmark = pytest.mark.docker_cli
+
+
+@pytest.fixture
+def released():
+    return runner(releases.program_of("c591ac1"))
+
+
+def test_its_snapshot_is_listed_and_resumes(released, wc, new_tag, tmp_path, monkeypatch):
+    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", snapshots.helper_image())
+    images.write_files(tmp_path, {"model/weights": "one"})
+    image = snapshots.server_image(new_tag(), tmp_path / "image")
+    line = ["--network=none", "--shm-size=1g", f"-v{tmp_path}/model:/model:ro", "-eA=b", image]
+    hook = "--after-restore=http://localhost:8080/reseed"
+    released("snapshot", "--ready=tcp:8080", hook, *line)
+
+    wc("cache", "prune")
+    assert len(json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]) == 1
+    container = wc("run", "--warm-snapshot", "-d", *line).stdout.strip()
+    answer = ask(container)
+    assert answer["weights"] == "one" and answer["intact"]
+    assert "starting" not in logs(container) and "asked /reseed" in logs(container)
+    docker("rm", "-f", container)
+    snapshots.settle(tmp_path / "store")
+    wc("cache", "prune", "--max-size=0")
+
+
+def test_its_running_project_is_left_alone(released, wc, image, tmp_path):
+    service = {"image": image, "command": "sleep 300", "network_mode": "none"}
+    service["stop_grace_period"] = "0s"
+    services = {"db": service, "gpu": service | {"devices": ["/dev/null:/dev/nvidia0"]}}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": services}))
+    env = deploying.with_plugin(tmp_path) | {"COMPOSE_PROJECT_NAME": f"wc{uuid.uuid4().hex[:8]}"}
+    released("compose", "up", "-d", env=env)
+    containers = released("compose", "ps", "-q", env=env).stdout.split()
+    assert len(containers) == 2
+
+    wc("compose", "up", "-d", env=env)
+    assert wc("compose", "ps", "-q", env=env).stdout.split() == containers
+    wc("compose", "exec", "-T", "gpu", "sh", "-c", "touch $TRITON_CACHE_DIR/entry", env=env)
+    assert list(tmp_path.glob("store/caches/*/*/data/triton/entry"))
