@@ -29,11 +29,11 @@ def test_its_snapshot_is_listed_and_resumes(released, wc, new_tag, tmp_path, mon
     wc("cache", "prune")
     assert len(json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]) == 1
     container = wc("run", "--warm-snapshot", "-d", *line).stdout.strip()
+    snapshots.settle(tmp_path / "store")
     answer = ask(container)
     assert answer["weights"] == "one" and answer["intact"]
     assert "starting" not in logs(container) and "asked /reseed" in logs(container)
     docker("rm", "-f", container)
-    snapshots.settle(tmp_path / "store")
     wc("cache", "prune", "--max-size=0")
 
 

@@ -26,6 +26,8 @@ def test_a_service_is_restored_and_never_recreated_for_it(wc, server, tmp_path, 
     try:
         first, said = up()
         assert "odd: starting from the caches, since no snapshot can work" in said
+        variables = [f"-e{name}" for name in ("ALWAYS_SLOW=1", "DELAY=6", "ANSWER='$5'")]
+        wc("snapshot", "--ready=tcp:8080", "--network=none", *variables, server)
         assert up()[0] == first
         wc("compose", "down", "-v", env=env)
         restored, said = up()

@@ -9,6 +9,7 @@ import pytest
 from tests.support import snapshots
 from tests.support.images import docker
 from tests.support.snapshots import READY, ask, logs
+from tests.support.stand_in import helpers_of, wait_for
 
 pytestmark = pytest.mark.docker_cli
 
@@ -98,14 +99,13 @@ def test_it_is_private_and_keeps_its_cache(wc, server, start, tmp_path, store_pa
     assert listed() == []
 
 
-def test_run_takes_one_for_next_time(server, start):
-    line = ["--warm-ready=tcp:8080", "--network=none", "-eALWAYS_SLOW=1", "-eDELAY=5", server]
-    first, said = start(*line)
-    assert "one is taken once this is ready" in said
-    assert "asked" not in logs(first)
-    second, said = start(*line)
-    assert "restoring the snapshot" in said
-    assert ask(second) and "starting" not in logs(second)
+def test_run_starts_no_second_copy_and_names_the_command(server, start, store_path, listed):
+    container, said = start("--warm-ready=tcp:8080", "--network=none", "-eDELAY=0", server)
+    ask(container)
+    wait_for(lambda: not helpers_of(store_path, b"snapshot"))
+    assert "`warmcontainer snapshot` takes one" in said
+    assert len(list(store_path.glob("caches/*/*/data/triton/start-*"))) == 1
+    assert listed() == []
 
 
 @pytest.mark.parametrize(

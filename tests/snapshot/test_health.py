@@ -76,11 +76,15 @@ def test_an_image_without_a_shell_still_becomes_healthy(wc, checked_server, new_
 
 
 @pytest.mark.parametrize(
-    "own",
-    [{}, {"test": shlex.join(CHECK).replace("$", "$$")}, {"disable": True}],
+    ("own", "flags"),
+    [
+        ({}, []),
+        ({"test": shlex.join(CHECK).replace("$", "$$")}, [f"--health-cmd={shlex.join(CHECK)}"]),
+        ({"disable": True}, ["--no-healthcheck"]),
+    ],
     ids=["image", "service", "disabled"],
 )
-def test_compose(wc, checked_server, start, tmp_path, store_path, own):
+def test_compose(wc, checked_server, start, tmp_path, own, flags):
     service = {"image": checked_server, "network_mode": "none", "stop_grace_period": "0s"}
     service["environment"] = {"ALWAYS_SLOW": "1", "DELAY": "6"}
     service |= {"volumes": ["./marks:/usr/local/nvidia:ro"], "healthcheck": own}
@@ -92,9 +96,8 @@ def test_compose(wc, checked_server, start, tmp_path, store_path, own):
     env["WARMCONTAINER_CONFIG"] = str(tmp_path / "warmcontainer.yaml")
     up = ("compose", "--warm-service=app", "up", "-d")
     try:
-        wc(*up, env=env)
-        snapshots.settle(store_path)
-        wc("compose", "down", env=env)
+        line = ["--network=none", "-eALWAYS_SLOW=1", "-eDELAY=6", *flags]
+        wc("snapshot", *line, f"-v{tmp_path}/marks:/usr/local/nvidia:ro", checked_server, env=env)
         (tmp_path / "marks/hold").touch()
         assert "restoring the snapshot" in wc(*up, env=env).stderr
         container = wc("compose", "ps", "-q", env=env).stdout.strip()

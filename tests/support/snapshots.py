@@ -92,7 +92,7 @@ def logs(container):
 
 
 def settle(store_path):
-    """Wait for the restorer and the taker."""
+    """Wait for the restorer."""
     wait_for(lambda: not helpers_of(store_path, rb"snapshot"), 200)
 
 

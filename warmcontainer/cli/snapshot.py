@@ -35,7 +35,7 @@ def snapshot(
     It holds the program's memory, so every restored copy repeats its random state: reseed with
     --after-restore.
     """
-    from warmcontainer.launch.snapshot_taker import take_snapshot
+    from warmcontainer.launch.snapshot import take_snapshot
     from warmcontainer.prepare.plan_container import plan_for_args
     from warmcontainer.snapshot.line import Line
 

@@ -6,14 +6,13 @@ import select
 import threading
 
 from warmcontainer.system import processes
+from warmcontainer.system.processes import LENT_STDERR_FD
 from warmcontainer.text.reporter import Reporter
-
-_STDERR_FD = 4
 
 
 def let_go() -> None:
     """Close our copy of the user's stderr."""
-    os.dup2(2, _STDERR_FD)  # Our own stderr leads nowhere.
+    os.dup2(2, LENT_STDERR_FD, inheritable=False)  # Our own stderr leads nowhere.
 
 
 def let_go_when_released() -> None:
@@ -32,12 +31,12 @@ def _write(text: str) -> None:
 
     line = f"warmcontainer: {printable(text)}\n"
     with contextlib.suppress(OSError):
-        if os.isatty(_STDERR_FD):
+        if os.isatty(LENT_STDERR_FD):
             # A row of spaces wraps only if the container has left a line unfinished, so nothing
             # is overwritten. `docker run -t` puts the terminal in raw mode, which needs the \r.
-            line = f"{' ' * os.get_terminal_size(_STDERR_FD).columns}\r{line[:-1]}\r\n"
-        if select.select([], [_STDERR_FD], [], 0)[1]:
-            os.write(_STDERR_FD, line.encode())
+            line = f"{' ' * os.get_terminal_size(LENT_STDERR_FD).columns}\r{line[:-1]}\r\n"
+        if select.select([], [LENT_STDERR_FD], [], 0)[1]:
+            os.write(LENT_STDERR_FD, line.encode())
 
 
 say = Reporter(_write)

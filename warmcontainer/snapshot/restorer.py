@@ -25,10 +25,9 @@ def main() -> None:
     request: start.RestorerRequest = json.loads(processes.read_request())
     setup, gate = Setup.from_message(request["setup"]), Gate(*request["gate"])
     os.set_inheritable(gate.fd, False)
-    is_stale = False
     with contextlib.ExitStack() as stack:
         try:
-            is_stale = _restore_all(setup, gate, request, stack)
+            _restore_all(setup, gate, request, stack)
         except Exception as error:
             trace.failure(error)
             gate.warn(f"starting from the caches, since the restore failed: {in_words(error)}")
@@ -36,14 +35,12 @@ def main() -> None:
             gate.open()
     time.sleep(_TIME_TO_READ_WARNING_S)
     gate.remove()
-    if is_stale and request["taker"]:
-        os.close(start.start_taker(request["taker"]))
 
 
 def _restore_all(
     setup: Setup, gate: Gate, request: start.RestorerRequest, stack: contextlib.ExitStack
-) -> bool:
-    """Restore into each container of the gate. Return whether the snapshot proved to be stale."""
+) -> None:
+    """Restore into each container of the gate."""
     snapshot = snapshots.read(request["snapshot"])
     if snapshot is None:
         raise FileNotFoundError("the snapshot was removed")
@@ -51,18 +48,17 @@ def _restore_all(
     restore = Restore(setup, snapshot, HelperNeeds(*request["needs"]), gate)
     early = stack.enter_context(contextlib.ExitStack())
     helpers = [early.enter_context(restore.helper())]
-    containers = await_containers(setup, gate.name, _HELPER_WAITS_S, request["replicas"])
+    containers = _await_containers(setup, gate.name, _HELPER_WAITS_S, request["replicas"])
     if containers is None:  # It waits for another service, and no helper should wait with it.
         early.close()
         helpers.clear()
-        containers = await_containers(setup, gate.name, None, request["replicas"]) or []
+        containers = _await_containers(setup, gate.name, None, request["replicas"]) or []
     helpers += [early.enter_context(restore.helper()) for _ in containers[len(helpers) :]]
     failures = _side_by_side(restore, containers, helpers)
     if any(failures):
         early.close()  # No helper may still be at work when its restore is taken back.
     for container, failure in zip(containers, failures, strict=True):
         _settle(restore, container, failure)
-    return any(isinstance(failure, StepFailed) and failure.is_stale for failure in failures)
 
 
 def _side_by_side(
@@ -74,7 +70,7 @@ def _side_by_side(
     return [run.exception() for run in runs]
 
 
-def await_containers(
+def _await_containers(
     setup: Setup, token: str, timeout_s: float | None, replicas: int = 1
 ) -> list[str] | None:
     """Return the running containers with our label, or None if none has come in time.

@@ -46,8 +46,6 @@ class NoSnapshot(WarmcontainerError):
         self, reason: str, fix: str = "change that, or start from the caches", shown: str = ""
     ) -> None:
         super().__init__(": ".join(filter(None, ["no snapshot was kept", reason, shown])), fix=fix)
-        self.reason = reason
-        """Without what is `shown` of the workload's own words, which may hold secrets."""
 
 
 class _Served(NamedTuple):

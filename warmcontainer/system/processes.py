@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal  # The same, without the enums that are slow to import.
 
-REQUEST_FD = 3
+REQUEST_FD, LENT_STDERR_FD = 3, 4
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -49,45 +49,64 @@ def _leads_here(path: str) -> bool:
 
 
 def start_detached(
-    command: Sequence[str], input_fd: int | None = None, *, lends_stderr: bool = False
+    command: Sequence[str],
+    input_fd: int | None = None,
+    given_fds: Sequence[int] = (),
+    *,
+    lends_stderr: bool = False,
 ) -> None:
     """Start a process that is nobody's child, and whose own streams lead nowhere.
 
-    `input_fd` becomes its descriptor 3. With `lends_stderr`, our stderr is its descriptor 4.
+    `input_fd` becomes its descriptor 3. With `lends_stderr`, our stderr is its descriptor 4. The
+    `given_fds` keep their numbers, which must be higher. It gets no other descriptor: it may live
+    for long, and must not hold a lock or a pipe of ours, or of the script that started us.
     """
     keep = "" if input_fd is None else "exec 3<&0;"
     keep += "command exec 4>&2;" if lends_stderr else ""
     shell = ["/bin/sh", "-c", f'{keep} exec </dev/null >/dev/null 2>&1; "$@" &', "sh", *command]
-    actions = [] if input_fd is None else [(os.POSIX_SPAWN_DUP2, input_fd, 0)]
+    for fd in given_fds:
+        os.set_inheritable(fd, True)
+    actions: list[tuple[int, ...]] = []
+    if input_fd is not None:
+        actions.append((os.POSIX_SPAWN_DUP2, input_fd, 0))
+    open_fds = map(int, os.listdir("/proc/self/fd"))
+    actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in open_fds if fd > 2 and fd not in given_fds]
     try:
         pid = os.posix_spawn(shell[0], shell, os.environ, file_actions=actions, setsid=True)
     except NotImplementedError:  # A Python built for old C libraries, as conda's is.
         import subprocess
 
-        subprocess.run(shell, stdin=input_fd, start_new_session=True, close_fds=False)
+        subprocess.run(shell, stdin=input_fd, start_new_session=True, pass_fds=given_fds)
     else:
         os.waitpid(pid, 0)
 
 
-def start_background(module: str, request: bytes, *, lends_stderr: bool = False) -> int:
+def start_background(
+    module: str, request: bytes, given_fds: Sequence[int] = (), *, lends_stderr: bool = False
+) -> int:
     """Run a module's `main` in a detached process, which gets `request` from `read_request`.
 
     Return our end of the pipe that carries it. The process can see when that end is closed.
     """
     theirs, ours = os.pipe()
     try:
-        os.set_blocking(ours, False)  # A request of up to 64 KiB fits the pipe's buffer.
-        os.write(ours, request)
-        start_detached(python_command(module, "main"), theirs, lends_stderr=lends_stderr)
+        try:
+            command = python_command(module, "main")
+            start_detached(command, theirs, given_fds, lends_stderr=lends_stderr)
+        finally:
+            os.close(theirs)
+        # Only a request that is larger than the pipe's buffer waits for the process.
+        with open(ours, "wb", closefd=False) as pipe:
+            pipe.write(b"%d\n%s" % (len(request), request))
     except OSError as error:
         trace.failure(error)  # The container runs just as well without it.
-    os.close(theirs)
     return ours
 
 
 def read_request() -> bytes:
     """In a background process, return what `start_background` was given."""
-    return os.read(REQUEST_FD, 1 << 17)
+    with open(REQUEST_FD, "rb", closefd=False) as pipe:
+        return pipe.read(int(pipe.readline()))
 
 
 def is_released(timeout_s: float | None = 0) -> bool:

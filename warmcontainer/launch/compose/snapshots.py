@@ -28,8 +28,7 @@ def additions(
     except Untranslatable as reason:
         say.warn(f"starting from the caches, since no snapshot can work: {reason}")
         return {}, []
-    variables = {key: value for key, value in container.env.items() if value is not None}
-    choice = start.choose(line, say, project.replicas_of(name), variables)
+    choice = start.choose(line, say, project.replicas_of(name))
     for fd in choice.watched_fds:
         os.set_inheritable(fd, True)
     keys: dict[str, object] = {"labels": {start.LABEL: choice.token}} if choice.token else {}
