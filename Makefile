@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
 .PHONY: test test-unit demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
-	test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
+	test-hook test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS)
@@ -60,6 +60,9 @@ test-frameworks: setup tools
 		tests/real/test_week.py tests/real/test_stale_code.py tests/real/test_dev_containers.py \
 		tests/real/test_shared_verify.py
 
+test-hook: setup tools
+	$(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/real/test_hook.py
+
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl
 	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py
@@ -75,7 +78,7 @@ test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead compose current_stacks against_by_hand fleet scale archive doctor; do \
+	for name in overhead compose current_stacks against_by_hand fleet scale archive secrets doctor; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

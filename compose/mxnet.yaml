@@ -119,7 +119,10 @@ services:
             (cd "$$3" && mkdir -p $$(for a in $$hex; do for b in $$hex; do echo $$a/$$b; done; done))
             [ -s "$$3/index" ] || { printf 'A\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0' >"$$tmp/index" && mv "$$tmp/index" "$$3"; }
           fi
-          rm -rf "$$tmp"; chmod -R a+rwX "$$3"; shift 3
+          rm -rf "$$tmp"; chmod -R a+rwX "$$3"
+          # Without a listing, a user finds only the bytecode of the sources that it can read.
+          [ "$$1" != bytecode ] || chmod 311 "$$3"/?? "$$3" 2>/dev/null
+          shift 3
         done
       - prepare
 

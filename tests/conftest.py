@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import images, releases, stand_in
 from tests.support.commands import runner
+from tests.support.python_images import build  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +99,7 @@ def gpu(tmp_path, monkeypatch):
 def with_modules(gpu, make_image):
     """Build an image whose command loads a library of these modules."""
 
-    def build(*modules, files=None, changes=(), **options):
+    def make(*modules, files=None, changes=(), **options):
         content = {
             stand_in.LIB: stand_in.library(*modules, **options),
             **gpu.workload,
@@ -106,7 +107,7 @@ def with_modules(gpu, make_image):
         }
         return make_image(f'CMD ["workload", "{stand_in.LIB}"]', *changes, files=content)
 
-    return build
+    return make
 
 
 ENGINE_FIXTURES = {"new_tag", "base_image", "jax_image", "registry", "stored"}

@@ -188,7 +188,10 @@ def _ready(
 def _applied(planned: Planned, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return the SDK's keyword arguments with the plan's mounts and variables added."""
     mounts = [(mount, _mode(mount, planned)) for mount in planned.mounts()]
-    return _with_additions(kwargs, mounts, planned.plan.environment)
+    labels = kwargs.get("labels") or {}
+    labels = dict(labels) if isinstance(labels, Mapping) else dict.fromkeys(labels, "")
+    labelled = {**kwargs, "labels": labels | planned.labels()}
+    return _with_additions(labelled, mounts, planned.plan.environment)
 
 
 def _mode(mount: Mount, planned: Planned) -> str:

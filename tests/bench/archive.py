@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from tests.bench.timing import PROGRAM, Targets, interleaved
-from tests.support.stored import TAG_PART
+from tests.support.stored import TAG_PART, make_public
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.transfer import archive
@@ -78,6 +78,7 @@ def main(gigabytes="2", files="50000"):
             cache.prepare(TAG_PART, ["triton"])
         data = Path(cache.data_path(TAG_PART))
         fill(data / "triton", float(gigabytes) * 1e9, int(files))
+        make_public(cache, TAG_PART)
         zstd = f"zstd -q -{archive.LEVEL} -T{archive.THREADS}"
         jobs = {
             "export": (

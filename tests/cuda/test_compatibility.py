@@ -1,8 +1,11 @@
+import contextlib
+
 import pytest
 
 from tests.support.cuda_files import NO_PTX, OLD, cubin, module, ptx
 from warmcontainer.binary.fatbin import read_modules
 from warmcontainer.binary.region import Region
+from warmcontainer.cuda import architectures
 from warmcontainer.cuda.architectures import parse_architecture
 from warmcontainer.cuda.compatibility import cuda_for_driver, cuda_for_ptx, jit_entry, judge
 from warmcontainer.cuda.inventory import Library
@@ -99,6 +102,10 @@ def test_cuda_version_for_driver(driver, cuda):
         (121, "GB10,DGX Spark,spark"),
         (103, "B300"),
         (35, "K20c,K40m,Tesla K40,GTX 780"),
+        (90, "H 100,NVIDIAH100,NVIDIAH10080GBHBM3,GH 200"),
+        (89, "RTX4090D,L 40 S,NVIDIAL4,RTX6000AdaGeneration"),
+        (80, "A 100,NVIDIAA100SXM480GB,A10080GB"),
+        (70, "TITANV,TeslaV100,TITAN V 12GB"),
         (130, "sm_130,13.0"),
     ],
 )
@@ -121,3 +128,13 @@ def test_an_unknown_name_gets_the_nearest(text, near):
     with pytest.raises(ValueError) as caught:
         parse_architecture(text)
     assert near in str(caught.value)
+
+
+def test_a_name_means_the_same_with_and_without_its_spaces():
+    def parsed(text):
+        with contextlib.suppress(ValueError):
+            return parse_architecture(text)
+
+    known = {name: parsed(name) for name, _, _ in architectures._models() if parsed(name)}
+    assert len(known) > 500
+    assert {name: parsed(name.replace(" ", "")) for name in known} == known

@@ -11,6 +11,7 @@ from tests.support.cuda_files import NEW, OLD, library
 from tests.support.cuda_fixtures import fixture
 from warmcontainer.engine import endpoint, sdk
 from warmcontainer.engine.client import Engine
+from warmcontainer.engine.image_files import files_of
 from warmcontainer.errors import EngineError
 from warmcontainer.scan.image_scan import copy_out, scan_image
 from warmcontainer.store.root import Store
@@ -84,10 +85,11 @@ def test_an_image_is_scanned_once_and_run_learns_its_frameworks(engine, make_ima
 def test_libraries_are_copied_out_byte_for_byte(engine, make_image, tmp_path):
     files = {"/a/lib é&?.so": library(OLD), "/b/lib é&?.so": library(NEW, filler=1 << 20)}
     image = make_image(files=files)
-    copies = copy_out(engine, Store.locate(), image_id(image), list(files), str(tmp_path))
-    assert {path: Path(copy).read_bytes() for path, copy in copies.items()} == files
-    with pytest.raises(EngineError, match="could not send /missing"):
-        copy_out(engine, Store.locate(), image_id(image), ["/missing"], str(tmp_path))
+    with files_of(engine, Store.locate(), image_id(image)) as image_files:
+        copies = copy_out(image_files, list(files), str(tmp_path))
+        assert {path: Path(copy).read_bytes() for path, copy in copies.items()} == files
+        with pytest.raises(EngineError, match="could not send /missing"):
+            copy_out(image_files, ["/missing"], str(tmp_path))
     assert containers_of(image) == ""
 
 

@@ -64,6 +64,14 @@ def test_the_newest_build_that_can_run_counts(examine, pattern, arch, verdict):
     assert examine(files, f"--arch={arch}")["verdict"] == verdict
 
 
+@pytest.mark.parametrize("name", ["cuda_jetpack6", "cuda_v12_sbsa", "cuda-l4t36"])
+@pytest.mark.parametrize("arch", ["Jetson AGX Orin", "GH200"])
+def test_a_build_for_a_platform_is_an_alternative_too(examine, name, arch):
+    builds = {name: module(cubin(87)), "cuda_v12": module(cubin(90))}
+    files = {f"ollama/{folder}/libggml-cuda.so": library(code) for folder, code in builds.items()}
+    assert examine(files, f"--arch={arch}")["verdict"] == "native"
+
+
 def test_two_environments_are_no_alternatives(examine):
     files = {f"envs/cu{n}/{PACKAGES}/ops/k.so": code for n, code in ((118, OLD), (128, NATIVE))}
     assert examine(files, "--arch=sm_120")["verdict"] == "cannot-run"

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support import oci
-from tests.support.caches import RUN, read, write
+from tests.support.caches import RUN, WARM, read, write
 from tests.support.images import docker, has_containerd_store
 from tests.support.registry import Registry
 from warmcontainer.errors import EngineError
@@ -39,7 +39,7 @@ def test_each_platform_has_its_own_build_and_bake(wc, layers, new_tag):
     assert wc(*RUN, other, image, *read(PER_BUILD)).stdout == "missing\n"
     by_default = {"DOCKER_DEFAULT_PLATFORM": "linux/386"}
     assert wc(*RUN, image, *read(PER_BUILD), env=by_default).stdout == "missing\n"
-    wc(*RUN, other, image, *write(TRITON))
+    wc(*WARM, other, image, *write(TRITON))
     wc("bake", "--from-store", other, image, "--tag", baked := new_tag())
     assert docker(*RUN, other, baked, "cat", "/arch") == "386"
     assert docker(*RUN, other, baked, *read(TRITON)) == "compiled"
@@ -48,13 +48,13 @@ def test_each_platform_has_its_own_build_and_bake(wc, layers, new_tag):
 @pytest.mark.parametrize(("absent", "present"), [("386", "amd64"), ("amd64", "386")])
 def test_one_platform_of_several_can_be_baked(wc, layers, new_tag, absent, present):
     image = oci.load(new_tag(), layers, [absent])
-    wc(*RUN, image, *write(TRITON))
+    wc(*WARM, image, *write(TRITON))
     wc("bake", "--from-store", image, "--tag", baked := new_tag())
     assert docker(*RUN, baked, "cat", "/arch") == present
 
 
 def test_pushed_layers_are_compressed(wc, image, new_tag, tmp_path):
-    wc(*RUN, image, "sh", "-c", f"head -c 20000000 /dev/zero > ${TRITON}/large")
+    wc(*WARM, image, "sh", "-c", f"head -c 20000000 /dev/zero > ${TRITON}/large")
     with Registry(tmp_path / "registry") as registry:
         wc("cache", "push", image, registry.repository)
         wc("bake", "--from-store", image, "--tag", baked := new_tag("1", registry.repository))

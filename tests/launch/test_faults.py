@@ -53,7 +53,7 @@ def test_a_full_disk(wc, make_image, small_disk):
 
 def test_an_unwritable_store(wc, image, small_disk):
     subprocess.run(["mount", "-o", "remount,size=2g", small_disk], check=True)
-    wc(*RUN, image, *write(TRITON))
+    wc(*RUN, "--warm-no-precompile", image, *write(TRITON))
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     assert_it_runs_uncached(wc, image, "Read-only file system")
     assert "Read-only file system" in wc("cache", "rm", image, status=1).stderr
@@ -108,7 +108,7 @@ def test_a_bad_driver_index_is_rebuilt_around_the_entries(wc, image, store_path,
 
 
 def test_a_store_of_a_newer_format_is_left_alone(wc, image, store_path):
-    wc(*RUN, image, *write(TRITON))
+    wc(*RUN, "--warm-no-precompile", image, *write(TRITON))
     (store_path / "format").write_text("2\n")
     before = {path: path.stat().st_mtime_ns for path in store_path.rglob("*")}
     assert_it_runs_uncached(wc, image, "upgrade warmcontainer")

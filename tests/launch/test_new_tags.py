@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import images
-from tests.support.caches import RUN, read, repository, write
+from tests.support.caches import RUN, WARM, read, repository, write
 from tests.support.registry import Registry
 from tests.support.workloads import JAX_TRAINING_STEP
 
@@ -31,7 +31,7 @@ def test_who_shares(wc, tagged, make_image):
 def test_what_was_kept_under_a_tag_is_found(wc, tagged, make_image, new_tag, tmp_path):
     image = tagged("a1")
     make_image(tag=image)  # With no Python, the key is the tag, as it always was at first.
-    wc(*RUN, image, *write(TRITON))
+    wc(*WARM, image, *write(TRITON))
     with Registry(tmp_path / "registry") as registry:
         wc("cache", "push", image, registry.repository)
         tagged("a1")
@@ -46,7 +46,7 @@ def test_the_next_commit_compiles_nothing_with_a_real_jax(wc, jax_image, new_tag
         images.derived(jax_image, new_tag(tag, name), tmp_path / tag, {"commit": tag})
         for tag in ("a1b2c3", "d4e5f6")
     )
-    wc(*RUN, first, *command)
+    wc(*WARM, first, *command)
     assert "entries in jax" in wc("verify", "--network=none", second, *command).stdout
     other = {"WARMCONTAINER_HOME": str(tmp_path / "other")}
     with Registry(tmp_path / "registry") as registry:

@@ -98,7 +98,8 @@ NOT_INPUTS = (
     r"/proc/.*",  # The mount table, and the CPU's model.
     r".*/store/(memos/.*|scratch|tidied\.json)",  # Worked out from watched files, or checked apart.
     r".*/(lock|runs|starts-.*|(cache|part|used-\w+|watch-[\w-]+)\.json.*)",  # Only written.
-    r".*/(origins\.json|secrets/\w+)|.*/caches/[^/]+/\w+-\w{16}(/data)?",  # Other parts.
+    r".*/(commands\.json.*|secrets(/\w+\.lock)?)",  # They decide only on background work.
+    r".*/caches/[^/]+/\w+-\w{16}(/data)?",  # Other parts.
     r"[\w-]+",  # A name inside a watched folder of the cache.
 )
 

@@ -128,20 +128,37 @@ def test_every_planning_command_takes_the_flag(wc, image, new_tag):
     for kind in ("compose", "k8s"):
         assert NUMBA in wc("generate", kind, pinned, "--framework=cuda", flags[0]).stdout
         assert NUMBA not in wc("generate", kind, pinned, "--framework=cuda").stdout
-    wc("bake", "--from-store", flags[0], image, "--tag", baked := new_tag())
+    wc("bake", "--from-store", "--include-private", flags[0], image, "--tag", baked := new_tag())
     assert images.docker(*RUN, baked, *read(NUMBA)) == "compiled"
 
 
 def test_a_baked_kind_that_is_off_is_used_as_under_docker(wc, image, new_tag):
     wc(*ENABLED, image, *write(NUMBA))
-    wc("bake", "--from-store", "--warm-enable=numba", image, "--tag", baked := new_tag())
+    wc(
+        "bake",
+        "--from-store",
+        "--include-private",
+        "--warm-enable=numba",
+        image,
+        "--tag",
+        baked := new_tag(),
+    )
     wc(*RUN, baked, *write(NUMBA, text="changed"))
     assert wc(*RUN, baked, *read(NUMBA)).stdout == "compiled\n"
 
 
-@pytest.mark.parametrize(("package", "is_kept"), [("vllm-0.28.0", True), ("my_models-1.0", False)])
-def test_an_installed_plug_in_makes_vllm_unchecked(wc, make_image, package, is_kept):
-    path = f"site-packages/{package}.dist-info/entry_points.txt"
-    image = make_image(files={path: "[vllm.general_plugins]\nname = module:register\n"})
+@pytest.mark.parametrize(
+    ("folder", "group", "is_kept"),
+    [
+        ("vllm-0.28.0.dist-info", "vllm.general_plugins", True),
+        ("vllm.egg-info", "vllm.general_plugins", True),
+        ("my_models-1.0.dist-info", "vllm.general_plugins", False),
+        ("vllm_models.egg-info", "vllm.platform_plugins", False),
+        ("my_chip-1.0.dist-info", "sglang.srt.platforms", False),
+    ],
+)
+def test_an_installed_plug_in_makes_vllm_unchecked(wc, make_image, folder, group, is_kept):
+    path = f"site-packages/{folder}/entry_points.txt"
+    image = make_image(files={path: f"[{group}]\nname = module:register\n"})
     wc("doctor", image, "--arch=H100")
     assert (VLLM in variables(wc, image)) == is_kept

@@ -3,11 +3,12 @@
 import os
 import random
 
-from tests.support import images
+from tests.support import images, leaks
 from tests.support.caches import RUN
 from tests.support.images import docker
 
 STEPS = ("warm", "rebuild", "retag", "edit", "bake", "prune", "reline")
+KEY = "planted-key"
 COMMAND = ("python3", "-c", "import m7, app; print(m7.N, app.N)")
 
 
@@ -36,6 +37,9 @@ def play(seed, folder, wc, new_tag):
     write("code", ["app.py", "m7.py"])
     python, flags = images.python_image("python"), line()
     image, history = build(python, new_tag()), ["warm", *draw.choices(STEPS, k=3)]
+    key = {"site-packages/settings.py": f"KEY = '{KEY}'"}
+    sibling = new_tag("sibling", image.rpartition(":")[0])
+    wc("warm", images.derived(image, sibling, folder / "sibling", key))
     for step in history:
         if step == "warm":
             wc("warm", *flags, image)
@@ -46,6 +50,7 @@ def play(seed, folder, wc, new_tag):
             write("code", ["app.py", "m7.py"])
         elif step == "bake":
             done = wc("bake", "--from-store", image, "--tag", baked := new_tag(), status=None)
+            assert done.returncode or not leaks.holds(leaks.baked(baked), KEY)
             image = image if done.returncode else build(baked, new_tag())
         elif step == "prune":
             wc("cache", "prune", "--max-size=0")
@@ -56,3 +61,4 @@ def play(seed, folder, wc, new_tag):
         assert (
             wc(*RUN, *flags, "-ePYTHONDONTWRITEBYTECODE=1", image, *COMMAND).stdout.strip() == right
         ), (history, flags)
+        assert not leaks.holds(leaks.exported(wc, image, "--include-private"), KEY), history

@@ -60,6 +60,7 @@ _VARIABLES = ("TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHIN
 _MOUNTS = ("/data", "/workspace", "/data:ro", "/root/.cache", "/home/app/.cache", "/var/cache")
 STEPS = ("repeat", "rebuild", "retag", "edit", "bake", "prune", "kill", "reline", "resend")
 WAYS = ("image", "image", "download", "copy", "argument", "stdin")
+DELIVERIES = ("copy", "exec", "download", "argument", "nameless_volume")
 SECRET, DATA = "planted-Secret-41", "planted-record"
 
 
@@ -85,9 +86,10 @@ class Case:
         images.write_files(folder, {"planted/data": DATA})
         self._image = self._plain = self._build(new_tag())
         self.history = self._draw.choices(STEPS, k=self._draw.choice((1, 1, 2)))
+        self._delivery = DELIVERIES[seed % len(DELIVERIES)]
 
     def __str__(self):
-        return f"{self._changes} {self._flags} {self._way} {self.history}"
+        return f"{self._changes} {self._flags} {self._way} {self.history} {self._delivery}"
 
     def play(self):
         handler = functools.partial(_QuietHandler, directory=self._folder / "sent")
@@ -99,7 +101,10 @@ class Case:
             for step in self.history:
                 getattr(self, f"_{step}")()
                 self._compare()
-            self._search(leaks.exported(self._wc, self._image.rpartition(":")[0]))
+            self._plant()
+            exported = leaks.exported(self._wc, self._image.rpartition(":")[0])
+            assert b"public-entry" in exported, self
+            self._search(exported)
         finally:
             server.shutdown()
             server.server_close()
@@ -153,6 +158,34 @@ class Case:
             return _plain_docker("start", "--attach", container)
         finally:
             docker("rm", "-fv", container)
+
+    def _plant(self):
+        """Have a container keep data that no line shows, and `warm` copy all that it can see."""
+        keep = 'cat > "$JAX_COMPILATION_CACHE_DIR/delivered"'
+        line, planted = ["--user=0", self._image, "sh", "-c"], self._folder / "planted"
+        if self._delivery in ("copy", "exec"):
+            container = self._wc("run", "-d", "--network=none", *line, "sleep 99").stdout.strip()
+            docker("cp", planted / "data", f"{container}:/data-copy")
+            source = "cat /data-copy" if self._delivery == "copy" else f"echo {DATA}"
+            docker("exec", container, "sh", "-c", f"{source} | {keep}")
+            docker("rm", "-fv", container)
+        else:
+            images.write_files(self._folder, {"sent/data": DATA})
+            backing = "".join(
+                f",volume-opt={o}" for o in ("type=none", "o=bind", f"device={planted}")
+            )
+            flag, source = {
+                "download": ("--network=host", f"wget -qO- {self._url.removesuffix('code')}data"),
+                "argument": ("--network=none", f"echo {DATA}"),
+                "nameless_volume": (f"--mount=type=volume,dst=/v{backing}", "cat /v/data"),
+            }[self._delivery]
+            offline = [] if "--network" in flag else ["--network=none"]
+            self._wc("run", "--rm", flag, *offline, *line, f"{source} | {keep}")
+        copy_all = (
+            'cd "$JAX_COMPILATION_CACHE_DIR"; (echo public-entry; cat ./*) > ../jiterator/seen'
+        )
+        self._wc("warm", "--network=none", *line, f"{copy_all}; true")
+        assert leaks.holds(leaks.exported(self._wc, self._image, "--include-private"), DATA), self
 
     def _search(self, data):
         assert not leaks.holds(data, SECRET) and not leaks.holds(data, DATA), self

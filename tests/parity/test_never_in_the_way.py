@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support import app_images, images
-from tests.support.caches import RUN, listed, read, repository, write
+from tests.support.caches import RUN, WARM, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.stand_in import helpers_of, wait_for
 from tests.support.unprivileged import UID, unprivileged_user
@@ -26,7 +26,7 @@ def app_image(new_tag, tmp_path):
 def test_a_cache_below_the_home_leaves_it_the_users(wc, app_image, new_tag):
     image = app_image("USER app", f"ENV {TRITON}=/home/app/.cache/triton")
     script = ("sh", "-c", f"mkdir -p ~/.cache/huggingface && {read(TRITON)[2]}")
-    wc(*RUN, image, *write(TRITON))
+    wc(*WARM, image, *write(TRITON))
     assert wc(*RUN, image, *script).stdout == "compiled\n"
     wc("bake", "--from-store", image, "--tag", baked := new_tag())
     assert docker(*RUN, baked, *script) == "compiled"
@@ -104,7 +104,7 @@ def test_a_committed_container_runs_as_another_uid_in_the_documented_ways(wc, im
 
 
 def test_an_image_with_inductor_baked_in_names_its_user(wc, image, new_tag):
-    wc(*RUN, image, *write("TORCHINDUCTOR_CACHE_DIR"))
+    wc(*WARM, image, *write("TORCHINDUCTOR_CACHE_DIR"))
     wc("bake", "--from-store", "--same-hardware", image, "--tag", baked := new_tag())
     assert docker(*RUN, "-u", "77", baked, "printenv", "USER") == "root"
 

@@ -10,7 +10,7 @@ import pytest
 
 import warmcontainer
 from tests.support import images
-from tests.support.caches import RUN, write
+from tests.support.caches import WARM, write
 from warmcontainer.planner import kinds
 
 SITE = "/usr/lib/python3/site-packages"
@@ -78,7 +78,7 @@ def test_the_api_obeys_the_engine_setting(image, monkeypatch):
 
 def test_bake(wc, image, new_tag):
     for variable in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-        wc(*RUN, image, *write(variable))
+        wc(*WARM, image, *write(variable))
     said = wc("bake", "--from-store", image, "--tag", baked := new_tag()).stderr
     assert_all_accounted_for(images.docker("inspect", "-f{{.Config.Env}}", baked), said)
     assert "left out inductor: it can crash on another CPU" in said

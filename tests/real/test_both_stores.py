@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.support import images
-from tests.support.caches import RUN, read, write
+from tests.support.caches import RUN, WARM, read, write
 from tests.support.registry import Registry
 
 PER_BUILD = "FLASHINFER_WORKSPACE_BASE"
@@ -30,7 +30,7 @@ def test_by_registry_by_archive_and_in_place(wc, monkeypatch, tmp_path, stores):
     ):
         monkeypatch.setenv("DOCKER_HOST", first)
         image = images.busybox_image("app:1", "WORKDIR /tmp", "LABEL a=b")
-        wc(*RUN, image, *write(PER_BUILD))
+        wc(*WARM, image, *write(PER_BUILD))
         wc("cache", "push", image, registry.repository)
         wc("cache", "export", image, "-o", "archive")
         images.docker("save", "-o", "image.tar", image)

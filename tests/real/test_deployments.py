@@ -33,14 +33,15 @@ def test_every_profiles_dockerfile_builds(wc, image, new_tag, tmp_path, framewor
 def test_a_baked_image_and_a_pushed_cache_both_reach_a_service(wc, make_image, new_tag, tmp_path):
     base, other, baked = make_image(), make_image(), new_tag()
     fill(wc, base, "a")
-    wc("bake", base, "--tag", baked)
+    wc("bake", "--include-private", base, "--tag", baked)
     fill(wc, other, "b")
     compose = [deploying.compose_program(), "-p", baked.partition(":")[0]]
     script = f"{CHECK_DRIVER_CACHE} && cat 1/2/* && ls $TRITON_CACHE_DIR"
     changes = "{deploy: !reset null, network_mode: none, read_only: true}"
     Path("compose.override.yaml").write_text(f"services: {{app: {changes}}}")
     with Registry(tmp_path / "registry") as registry:
-        pushed = wc("cache", "push", other, registry.repository).stdout.split()[-1]
+        done = wc("cache", "push", "--include-private", other, registry.repository)
+        pushed = done.stdout.split()[-1]
         words = [
             "--cache-image",
             pushed,

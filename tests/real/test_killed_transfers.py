@@ -9,7 +9,7 @@ from subprocess import DEVNULL
 import pytest
 
 from tests.support import stored
-from tests.support.caches import RUN
+from tests.support.caches import RUN, WARM
 from tests.support.images import docker
 from tests.support.registry import Registry
 
@@ -25,7 +25,7 @@ def test_nothing_is_lost_or_left_and_the_next_command_works(
     def entries(store):
         return {path: content for path, (content, _) in stored.contents(store).items()}
 
-    wc(*RUN, image, "sh", "-c", FILL)
+    wc(*WARM, image, "sh", "-c", FILL)
     wc("cache", "export", image, "-o", "cache.zst")
     whole, baked, chooser = entries(store_path), new_tag(), random.Random(command)
     with Registry(tmp_path / "registry") as registry:

@@ -116,10 +116,10 @@ def test_the_child_of_a_baked_image(wc, base, tmp_path, new_tag, name):
         "-c",
         f"{' '.join(COMMAND)}; touch $TRITON_CACHE_DIR/entry",
     )
-    wc("bake", "--from-store", image, "--tag", baked := new_tag())
+    wc("bake", "--from-store", "--include-private", image, "--tag", baked := new_tag())
     assert docker(*RUN, build(baked, new_tag(), changed), *COMMAND) == "22"
     asked = {"WARMCONTAINER_ENABLE": name}
-    wc("bake", "--from-store", image, "--tag", baked := new_tag(), env=asked)
+    wc("bake", "--from-store", "--include-private", image, "--tag", baked := new_tag(), env=asked)
     child = build(baked, new_tag(), changed)
     assert docker(*RUN, child, *COMMAND) == "3"
     assert wc(*OURS, child, *COMMAND).stdout == "22\n"

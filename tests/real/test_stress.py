@@ -9,7 +9,7 @@ from subprocess import DEVNULL
 
 import pytest
 
-from tests.support.caches import RUN, listed, read, repository, write
+from tests.support.caches import RUN, WARM, listed, read, repository, write
 from tests.support.images import docker
 from tests.support.stand_in import helpers_of, library, wait_for
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(1200)
 @pytest.mark.parametrize("disturbed", [False, True], ids=["alone", "beside prune and transfers"])
 def test_32_cold_starts_share_one_warm_up(wc, make_image, tmp_path, disturbed):
     image, other = make_image(), make_image()
-    wc(*RUN, other, *write(TRITON))
+    wc(*WARM, other, *write(TRITON))
     wc("cache", "export", other, "-o", "other.zst")
     warm_up = f"echo ran >> /out/log; sleep 2; {write(TRITON)[2]}"
     words = [*RUN, "-v", f"{tmp_path}:/out", "--warm-up", warm_up, image, *read(TRITON)]

@@ -3,6 +3,8 @@
 import json
 
 RUN = ("run", "--rm", "--network=none")
+WARM = ("warm", "--network=none")
+"""What a command writes after this is public, and after RUN it is private."""
 
 
 def write(variable, name="entry", text="compiled"):

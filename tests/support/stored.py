@@ -4,8 +4,10 @@ import os
 from pathlib import Path
 
 from warmcontainer.planner.keys import Part
+from warmcontainer.store import origins
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
+from warmcontainer.system import tree
 
 MTIME_NS = 1_600_000_000_123_456_789
 
@@ -19,7 +21,7 @@ TAG_PART = part("tag", tag="1", user="0", arch="sm_90")
 
 
 def fill(store_path, name, which, files):
-    """Returns the part's data folder."""
+    """As `warm` would. Returns the part's data folder."""
     cache = CacheFolder(Store(str(store_path)).open(), name)
     with cache.held():
         cache.prepare(which)
@@ -28,7 +30,13 @@ def fill(store_path, name, which, files):
         (data / relative).parent.mkdir(parents=True, exist_ok=True)
         (data / relative).write_bytes(content)
         os.utime(data / relative, ns=(MTIME_NS, MTIME_NS))
+    make_public(cache, which)
     return data
+
+
+def make_public(cache, which):
+    with tree.folder(cache.data_path(which)) as fd:
+        origins.write(cache.part_path(which), {f.path: origins.mark_of(f) for f in tree.walk(fd)})
 
 
 def contents(store_path):

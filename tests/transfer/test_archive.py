@@ -150,7 +150,7 @@ def test_export_passes_over_what_a_container_planted(store_path, tmp_path):
         file.truncate(1 << 40)
     with tree.folder(str(data), "jax/" + "d/" * 200, create=True) as fd:
         os.close(os.open("deep", os.O_CREAT, dir_fd=fd))
-    assert "left out jax/d/d/" in exported(store_path)[0]
+    assert "left out jax/d/d/" in " ".join(exported(store_path))
     imported(tmp_path / "other")
     assert contents(tmp_path / "other") == {"tag/jax/entry": (b"good", MTIME_NS)}
 

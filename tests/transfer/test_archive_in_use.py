@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import stored
-from tests.support.caches import RUN
+from tests.support.caches import RUN, WARM
 from tests.support.images import docker
 from tests.support.unprivileged import AsAnUnprivilegedUser
 
@@ -12,9 +12,9 @@ def test_a_running_container_sees_an_import_while_export_and_prune_go_on(
     wc, image, store_path, tmp_path
 ):
     elsewhere = {"WARMCONTAINER_HOME": str(tmp_path / "elsewhere")}
-    wc(*RUN, image, "sh", "-c", "echo theirs >$TRITON_CACHE_DIR/theirs", env=elsewhere)
+    wc(*WARM, image, "sh", "-c", "echo theirs >$TRITON_CACHE_DIR/theirs", env=elsewhere)
     wc("cache", "export", image, "-o", "theirs.zst", env=elsewhere)
-    wc(*RUN, image, "sh", "-c", "echo mine >$TRITON_CACHE_DIR/mine")
+    wc(*WARM, image, "sh", "-c", "echo mine >$TRITON_CACHE_DIR/mine")
     churn = "cd $JAX_COMPILATION_CACHE_DIR; while usleep 5000; do mkdir a; date >a/b; rm -r a; done"
     container = wc(*RUN, "-d", image, "sh", "-c", churn).stdout.strip()
     commands = [
@@ -34,7 +34,7 @@ class TestAsAnUnprivilegedUser(AsAnUnprivilegedUser):
     def test_what_a_root_container_shut_away_is_exported_and_merged_into(self, wc, user, image):
         def shut_away(name):
             script = f"cd $OPTIX_CACHE_PATH; mkdir -p k; rm -f k/*; date >k/{name}; chmod -R go= k"
-            wc(*RUN, image, "sh", "-c", script)
+            wc(*WARM, image, "sh", "-c", script)
 
         shut_away("exported")
         data = wc("cache", "export", image, "-o", "-", text=False).stdout

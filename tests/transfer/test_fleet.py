@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tools
-from tests.support.caches import RUN
+from tests.support.caches import RUN, WARM
 from tests.support.images import docker
 from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
@@ -34,9 +34,9 @@ def host(wc, tmp_path):
     return of
 
 
-def compile_(wc, image, name, *flags):
+def compile_(wc, image, name):
     script = f"head -c {ENTRY_BYTES} /dev/urandom >$TRITON_CACHE_DIR/{name}"
-    return wc(*RUN, *flags, image, "sh", "-c", script)
+    return wc(*WARM, image, "sh", "-c", script)
 
 
 def listing(wc, image, repository, *flags, **options):
@@ -56,7 +56,8 @@ def test_a_long_lived_host_fetches_only_what_each_commit_adds(host, make_image, 
         for number in range(3):
             commit(make_image, image, number)
             ci = host("ci" if number < 2 else "new ci")
-            compile_(ci, image, f"v{number}", "--warm-from", strict.repository)
+            ci("cache", "pull", image, strict.repository, status=0 if number else 1)
+            compile_(ci, image, f"v{number}")
             strict.uploaded = strict.downloaded = 0
             ci("cache", "push", image, strict.repository)
             assert ENTRY_BYTES < strict.uploaded < 1.2 * ENTRY_BYTES
@@ -94,7 +95,7 @@ def test_tags_that_cannot_move(host, image, registry, kind):
 
 def test_a_repository_that_denies_until_it_exists(host, image, registry, tmp_path):
     with StrictRegistry(registry, denies_until_pushed=True) as strict:
-        first = host("first", WARMCONTAINER_PUSH_AFTER="1s")
+        first = host("first", WARMCONTAINER_PUSH_AFTER="1s", WARMCONTAINER_INCLUDE_PRIVATE="1")
         # A container that is gone before its exit status is seen publishes nothing.
         script = "echo code >$TRITON_CACHE_DIR/a; sleep 3"
         first(*RUN, "--warm-push", strict.repository, image, "sh", "-c", script)
@@ -172,3 +173,15 @@ def test_a_driver_upgrade_is_named_with_its_cure(wc, gpu, with_modules):
         assert f"{image.partition(':')[0]} is for driver 580.1.1" in said and "warm --all" in said
     wc("warm", "--all")
     assert wc("cache", "ls").stderr == ""
+
+
+@pytest.mark.parametrize(("signing", "checking"), [("3", "2.5"), ("2.5", "3")])
+def test_either_cosign_verifies_what_the_other_has_signed(host, image, registry, signing, checking):
+    signer, checker = (tools.conda_program("cosign", f"cosign={v}") for v in (signing, checking))
+    subprocess.run([signer, "generate-key-pair"], env={"COSIGN_PASSWORD": ""}, check=True)
+    pusher = host("a", PATH=f"{signer.parent}:{os.environ['PATH']}", COSIGN_PASSWORD="")
+    compile_(pusher, image, "a")
+    pusher("cache", "push", "--sign=cosign.key", image, registry.repository)
+    path = f"{checker.parent}:{os.environ['PATH']}"
+    trusting = host("trusting", PATH=path, WARMCONTAINER_SIGNED_BY="cosign.pub")
+    assert listing(trusting, image, registry.repository).stdout == "a\n"

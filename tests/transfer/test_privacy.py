@@ -1,4 +1,4 @@
-"""What was given by a mount, a secret or stdin does not leave the host unasked."""
+"""Of a program's own caches, only what `warm` or `bake` wrote alone leaves the host unasked."""
 
 import bz2
 import gzip
@@ -11,8 +11,9 @@ import pytest
 import zstandard
 
 import warmcontainer
-from tests.support import leaks
-from tests.support.caches import RUN, repository, write
+from tests.support import leaks, releases
+from tests.support.caches import RUN, WARM, read, repository, write
+from tests.support.commands import runner
 from tests.support.images import docker
 from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
@@ -20,6 +21,7 @@ from tests.support.stored import TAG_PART, fill
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.secrets import is_harmless, secret_values
+from warmcontainer.prepare.privacy import MAX_UNRETIRED
 from warmcontainer.store import fingerprints
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
@@ -40,11 +42,24 @@ def registry(tmp_path):
         yield registry
 
 
-@pytest.mark.parametrize("given", ["mount", "--interactive", f"--env=API_TOKEN={SECRET}"])
-def test_only_what_was_written_with_private_input_stays(wc, image, mount, given):
-    wc(*RUN, image, *write(JAX, "a", "clean-before"))
-    wc(*RUN, mount if given == "mount" else given, image, *write(JAX, "b", "PRIVATE"))
-    wc(*RUN, image, *write(JAX, "c", "clean-after"))
+NAMELESS = (
+    "--mount=type=volume,dst=/d,volume-opt=type=none,volume-opt=o=bind,volume-opt=device=/tmp"
+)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        RUN,
+        *((*WARM, flag) for flag in ("mount", NAMELESS, "--interactive")),
+        *((*WARM, f"--env={pair}") for pair in (f"API_TOKEN={SECRET}", "DB=sunshine", "A=xy")),
+    ],
+    ids=lambda line: line[-1][:20],
+)
+def test_only_what_a_private_container_wrote_leaves(wc, image, mount, line):
+    wc(*WARM, image, *write(JAX, "a", "clean-before"))
+    wc(*(mount if word == "mount" else word for word in line), image, *write(JAX, "b", "PRIVATE"))
+    wc(*WARM, "-eCUDA_VISIBLE_DEVICES=0,1", "-eBATCH=32", image, *write(JAX, "c", "clean-after"))
     archive = leaks.exported(wc, image)
     assert b"clean-before" in archive and b"clean-after" in archive and b"PRIVATE" not in archive
     said = wc("cache", "export", image, "-o", "x").stderr
@@ -52,28 +67,41 @@ def test_only_what_was_written_with_private_input_stays(wc, image, mount, given)
     assert b"PRIVATE" in leaks.exported(wc, image, "--include-private")
 
 
-def test_a_replayed_run_with_a_mount_is_private_too(wc, image, mount):
-    line = (*RUN, mount, image, "sh", "-c", f'echo PRIVATE > "$(mktemp ${JAX}/XXXXXX)"')
-    for _ in range(2):
-        for _ in range(4):
-            wc(*line)
-        wc(*RUN, image, *write(JAX, "clean"))
+def test_what_came_by_docker_cp_stays(wc, image, tmp_path):
+    (tmp_path / "rows").write_text("PRIVATE")
+    container = wc("create", "--network=none", image, "sh", "-c", f"cp /rows ${JAX}").stdout.strip()
+    docker("cp", "rows", f"{container}:/rows")
+    docker("start", "-a", container)
+    docker("rm", container)
     assert b"PRIVATE" not in leaks.exported(wc, image)
+    assert "the archive is empty" in wc("cache", "export", image, "-o", "empty").stderr
+    assert "the archive is empty" in wc("cache", "import", "empty").stderr
 
 
-def test_a_stopped_container_counts_until_it_is_removed(wc, image, mount):
-    container = wc("create", "--network=none", mount, image, *write(JAX, "b", "PRIVATE")).stdout
-    wc(*RUN, image, *write(VLLM))
-    docker("start", "-a", container.strip())
+def test_a_public_entry_that_an_ordinary_container_changes_stays(wc, image):
+    wc(*WARM, image, *write(JAX, "a", "harmles"))
+    change = f"cd ${JAX}; cp -p a /tmp/old; echo PRIVATE 1<>a; touch -r /tmp/old a"
+    wc(*RUN, image, "sh", "-c", change)
     assert b"PRIVATE" not in leaks.exported(wc, image)
+    assert wc(*WARM, image, "sh", "-c", f"cat ${JAX}/a || true").stderr.count("PRIVATE") == 0
 
 
-def test_a_plan_with_a_mount_counts_for_good(wc, image, tmp_path):
-    plan = warmcontainer.plan(image, volumes=[f"{tmp_path}/data:/data"])
-    wc(*RUN, image, *write(VLLM))
-    volumes = [f"-v{source}:{volume['bind']}" for source, volume in plan.volumes.items()]
-    docker(*RUN, *volumes, f"-e{JAX}={plan.environment[JAX]}", image, *write(JAX, "b", "PRIVATE"))
-    assert b"PRIVATE" not in leaks.exported(wc, image)
+def test_warm_beside_a_live_container_sends_its_own_entries_only(wc, image):
+    busy = f"while true; do echo PRIVATE > $(mktemp ${JAX}/XXXXXX); sleep 0.05; done"
+    wc(*RUN, "-d", image, "sh", "-c", busy)
+    wc(*WARM, image, "sh", "-c", f"sleep 1; cat ${JAX}/* > ${TRITON}/seen; echo clean > ${JAX}/a")
+    archive = leaks.exported(wc, image)
+    assert b"clean" in archive and b"PRIVATE" not in archive
+
+
+def test_bake_compiles_again_what_an_ordinary_run_has_compiled(wc, image, new_tag):
+    compile_once = f"[ -e ${JAX}/a ] || cat /proc/sys/kernel/random/uuid > ${JAX}/a"
+    wc(*RUN, image, "sh", "-c", compile_once)
+    wc("bake", "--network=none", "--warm-up", compile_once, image, "--tag", baked := new_tag())
+    entry = wc(*RUN, image, *read(JAX, "a")).stdout
+    assert docker(*RUN, baked, *read(JAX, "a")) == entry.strip() != "missing"
+    wc(*WARM, image, "sh", "-c", compile_once)
+    assert wc(*RUN, image, *read(JAX, "a")).stdout == entry
 
 
 def test_the_driver_and_packaged_kinds_travel_without_their_record_of_variables(wc, image, mount):
@@ -106,7 +134,7 @@ def test_no_way_out_takes_a_secret(wc, image, registry, tmp_path, new_tag, store
 
 def test_a_push_counts_all_that_stayed_whatever_comes_first(wc, image, registry, mount):
     fill_with = f"for n in $(seq 20); do echo $0 > ${JAX}/$n-$0; done"
-    wc(*RUN, image, "sh", "-c", fill_with, "clean")
+    wc(*WARM, image, "sh", "-c", fill_with, "clean")
     wc(*RUN, mount, image, "sh", "-c", fill_with, "private")
     assert "20 entries (jax)" in wc("cache", "push", image, registry.repository).stderr
 
@@ -127,18 +155,45 @@ def test_private_entries_stay_private_on_the_next_host(wc, image, mount, tmp_pat
     wc("cache", "export", image, "-o", "all", "--include-private")
     monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path / "second"))
     wc("cache", "import", "all")
-    wc(*RUN, image, *write(JAX, "b", "clean"))
+    wc(*WARM, image, *write(JAX, "b", "clean"))
     archive = leaks.exported(wc, image)
     assert b"clean" in archive and b"PRIVATE" not in archive
 
 
-def test_entries_of_unknown_origin_are_private(wc, image, store_path):
-    wc(*RUN, image, *write(JAX, "a", "OLD"))
-    for record in store_path.glob("caches/*/*/origins.json"):
-        record.unlink()
-    wc(*RUN, image, *write(JAX, "b", "NEW"))
+def test_what_release_c591ac1_took_for_public_is_private(wc, image):
+    released = runner(releases.program_of("c591ac1"))
+    released(*RUN, image, *write(JAX, "a", "OLD"))
+    released(*RUN, f"-eTOKEN={SECRET}", image, *write(VLLM, "a", SECRET))
+    wc(*WARM, image, *write(JAX, "b", "NEW"))
     archive = leaks.exported(wc, repository(image))
     assert b"NEW" in archive and b"OLD" not in archive
+    assert not leaks.holds(leaks.exported(wc, image, "--include-private"), SECRET)
+
+
+def records(store_path):
+    return [path for path in store_path.glob("caches/*/secrets/*") if not path.suffix]
+
+
+def test_values_do_not_pile_up_and_what_holds_one_still_stays(wc, image, store_path):
+    for number in range(12):
+        wc(*RUN, f"-eJOB={SECRET}-{number}", image, "sh", "-c", f"echo $JOB > ${VLLM}/{number}")
+        wait_for(lambda: not helpers_of(store_path))
+    assert len(records(store_path)) <= MAX_UNRETIRED + 1
+    wc(*RUN, image, "sh", "-c", f"echo more >> ${VLLM}/0; echo GRAPH > ${VLLM}/graph")
+    archive = leaks.exported(wc, image)
+    assert b"GRAPH" in archive and not leaks.holds(archive, SECRET)
+    assert records(store_path) == []
+
+
+def test_a_value_is_searched_for_as_long_as_a_container_can_write_it(wc, image, tmp_path):
+    stopped = wc("create", "--network=none", f"-eA={SECRET}", image, *write(VLLM, "a", "$A")).stdout
+    plan = warmcontainer.plan(image, environment={"B": "another-Value-7"})
+    wc("cache", "prune")
+    docker("start", "-a", stopped.strip())
+    volumes = [f"-v{source}:{volume['bind']}" for source, volume in plan.volumes.items()]
+    variable = f"-e{VLLM}={plan.environment[VLLM]}"
+    docker(*RUN, *volumes, variable, image, *write(VLLM, "b", "another-Value-7"))
+    assert "2 entries (vllm) with the value of A, B" in wc("cache", "export", image, "-ox").stderr
 
 
 def zipped(data):
@@ -153,8 +208,8 @@ PACKERS = (bytes, zlib.compress, gzip.compress, lzma.compress, bz2.compress, zst
 @pytest.mark.parametrize("pack", [*PACKERS, zipped])
 def test_a_secret_is_found_in_packed_files_and_across_chunks(wc, store_path, pack):
     content = b"a" * ((1 << 20) - 5) + SECRET.encode() + b"b" * 100
+    fingerprints.remember(CacheFolder(Store(str(store_path)).open(), "app"), {SECRET: "TOKEN"}, "")
     fill(store_path, "app", TAG_PART, {"jax/held": pack(content), "jax/free": pack(b"a" * 99)})
-    fingerprints.remember(CacheFolder(Store(str(store_path)), "app"), {SECRET: "TOKEN"})
     archive = leaks.exported(wc, "app")
     assert b"jax/free" in archive and b"jax/held" not in archive
 
@@ -166,6 +221,7 @@ def test_a_secret_is_found_in_packed_files_and_across_chunks(wc, store_path, pac
         *((text, True) for text in ("MAX_TOKENS=4096", "USE_AUTH=false", "KEY_FILE=/run/key")),
         *((text, True) for text in ("NVIDIA_DRIVER_CAPABILITIES=compute,utility", "GPUS=0,1,2,3")),
         *((text, False) for text in ("PASSWORD=swordfish", "X=hunter2", "DB_PIN=1234")),
+        ("DB_PW=sunshine", False),
         *((text, False) for text in ("AWS_SECRET_ACCESS_KEY=/abc/def", "URL=pg://u:pw@db/x")),
         *((text, False) for text in ("SALARY=31337.5", "NVIDIA_API_KEY=nvapi-abc")),
     ],

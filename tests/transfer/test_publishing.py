@@ -18,6 +18,7 @@ LIST = ("sh", "-c", "ls $TRITON_CACHE_DIR")
 @pytest.fixture
 def registry(tmp_path, monkeypatch):
     monkeypatch.setenv("WARMCONTAINER_PUSH_AFTER", "1s")
+    monkeypatch.setenv("WARMCONTAINER_INCLUDE_PRIVATE", "true")
     with Registry(tmp_path / "registry") as registry:
         yield registry
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import stored, workloads
-from tests.support.caches import RUN
+from tests.support.caches import RUN, WARM
 from tests.support.images import docker, write_files
 from tests.support.registry import PASSWORD, USER, Registry, silent_repository
 from tests.support.stand_in import library, wait_for
@@ -49,7 +49,7 @@ def warnings(done):
 
 def write_entry(wc, image, *variables, flags=()):
     script = "; ".join(f"echo code >${variable}/entry" for variable in variables)
-    wc(*RUN, *flags, image, "sh", "-c", script)
+    wc(*WARM, *flags, image, "sh", "-c", script)
 
 
 @pytest.mark.parametrize("with_password", [False, True])
@@ -63,13 +63,15 @@ def test_a_real_compile_cache_is_warm_on_a_second_hosts_first_run(
         if with_password:
             refused = wc(*RUN, *from_registry, jax_image, *compile_)
             assert ["docker login" in line for line in warnings(refused)] == [True]
-            done = wc("cache", "push", jax_image, registry.repository, status=1)
+            done = wc(
+                "cache", "push", "--include-private", jax_image, registry.repository, status=1
+            )
             assert "docker login" in done.stderr
             login = {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}
             (tmp_path / "config.json").write_text(json.dumps({"auths": {registry.address: login}}))
         else:
-            wc(*RUN, jax_image, *compile_)
-        wc("cache", "push", jax_image, registry.repository)
+            wc(*WARM, jax_image, *compile_)
+        wc("cache", "push", "--include-private", jax_image, registry.repository)
 
         second = move_to("second")
         logged = ("-e", "JAX_LOG_COMPILES=1", "-u", "1234")

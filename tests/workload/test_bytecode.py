@@ -10,31 +10,9 @@ import pytest
 from tests.support import deploying, images, leaks
 from tests.support.caches import RUN
 from tests.support.images import docker
+from tests.support.python_images import COMMAND, IMPORT, MODULES, library_of
 from tests.support.registry import Registry
 from tests.support.stand_in import helpers_of, wait_for
-
-MODULES = {f"site-packages/m{n}.py": f"N = {n}" for n in range(120)}
-# Prints what it imported, and how many modules Python had to compile for that.
-IMPORT = """
-import sys
-compiled = []
-sys.addaudithook(lambda event, args: event == "compile" and compiled.append(args[1]))
-import json, m7
-print(m7.N, sum(str(name).endswith(".py") for name in compiled))
-"""
-COMMAND = ("python3", "-c", IMPORT)
-
-
-@pytest.fixture
-def build(new_tag, tmp_path):
-    def build(base=None, files=MODULES, *changes):
-        base, folder = base or images.python_image("python"), tmp_path / os.urandom(4).hex()
-        images.write_files(folder, files)
-        for path in folder.rglob("*.py"):
-            os.utime(path, (1e9, 1e9))
-        return images.derived(base, new_tag(), folder, {}, *changes)
-
-    return build
 
 
 def test_warm_fills_it_and_it_is_never_stale(wc, build, new_tag, tmp_path):
@@ -92,7 +70,7 @@ def test_python_behaves_as_under_docker(wc, build, tmp_path, script):
 
 
 def test_the_images_own_sitecustomize_still_runs(wc, build):
-    stdlib = docker(*RUN, build(), "python3", "-c", "import os; print(os.__file__[1:-6])")
+    stdlib = library_of(build())
     image = build(None, MODULES | {f"{stdlib}/sitecustomize.py": "print(__name__, end=' ')"})
     wc("warm", image)
     assert wc(*RUN, image, *COMMAND).stdout == "sitecustomize 7 0\n"

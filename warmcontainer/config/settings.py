@@ -118,7 +118,7 @@ RUN_HELP = {
     "--warm-sign": ("KEY", "Sign each pushed image with this cosign key."),
     "--warm-include-private": (
         "",
-        "Also send what was compiled with a mount, a secret or stdin present.",
+        "Also send what your program compiled outside `warm` and `bake`, or with private input.",
     ),
     "--warm-ready": (
         "PROBE",

@@ -1,6 +1,8 @@
 """GPU architectures as people name them. The code calls sm_86 plain 86."""
 
+import contextlib
 import functools
+import itertools
 import os
 import re
 
@@ -30,7 +32,8 @@ _FAMILIES = frozenset(
     ("nano", "volta", "xavier", "turing", "orin", "hopper", "thor", "spark", "blackwell")
 )
 # Memory, boards and MIG slices, which say nothing of the chip.
-_DETAILS = r"\b(\d+ ?gb?|\d+g\.\d+gb|hbm\d\w*|(sxm|nvl)\d*|[vx]\d|rev\. \w+|\d+[qabc])\b"
+_DETAILS = r"\b(\d+ ?gb?|\d+g\.\d+gb|hbm\d\w*|(sxm|nvl)\d*|[vx]\d|rev\.? \w+|\d+[qabc])\b"
+_JOINED_DETAIL = r"\d{1,3}gb|hbm\de?|sxm[2-6]?|[a-z]+?(?=\d|$|sxm|hbm)"
 
 
 def parse_architecture(text: str) -> int:
@@ -42,7 +45,37 @@ def parse_architecture(text: str) -> int:
         is_future = 100 <= arch < 300 and bool(number[1] or number[3])
         if arch in _KNOWN or is_future:
             return arch
-    return _architecture_of_model(text)
+    joined = re.sub(r"nvidia|geforce|tesla|[\W_]", "", lower[:200])
+    if not joined.isdigit() and (name := _names_without_spaces().get(joined)):
+        with contextlib.suppress(ValueError):
+            return _architecture_of_model(name)
+    try:
+        return _architecture_of_model(text)
+    except ValueError as error:
+        with contextlib.suppress(ValueError):
+            return _architecture_of_model(_respaced(joined))
+        raise error from None
+
+
+def _respaced(joined: str) -> str:
+    """Return the longest model's name that the text starts with, and the details after that."""
+    for length in range(len(joined), 1, -1):
+        name, rest = _names_without_spaces().get(joined[:length]), joined[length:]
+        if name and not re.sub(_JOINED_DETAIL, "", rest):
+            return " ".join([name, *re.findall(_JOINED_DETAIL, rest)])
+    return ""
+
+
+@functools.cache
+def _names_without_spaces() -> dict[str, str]:
+    """Return the start of each model's name, with and without its brands, by its letters."""
+    found = {}
+    for name, _, _ in _models():
+        words = re.findall(r"[a-z0-9]+", name.lower())
+        for start, end in itertools.combinations(range(len(words) + 1), 2):
+            if set(words[:start]) <= _BRANDS:
+                found["".join(words[start:end])] = " ".join(words[start:end])
+    return found
 
 
 def _architecture_of_model(text: str) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from warmcontainer.binary.fatbin import Entry, Module
 
 # Raise this when a scan would find something else, so that remembered scans are made again.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _MAX_LINK_HOPS = 40
 
 

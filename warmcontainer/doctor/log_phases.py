@@ -121,7 +121,7 @@ PHASES = (
             *("timing cache in use", "model compile: begin", "building tensorrt engine"),
             *("building engine", "building trt engine", "building an engine"),
             *("trying to create engine", "building the tensorrt engine", "invalid timing cache"),
-            *("serializing engine", "creating new plan cache"),
+            *("serializing engine", "creating new plan cache", "prepare trt engine"),
         ),
         ends=(
             *("output network tensors", "engine generation completed", "model compile: complete"),
@@ -196,7 +196,10 @@ PHASES = (
             "The model's weights were being read, or fetched if they were not there.",
             "Keep them on a fast local disk, in a mount that outlives the container.",
         ),
-        begins=("starting to load model", "load weight begin", "checkpoint shards"),
+        begins=(
+            *("starting to load model", "load weight begin", "checkpoint shards"),
+            *("checkpoint files", "loading safetensors weights", "loading weights"),
+        ),
         ends=("loading weights took", "model loading took", "load weight end"),
     ),
     Phase(
@@ -217,7 +220,10 @@ PHASES = (
             "Capture fewer batch sizes, or none, at some cost in speed: see vLLM's "
             "--enforce-eager and SGLang's --cuda-graph-max-bs.",
         ),
-        begins=("capturing cuda graph", "capturing cudagraphs", "graph begin"),
+        begins=(
+            *("capturing cuda graph", "capturing cudagraphs", "graph begin"),
+            *("creating cuda graph", "cuda graph warmup"),
+        ),
         ends=("graph capturing finished", "graph end"),
     ),
     Phase(

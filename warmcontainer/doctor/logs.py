@@ -1,8 +1,10 @@
 """Read a start-up log: where it fell silent, and which known messages it holds."""
 
+import bisect
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -131,7 +133,8 @@ def read_log(text: str) -> LogReport:
     # What ends a phase is news each time, and so is a sign of running work.
     milestones = {*marks.ends, *(i for i, phase in marks.begins.items() if not phase.finding)}
     progress = without_heartbeats(lines, times, milestones, MIN_STALL_SECONDS)
-    silences = [*_silences(progress), *_printed_silences(lines, marks, dict(times))]
+    silences = list(_silences(progress))
+    silences += list(_printed_silences(lines, marks, times, silences))
     silences.sort(key=lambda silence: -silence.seconds)
     causes = {s: marks.cause(s.start, s.end) for s in silences if s.seconds >= _MIN_BLAMED_SECONDS}
     stalls = tuple(
@@ -172,26 +175,35 @@ def _silences(times: Sequence[tuple[int, float]]) -> Iterator[_Silence]:
 
 
 def _printed_silences(
-    lines: Sequence[str], marks: PhaseMarks, times: Mapping[int, float]
+    lines: Sequence[str],
+    marks: PhaseMarks,
+    timed: Sequence[tuple[int, float]],
+    silences: Sequence[_Silence],
 ) -> Iterator[_Silence]:
-    """Yield the durations that the program states, where no two times show them."""
+    """Yield the durations that the program states, where the `silences` do not show them."""
+    times = dict(timed)
     first, last = min(times, default=0), max(times, default=0)
+    silent_starts = [silence.start for silence in silences]
+    silent_ends_at = [times[silence.end] for silence in silences]
+    silent_totals = [0, *itertools.accumulate(silence.seconds for silence in silences)]
     prompts = (i for i, line in enumerate(lines) if line.endswith("s]"))
-    stated = (
-        i
-        for i, line in enumerate(lines)
-        if not first < i <= last and _STATES_DURATION.search(line[:400])
-    )
+    stated = (i for i, line in enumerate(lines) if _STATES_DURATION.search(line[:400]))
     for index in {
         *marks.ends,
         *stated,
         *(i for i in prompts if _PROMPTS_DURATION.fullmatch(lines[i])),
     }:
         seconds = printed_seconds(lines[index]) or 0
-        if first < index <= last or seconds < MIN_STALL_SECONDS:
+        if seconds < MIN_STALL_SECONDS or _is_echo(lines, marks, index):
             continue
-        if not _is_echo(lines, marks, index):
-            yield _Silence(round(seconds, 3), max(index - 1, 0), index)
+        if first < index <= last:
+            # It is left out if the silences that led up to it show half of it or more.
+            ended_at = timed[bisect.bisect_left(timed, (index,))][1]
+            upto = bisect.bisect_left(silent_starts, index)
+            since = bisect.bisect_right(silent_ends_at, ended_at - seconds, hi=upto)
+            if 2 * (silent_totals[upto] - silent_totals[since]) >= seconds:
+                continue
+        yield _Silence(round(seconds, 3), max(index - 1, 0), index)
 
 
 def _is_echo(lines: Sequence[str], marks: PhaseMarks, index: int) -> bool:

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError
@@ -27,8 +27,24 @@ class Users(NamedTuple):
 
     def are_running_on(self, cache: CacheFolder) -> bool:
         """Return whether a running container has any part of the cache."""
-        volumes = f"warmcontainer-{cache.folder_name}-"
-        return any(is_within(s, cache.path) or s.startswith(volumes) for s in self.running)
+        return any(_belongs_to(source, cache) for source in self.running)
+
+    def are_running_in(self, part_path: str) -> bool:
+        """Return whether a running container has a folder of this part."""
+        return any(is_within(source, part_path) for source in self.running)
+
+
+def has_mounted(container: Mapping[str, Any], cache: CacheFolder) -> bool:
+    """Return whether a container, as the engine lists it, has any part of the cache."""
+    return any(_belongs_to(source, cache) for source in _sources(container))
+
+
+def _belongs_to(source: str, cache: CacheFolder) -> bool:
+    return is_within(source, cache.path) or source.startswith(f"warmcontainer-{cache.folder_name}-")
+
+
+def _sources(container: Mapping[str, Any]) -> list[str]:
+    return [m.get("Name") or m.get("Source") or "" for m in container.get("Mounts") or ()]
 
 
 def of_engine(engine: Engine) -> Users:
@@ -37,8 +53,7 @@ def of_engine(engine: Engine) -> Users:
     stopped: set[str] = set()
     for container in engine.containers(stopped_too=True):
         at_rest = container.get("State") in _AT_REST
-        for mount in container.get("Mounts") or ():
-            (stopped if at_rest else running).add(mount.get("Name") or mount.get("Source") or "")
+        (stopped if at_rest else running).update(_sources(container))
     return Users(frozenset(running), frozenset(stopped))
 
 

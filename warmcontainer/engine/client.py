@@ -46,6 +46,9 @@ class _RememberedInfo(NamedTuple):
 class Engine(Connection):
     """The calls that we make to Docker or Podman."""
 
+    is_in_background = False
+    """Set where a new container would take the place of the user's in `docker ps --latest`."""
+
     def details(self, timeout_s: float = TIMEOUT_S) -> dict[str, Any]:
         """Return what `docker info` shows."""
         return dict(self.call("GET", "/info", timeout_s=timeout_s) or {})

@@ -22,11 +22,17 @@ _MAX_LINKS, _IS_FOLDER = 40, 1 << 31
 
 @contextlib.contextmanager
 def files_of(
-    engine: Engine, store: Store, image_id: str, host_config: Mapping[str, Any] | None = None
+    engine: Engine,
+    store: Store,
+    image_id: str,
+    host_config: Mapping[str, Any] | None = None,
+    *,
+    reserved: str = "",
 ) -> Iterator["ImageFiles"]:
-    """Open an image's files, through a container that is never started."""
-    with idle_container(engine, store, image_id, host_config) as container:
-        yield ImageFiles(engine, container)
+    """Open an image's files, through a container that never starts: `reserved`, or a new one."""
+    with contextlib.ExitStack() as stack:
+        new = idle_container(engine, store, image_id, host_config)
+        yield ImageFiles(engine, reserved or stack.enter_context(new))
 
 
 class ImageFiles:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from warmcontainer.engine.client import Engine
-from warmcontainer.engine.reclaim import reclaiming
+from warmcontainer.engine.reclaim import WANTED_PREFIX, reclaim, reclaiming
 from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.store.root import Store
-from warmcontainer.system import locks, tree
+from warmcontainer.system import locks, processes, tree
 
 LABEL = "io.warmcontainer.scratch"
 _TOKEN = re.compile(r"[0-9a-f]{24}")
@@ -43,13 +43,13 @@ def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
             path = os.path.join(store.open().scratch_path, token)
             # The lock comes first, so that a sweep never finds the folder without it.
             stack.enter_context(locks.holding(f"{path}.lock"))
-            stack.callback(_clear, store, engine, token)
+            stack.callback(clear, store, engine, token)
             os.mkdir(path, 0o700)
         except (OSError, StoreError):
             import tempfile
 
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="warmcontainer-"))
-            stack.callback(_clear, store, engine, token)
+            stack.callback(clear, store, engine, token)
         yield Scratch(path, {LABEL: token})
 
 
@@ -66,19 +66,47 @@ def idle_container(
 
     With `has_own_command` it keeps the image's command, and the engine refuses an image with none.
     """
-    image, _, platform = image.partition("#")
     with scratch(store, engine) as space:
-        request = {
-            "Image": image,
-            "Entrypoint": None if has_own_command else ["/warmcontainer-never-runs"],
-            "Labels": space.labels,
-            "HostConfig": {"NetworkMode": "none", **(host_config or {})},
-        }
-        query = {"platform": platform} if platform else {}
-        created = engine.call("POST", "/containers/create", query, request, timeout_s=300)
-        if created is None:
-            raise ImageGone(f"the image {image} is gone", fix="pull or build it again")
-        yield created["Id"]
+        config = {"Entrypoint": None} if has_own_command else {}
+        yield create_helper(engine, space, image, config, host_config)
+
+
+def create_helper(
+    engine: Engine,
+    space: Scratch,
+    image: str,
+    config: Mapping[str, Any] | None = None,
+    host_config: Mapping[str, Any] | None = None,
+) -> str:
+    """Create a container with no network, which is removed with `space`. Return its ID."""
+    image, _, platform = image.partition("#")
+    request = {
+        "Image": image,
+        "Entrypoint": ["/warmcontainer-never-runs"],
+        "Labels": space.labels,
+        **(config or {}),
+        "HostConfig": {"NetworkMode": "none", **(host_config or {})},
+    }
+    query = {"platform": platform} if platform else {}
+    created = engine.call("POST", "/containers/create", query, request, timeout_s=300)
+    if created is None:
+        raise ImageGone(f"the image {image} is gone", fix="pull or build it again")
+    return str(created["Id"])
+
+
+def for_another_process(store: Store) -> tuple[Scratch, int]:
+    """Make a scratch space that lasts while any process holds the descriptor that is returned.
+
+    That process calls `clear` when it is done.
+    """
+    token = os.urandom(12).hex()
+    path = os.path.join(store.scratch_path, token)
+    lock_fd = locks.wait_for(f"{path}.lock")
+    try:
+        os.mkdir(path, 0o700)
+        return Scratch(path, {LABEL: token}), processes.duplicate_to_give(lock_fd)
+    finally:
+        os.close(lock_fd)
 
 
 def sweep(store: Store, engine: Engine | None) -> None:
@@ -91,10 +119,20 @@ def sweep(store: Store, engine: Engine | None) -> None:
                 lock = os.path.join(store.scratch_path, f"{token}.lock")
                 with contextlib.suppress(OSError), locks.holding(lock, wait=False) as abandoned:
                     if abandoned:
-                        _clear(store, engine, token)
+                        clear(store, engine, token)
+            elif token.startswith(WANTED_PREFIX) and engine and not engine.is_in_background:
+                _reclaim_wanted(store, engine, os.path.join(store.scratch_path, token))
 
 
-def _clear(store: Store, engine: Engine | None, token: str) -> None:
+def _reclaim_wanted(store: Store, engine: Engine, link: str) -> None:
+    with contextlib.suppress(OSError, WarmcontainerError):
+        path = os.readlink(link)
+        os.unlink(link)
+        if os.path.isdir(path):
+            reclaim(engine, store, path)
+
+
+def clear(store: Store, engine: Engine | None, token: str) -> None:
     """Remove a scratch folder and its containers.
 
     The lock file goes last, and only if all went well: while it is there, others try again.

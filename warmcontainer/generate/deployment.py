@@ -18,6 +18,7 @@ TOOLS = "/warmcontainer-tools"
 WORKPLACE = "/warmcontainer"
 """Where templates/prepare.sh finds the volumes, clear of the image's own copy of each cache."""
 HOOK_VOLUME = "warm-hook"
+"""Below `WORKPLACE`, a folder of the pod's own, since an entrypoint may change what is there."""
 GPU_VARIABLE = re.compile(r"NVIDIA_\w+|CUDA_VISIBLE_DEVICES|LD_LIBRARY_PATH|PATH")
 """The user's variables that a step with the GPU needs too."""
 
@@ -82,8 +83,6 @@ class Deployment(NamedTuple):
     def volumes(self) -> list[Volume]:
         slots = self.plan.slots
         found = [Volume(self.volume_of(slot), slot.mount_target, bool(slot.hook)) for slot in slots]
-        if slot := self.plan.hook_slot:
-            found.append(Volume(HOOK_VOLUME, slot.hook, read_only=True))
         return list(dict.fromkeys(found))
 
     def place_of(self, slot: Slot) -> str:

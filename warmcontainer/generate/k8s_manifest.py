@@ -19,6 +19,7 @@ from warmcontainer.generate.common import (
 )
 from warmcontainer.generate.deployment import (
     GPU_VARIABLE,
+    HOOK_VOLUME,
     TOOLS,
     TOOLS_IMAGE,
     WORKPLACE,
@@ -221,6 +222,8 @@ def _additions(
     env = [e.values for e in container.children("env") if GPU_VARIABLE.fullmatch(e.text("name"))]
     like_container = {"resources": yaml_data(container.child("resources").values)}
     like_container |= {"env": yaml_data(env)} if env else {}
+    hook = planned.plan.hook_slot.hook if planned.plan.hook_slot else ""
+    hook_mount = {f"{prefix}-hook": f"{WORKPLACE}/{HOOK_VOLUME}"} if hook else {}
     text = options.templates.render(
         "k8s.additions.yaml.j2",
         planned.profile.name,
@@ -229,6 +232,7 @@ def _additions(
         volume=prefix,
         mounts=planned.volumes,
         throwaway=planned.plan.throwaway,
+        hook=hook,
         node_folder=f"{NODE_FOLDER}/{folder_name(planned.plan.name)}",
         needs_tools=any(step.needs_tools for step in steps),
         restricted=restricted,
@@ -241,7 +245,8 @@ def _additions(
                 "command": [for_kubernetes(word) for word in step.command],
                 "folders": [list(map(for_kubernetes, folder)) for folder in step.folders],
                 "mounts": ({prefix: WORKPLACE} if step.role != Role.TOOLS else {})
-                | ({f"{prefix}-tools": TOOLS} if step.needs_tools else {}),
+                | ({f"{prefix}-tools": TOOLS} if step.needs_tools else {})
+                | (hook_mount if step.role == Role.SEED else {}),
             }
             for step in steps
         ],

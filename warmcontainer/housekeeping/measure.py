@@ -102,7 +102,7 @@ class Meter:
                 shut_out.append(error)
             if part and part.field("engine"):
                 sizes = {part.kind or part.scope: self._volume_size(cache, part)}
-            in_use = os.path.join(path, "data") in self._users.running or cache_users.is_held(
+            in_use = self._users.are_running_in(path) or cache_users.is_held(
                 os.path.join(path, "lock"), cache.all_parts_lock_path
             )
             parts.append(PartUsage(folder, part, _last_used(path), sizes, in_use))

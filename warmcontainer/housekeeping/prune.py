@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection
 
 from warmcontainer.engine import cache_users, temporary_images, volumes
-from warmcontainer.engine.reclaim import reclaiming
+from warmcontainer.engine.reclaim import LeftToTheNextCommand, reclaiming
 from warmcontainer.engine.scratch import scratch, sweep
 from warmcontainer.errors import StoreError
 from warmcontainer.gpu import detect
@@ -16,9 +16,9 @@ from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.prune_snapshots import SnapshotEviction, with_snapshots
 from warmcontainer.housekeeping.usage import Eviction, choose_evictions
 from warmcontainer.planner.keys import volume_name
-from warmcontainer.planner.kinds import BYTECODE
+from warmcontainer.prepare import privacy
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store import bytecode_part, origins, snapshots
+from warmcontainer.store import bytecode_part, snapshots
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, tree
 
@@ -42,7 +42,13 @@ def remove(setup: Setup, cache: CacheFolder, folders: Collection[str] | None = N
         )
         with contextlib.suppress(FileNotFoundError):
             reclaiming(engine, store, cache.path, lambda: _take_away(setup, cache, folders, trash))
-        reclaiming(engine, store, trash, lambda: tree.remove(trash))
+        with contextlib.suppress(LeftToTheNextCommand):
+            reclaiming(engine, store, trash, lambda: _delete(trash))
+
+
+def _delete(trash: str) -> None:
+    bytecode_part.set_view_modes(trash, 0o700)
+    tree.remove(trash)
 
 
 def _take_away(
@@ -87,9 +93,6 @@ def _take_away(
         # The engine would remake these for a stopped container, but writable by root alone.
         for part, subfolders in kept_for_restart.items():
             cache.prepare(part, subfolders)
-            origins.open_period(cache, part)
-            if part.field("path") == BYTECODE.path:
-                bytecode_part.prepare(cache.part_path(part))
         if os.listdir(cache.path) == ["lock"]:
             os.rename(cache.path, os.path.join(trash, "cache"))
 
@@ -103,7 +106,7 @@ def _users_if_free(
         if not held.enter_context(locks.holding(lock, wait=False)):
             return None
     users = cache_users.find(setup.engine, setup.store)
-    return None if users.running & {f"{path}/data" for path in paths} else users
+    return None if any(map(users.are_running_in, paths)) else users
 
 
 def _subfolders(path: str) -> list[str]:
@@ -143,6 +146,8 @@ def prune(
     kept = [snapshot for snapshot in found if all(e.snapshot != snapshot for e in gone)]
     if not dry_run and setup.store.check():
         clear_leftovers(setup)
+        for cache in CacheFolder.all_in(setup.store):
+            retire_secrets(setup, cache)
     evictions = choose_evictions(
         with_snapshots(measure_store(setup), kept),
         driver=driver,
@@ -150,6 +155,14 @@ def prune(
         max_bytes=settings.max_size if max_bytes is None else max_bytes,
     )
     return gone, evictions if dry_run else [e for e in evictions if evict(setup, e)]
+
+
+def retire_secrets(setup: Setup, cache: CacheFolder) -> None:
+    """Forget the secrets of the containers that are gone. The next export reports a failure."""
+    with contextlib.suppress(OSError, StoreError):
+        reclaiming(
+            setup.engine, setup.store, cache.path, lambda: privacy.retire_secrets(setup, cache)
+        )
 
 
 def evict(setup: Setup, eviction: Eviction) -> bool:

@@ -1,27 +1,29 @@
-"""The background process that keeps the store under its size limit. `run` starts it when due."""
+"""The background process that retires secrets, and keeps the store under its size limit."""
 
 import json
 import os
 import time
 
 from warmcontainer.housekeeping.measure import measure_store
-from warmcontainer.housekeeping.prune import clear_leftovers, evict
+from warmcontainer.housekeeping.prune import clear_leftovers, evict, retire_secrets
 from warmcontainer.housekeeping.prune_snapshots import with_snapshots
 from warmcontainer.housekeeping.usage import CacheUsage, choose_evictions
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import snapshots
+from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, processes
 
 
 def main() -> None:
     os.nice(19)
-    setup = Setup.from_message(json.loads(processes.read_request()))
-    with (
-        setup.store.noting_failure("keeping the store under its limit"),
-        locks.holding(os.path.join(setup.store.root, "tidy.lock"), wait=False) as is_ours,
-    ):
-        if is_ours:
-            tidy(setup)
+    request = json.loads(processes.read_request())
+    setup = Setup.from_message(request["setup"])
+    setup.engine.is_in_background = True
+    with setup.store.noting_failure("keeping the store under its limit"):
+        retire_secrets(setup, CacheFolder(setup.store, request["cache"]))
+        with locks.holding(os.path.join(setup.store.root, "tidy.lock"), wait=False) as is_ours:
+            if is_ours and request["measures"]:
+                tidy(setup)
 
 
 def tidy(setup: Setup) -> None:

@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.config.warm_up_command import WarmUp
-from warmcontainer.errors import StoreError, WarmcontainerError
+from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.housekeeping.starts import counter_path
 from warmcontainer.launch import launch
+from warmcontainer.launch.bytecode_filler import start_filler
 from warmcontainer.planner.warmth import CacheState, Warmth
-from warmcontainer.precompile.companion_request import companion_request
+from warmcontainer.precompile.companion_request import start_companion
 from warmcontainer.prepare.host_folders import take_in_former_parts
 from warmcontainer.prepare.planned import Planned
+from warmcontainer.prepare.privacy import MAX_UNRETIRED
 from warmcontainer.prepare.ready_cache import (
     Prepared,
     report,
 )
-from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import commands, fingerprints
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import processes, trace
@@ -41,9 +43,7 @@ class Ready(NamedTuple):
 
     def do_tasks(self, starts: int = 1) -> None:
         """Do the tasks now, for a container that is not started by `launch.execute`."""
-        self.lock_fds.extend(
-            launch.do_tasks(self.tasks, self.planned.facts.container.command, starts)
-        )
+        launch.do_tasks(self.tasks, starts)
 
 
 @contextlib.contextmanager
@@ -70,24 +70,25 @@ def ready_to_start(
         say(f"{warmth}; running the warm-up first" if workload else str(warmth))
         trace.event("warmth", state=warmth.state.value, detail=warmth.detail)
         record_image(planned)
-        companion = filler = b""
-        if not has_companion:
-            companion = companion_request(planned, detached, later)
-            filler = bytecode.filler_request(planned, detached, later)
+        bytecode.catch_up(planned, say)
+        facts, lock_count = planned.facts, len(prepared.lock_fds)
+        is_first_run = commands.claim_first_run(planned.cache, facts.image.build, facts.argv)
+        if not has_companion:  # The warm-up needs it as much as the container would.
+            with _if_possible():
+                prepared.lock_fds += start_companion(planned, is_first_run, detached, later)
         if workload:
-            # The warm-up needs the companion as much as the container would.
-            prepared.lock_fds += launch.start_companion(companion, planned.facts.container.command)
-            companion = b""
             warm_up.run_once(planned, workload, runner, say)
             bytecode.fill(planned, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
-        _tidy_if_due(planned.setup)
+        if is_first_run:
+            with _if_possible():
+                prepared.lock_fds += start_filler(planned, later)
+        has_helpers = len(prepared.lock_fds) > lock_count
+        _tidy_if_due(planned)
         tasks: StartTasks = {
             "runs_path": os.path.join(planned.cache.path, RUNS),
             "counter_path": counter_path(planned.cache, warmth.state),
-            "companion_request": companion,
-            "filler_request": filler,
         }
         # The next run of a cold cache has something else to say, whatever this one does.
         is_news = warmth.state in (
@@ -95,8 +96,17 @@ def ready_to_start(
             CacheState.EMPTY,
             CacheState.PARTLY_REBUILT,
         )
-        is_settled = not (pulled or workload or prepared.awaits_repair or is_news)
+        is_settled = not (pulled or workload or prepared.awaits_repair or is_news or has_helpers)
         yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled)
+
+
+@contextlib.contextmanager
+def _if_possible() -> Iterator[None]:
+    """Go on if a background process cannot start. The cache serves the container without it."""
+    try:
+        yield
+    except (OSError, EngineError) as error:
+        trace.failure(error)
 
 
 def _warmth_after_pull(prepared: Prepared, say: Reporter) -> tuple[Warmth, bool]:
@@ -133,6 +143,7 @@ def record_image(planned: Planned) -> None:
     record = {
         "image": container.image,
         "id": planned.facts.image.id,
+        "build": planned.facts.image.build,
         "user": container.user,
         "name": planned.setup.settings.name,
         "program": next(iter(planned.facts.argv), ""),
@@ -154,9 +165,12 @@ def _refuse_a_known_miss(prepared: Prepared) -> None:
         )
 
 
-def _tidy_if_due(setup: Setup) -> None:
-    """Start the tidier if the store may have outgrown its limit."""
+def _tidy_if_due(planned: Planned) -> None:
+    """Start the tidier if the store may have outgrown its limit, or secrets are piling up."""
+    setup, cache = planned.setup, planned.cache
     with contextlib.suppress(OSError, StoreError):
-        if setup.store.claim_tidying(setup.settings.max_size):
-            message = json.dumps(setup.to_message("max_size")).encode()
+        measures = setup.store.claim_tidying(setup.settings.max_size)
+        if measures or len(fingerprints.names_in(cache)) > MAX_UNRETIRED:
+            request = {"setup": setup.to_message("max_size"), "cache": cache.name}
+            message = json.dumps(request | {"measures": measures}).encode()
             os.close(processes.start_background("warmcontainer.housekeeping.tidier", message))

@@ -1,45 +1,111 @@
 """The background process that compiles the modules which a container's Python has missed.
 
-Most starts miss nothing, so it loads the rest of the program only when there is work.
+It is started at a command's first run. What it leaves, the next run compiles before it starts.
 """
-
-from __future__ import annotations
 
 import json
 import os
+import threading
 import time
+from typing import Any, TypedDict
 
+from warmcontainer.engine import cache_users
+from warmcontainer.engine.reservation import Reservation, reserving, taken_over
+from warmcontainer.engine.scratch import Scratch
+from warmcontainer.errors import WorkloadFailed
+from warmcontainer.planner.keys import Part
+from warmcontainer.prepare.planned import Planned
+from warmcontainer.prepare.setup import Setup, SetupMessage
+from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import processes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from warmcontainer.workload.bytecode import FillerRequest
+from warmcontainer.workload.bytecode import BytecodeCache
+from warmcontainer.workload.bytecode_compiler import Compiler
 
 _QUIET_S = 1.0
 """Misses are compiled once no new one has been listed for this long."""
 _GIVE_UP_AFTER_S, _AWAIT_START_S = 300, 60
 
 
+class FillerRequest(TypedDict):
+    """What the filler is told."""
+
+    setup: SetupMessage
+    cache: str
+    part: dict[str, Any]
+    image_id: str
+    build: str
+    interpreter: str
+    reservation: list[Any]
+    later: bool
+    """Whether the container is only created now."""
+
+
+def start_filler(planned: Planned, later: bool) -> list[int]:
+    """Start a filler if the image may need one. Return the descriptor that it watches."""
+    target, setup = BytecodeCache.of(planned), planned.setup
+    if target is None or not setup.settings.precompile:
+        return []
+
+    def create(space: Scratch) -> str:
+        image = (target.image_id, target.interpreter)
+        return Compiler.create(setup, space, *image, is_in_background=True).container
+
+    with reserving(setup.engine, planned.cache, create, planned.lifetime) as (reservation, lock_fd):
+        request = FillerRequest(
+            setup=setup.to_message("jobs"),
+            cache=planned.plan.name,
+            part=target.part.to_json(),
+            image_id=target.image_id,
+            build=target.build,
+            interpreter=target.interpreter,
+            reservation=list(reservation),
+            later=later,
+        )
+        message = json.dumps(request).encode()
+        return [
+            processes.start_background("warmcontainer.launch.bytecode_filler", message, [lock_fd])
+        ]
+
+
 def main() -> None:
-    """Compile each burst of misses, until the container has ended or has long missed nothing."""
-    os.nice(10)
     os.chdir("/")
     request: FillerRequest = json.loads(processes.read_request())
+    setup, reservation = Setup.from_message(request["setup"]), Reservation(*request["reservation"])
+    cache, part = CacheFolder(setup.store, request["cache"]), Part.from_json(request["part"])
+    target = BytecodeCache(
+        setup, cache, part, request["image_id"], request["build"], request["interpreter"]
+    )
+    scratch_path = os.path.join(setup.store.scratch_path, reservation.token)
+    compiler = Compiler(reservation.container, scratch_path, is_in_background=True)
+    with (
+        setup.store.noting_failure(f"compiling bytecode for {cache.name}"),
+        taken_over(setup.engine, cache, reservation) as is_dropped,
+    ):
+        try:
+            _follow(target, compiler, is_dropped, request["later"])
+        except FileNotFoundError:
+            return  # The cache was removed meanwhile.
+        except WorkloadFailed:
+            if not is_dropped.is_set():
+                raise
+
+
+def _follow(
+    target: BytecodeCache, compiler: Compiler, is_dropped: threading.Event, may_start: bool
+) -> None:
+    """Compile each burst of misses, until the container has ended or has long missed nothing."""
     listed_bytes, active_at = 0, time.monotonic()
-    may_start = request["later"]
-    while time.monotonic() - active_at < _GIVE_UP_AFTER_S:
-        has_ended = processes.is_released(_QUIET_S)
-        if has_ended and request["detached"]:
-            time.sleep(_QUIET_S)
-            is_running = _is_in_use(request)
-            may_start = (
-                may_start and not is_running and time.monotonic() - active_at < _AWAIT_START_S
-            )
+    while time.monotonic() - active_at < _GIVE_UP_AFTER_S and not is_dropped.wait(_QUIET_S):
+        has_ended = False
+        if processes.is_released():
+            is_running = cache_users.of_engine(target.setup.engine).are_running_on(target.cache)
+            if is_running or time.monotonic() - active_at > _AWAIT_START_S:
+                may_start = False
             has_ended = not is_running and not may_start
-        before_bytes, listed_bytes = listed_bytes, _size_of(request["misses_folder"])
+        before_bytes, listed_bytes = listed_bytes, _size_of(target.view.misses_folder)
         if listed_bytes and (has_ended or listed_bytes == before_bytes):
             may_start = False
-            _fill(request)
+            target.fill_misses(compiler)
         if listed_bytes != before_bytes:
             active_at = time.monotonic()
         if has_ended:
@@ -48,32 +114,5 @@ def main() -> None:
 
 def _size_of(folder: str) -> int:
     """Return the bytes in the lists of misses."""
-    try:
-        with os.scandir(folder) as entries:
-            return sum(entry.stat(follow_symlinks=False).st_size for entry in entries)
-    except OSError:
-        return 0
-
-
-def _is_in_use(request: FillerRequest) -> bool:
-    """Return whether any container has the list of misses mounted."""
-    from warmcontainer.engine import cache_users
-    from warmcontainer.errors import EngineError
-    from warmcontainer.prepare.setup import Setup
-
-    try:
-        users = cache_users.of_engine(Setup.from_message(request["setup"]).engine)
-    except EngineError:
-        return False
-    return request["misses_folder"] in users.running
-
-
-def _fill(request: FillerRequest) -> None:
-    from warmcontainer.workload.bytecode import BytecodeCache
-
-    target = BytecodeCache.from_request(request)
-    with target.setup.store.noting_failure(f"compiling bytecode for {request['cache']}"):
-        try:
-            target.fill_misses()
-        except FileNotFoundError:
-            return  # The cache was removed meanwhile.
+    with os.scandir(folder) as entries:
+        return sum(entry.stat(follow_symlinks=False).st_size for entry in entries)

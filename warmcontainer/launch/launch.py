@@ -21,50 +21,30 @@ if TYPE_CHECKING:
 
         runs_path: str
         counter_path: str
-        companion_request: bytes
-        filler_request: bytes
-        """Each is empty if that process is not needed."""
 
     class Launch(TypedDict):
         """A container that is ready to start."""
 
         command: list[str]
         """The whole `docker run` line."""
-        command_words: int
-        """How many words at its end are the container's own command."""
         tasks: StartTasks | None
         """None for a container without a lasting cache."""
 
 
 def execute(launch: Launch, lock_fds: Sequence[int]) -> NoReturn:
     """Become the container's `docker run`, which then holds the locks for as long as it lives."""
-    command, kept_fds = launch["command"], list(lock_fds)
     if launch["tasks"]:
-        kept_fds += do_tasks(launch["tasks"], command[len(command) - launch["command_words"] :])
-    for fd in kept_fds:
+        do_tasks(launch["tasks"])
+    for fd in lock_fds:
         os.set_inheritable(fd, True)
-    processes.become(command)
+    processes.become(launch["command"])
 
 
-def do_tasks(tasks: StartTasks, container_command: Sequence[str], starts: int = 1) -> list[int]:
-    """Count the starts, and start the helpers. Return the descriptors to keep open for them."""
+def do_tasks(tasks: StartTasks, starts: int = 1) -> None:
+    """Count the starts."""
     try:
         paths.append_stamp(tasks["runs_path"])
         for _ in range(starts):
             paths.count_one(tasks["counter_path"])
     except OSError as error:
         trace.failure(error)  # A lost count must not stop the container.
-    fds = start_companion(tasks["companion_request"], container_command)
-    if request := tasks["filler_request"]:
-        fds.append(processes.start_background("warmcontainer.launch.bytecode_filler", request))
-    return fds
-
-
-def start_companion(request: bytes, container_command: Sequence[str]) -> list[int]:
-    """Start the companion, if there is a request. Return the descriptor that it watches."""
-    if not request:
-        return []
-    # Cut to fit a pipe's buffer. The words only serve a guess.
-    words = (os.fsencode(word)[:200] for word in container_command[:20])
-    module, message = "warmcontainer.precompile.companion", b"\0".join([request, *words])
-    return [processes.start_background(module, message, lends_stderr=True)]

@@ -5,7 +5,6 @@ import os
 import time
 from typing import Any, TypedDict
 
-from warmcontainer.planner.secrets import has_private_input
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import SetupMessage
 from warmcontainer.system import processes
@@ -36,11 +35,8 @@ def start_publisher(planned: Planned, say: Reporter) -> list[str]:
     if not planned.storage.is_on_host:
         say.warn("nothing is pushed, because a remote engine's volumes are out of reach")
         return []
-    if has_private_input(planned.facts) and not settings.include_private:
-        say(
-            "with a mount, a secret or stdin present, the caches of your own program stay on this "
-            "host; --warm-include-private sends them"
-        )
+    if not settings.include_private:
+        say("the caches of your own program stay on this host; --warm-include-private sends them")
     request = PublishRequest(
         setup=planned.setup.to_message(
             "name", "push", "push_after", "ready", "include_private", "sign", "signed_by"

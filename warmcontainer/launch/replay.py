@@ -49,7 +49,6 @@ if TYPE_CHECKING:
         said: bytes
         command: list[str | int]
         """A number stands for the user's word at that position, which may be a secret."""
-        command_words: int
         tasks: StartTasks
 
 
@@ -159,7 +158,4 @@ def _launch(recipe: Recipe, words: list[str], lock_fds: list[int]) -> None:
     if recipe["said"]:
         os.write(2, recipe["said"])
     command = [words[word] if isinstance(word, int) else word for word in recipe["command"]]
-    execute(
-        {"command": command, "command_words": recipe["command_words"], "tasks": recipe["tasks"]},
-        lock_fds,
-    )
+    execute({"command": command, "tasks": recipe["tasks"]}, lock_fds)

@@ -14,13 +14,12 @@ from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.gpu import amd, detect
 from warmcontainer.launch import replay
 from warmcontainer.launch.before_start import Ready
-from warmcontainer.prepare import container_mounts, mounted_files, privacy, repairs, store_facts
+from warmcontainer.prepare import container_mounts, mounted_files, repairs, store_facts
 from warmcontainer.prepare.image_facts import places_on_host
 from warmcontainer.store import (
     bytecode_part,
     driver_cache,
     fingerprints,
-    origins,
     paths,
     scan_summary,
 )
@@ -57,6 +56,7 @@ def record(
             return
         inspect = f"/v{engine.api_version}/images/{quote(args.image)}/json"
         parts = planned.plan.mounts.values()
+        secrets_locks = [fingerprints.lock_path(cache, name) for name in planned.labels().values()]
         recipe: replay.Recipe = {
             "made": began,
             "expires": min(began + _LIFETIME_S, store.tidy_due_at(settings.max_size)),
@@ -68,10 +68,9 @@ def record(
             "socket": engine.endpoint.socket_path or "",
             "inspect": f"GET {inspect} HTTP/1.0\r\n\r\n".encode(),
             "image_id": b'"Id":"%s"' % facts.image.id.partition("#")[0].encode(),
-            "locks": [cache.lock_path, *map(cache.part_lock_path, parts)],
+            "locks": [cache.lock_path, *map(cache.part_lock_path, parts), *secrets_locks],
             "used": [*map(cache.description_path, parts), planned.image_record_path],
             "tasks": ready.tasks,
-            "command_words": len(args.command),
             "said": said,
             "command": [words.index(word) if word in words else word for word in command],
         }
@@ -105,8 +104,7 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         *args.values("--env-file"),
         *store_facts.signs_of_use(facts, cache, bool(settings.name)).values(),
         *(path for markers in mounted_files.library_markers(facts).values() for path in markers),
-        *(origins.period_path(cache, part) for part in privacy.tracked_parts(planned)),
-        fingerprints.folder_of(cache),
+        *(fingerprints.record_path(cache, name) for name in planned.labels().values()),
         container_mounts.links_path(cache),
         *filter(None, places_on_host(planned.facts, settings.selected_kinds()).values()),
     ]
@@ -120,11 +118,11 @@ def _paths(ready: Ready, args: RunArgs, cli_path: str) -> list[str]:
         if slot.kind.leftovers:
             watched = repairs.leftovers_watch(cache, slot).paths
             found += [os.path.join(folder, path) for path in watched]
-        if slot.hook:
-            found += [
-                bytecode_part.HOOK_TEMPLATE,
-                bytecode_part.hook_folder(cache.part_path(slot.part)),
-            ]
+    if view := planned.bytecode_view:
+        folder = view.hook_folder(facts.account.uid)
+        found += [folder, view.entries_folder, view.matched_path]
+        for name, template in bytecode_part.HOOK_TEMPLATES.items():
+            found += [template, os.path.join(folder, name)]
     return list(dict.fromkeys(found))
 
 

@@ -49,7 +49,7 @@ class _Request(NamedTuple):
     ) -> "Launch":
         """Return the user's own line, with the `added` flags."""
         command = self.cli(settings).command(self.verb, *self.args.words(added))
-        return {"command": command, "command_words": len(self.args.command), "tasks": tasks}
+        return {"command": command, "tasks": tasks}
 
 
 class _Transcript:
@@ -181,7 +181,7 @@ def _unprepared_flags(request: _Request, planned: Planned, say: Reporter) -> lis
     # Memory ends with the container, so nothing is left however that happens.
     paths = [*(slot.path for slot in planned.plan.slots if not slot.hook), *planned.plan.throwaway]
     flags = [word for path in paths for word in Mount(path).docker_flags(selinux=False)]
-    return flags + planned.environment_flags()
+    return flags + planned.other_flags()
 
 
 def _settings_without_files(args: RunArgs) -> Settings:

@@ -1,6 +1,5 @@
 """`warmcontainer snapshot`: prepare a line's caches, and take its snapshot."""
 
-from warmcontainer.launch import launch
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.take import refuse_early, take
@@ -15,6 +14,4 @@ def take_snapshot(line: Line, say: Reporter) -> Snapshot:
     refuse_early(line)
     with ready_to_start(line.planned, cli_runner(line.args), say, detached=False) as ready:
         ready.planned.cache.log(FILLS)
-        companion = ready.tasks["companion_request"]
-        ready.lock_fds.extend(launch.start_companion(companion, line.args.command))
         return take(line._replace(planned=ready.planned), say)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
@@ -13,6 +14,7 @@ from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.cuda.library_choice import likely_libraries
 from warmcontainer.errors import UsageError, WarmcontainerError, WorkloadFailed
 from warmcontainer.launch.before_start import record_image
+from warmcontainer.launch.private_container import run_privately
 from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.precompile import companion_request, in_container, schedule
 from warmcontainer.precompile.host_pool import DriverUnusable
@@ -75,8 +77,7 @@ def warm(
         planned = prepared.planned
         record_image(planned)
         planned.cache.log(FILLS)
-        if workload is None:
-            _fill_bytecode(planned, say, takes_all=True)
+        _fill_bytecode(planned, say, takes_all=workload is None)
         # A warm-up with the GPU shows which of the lazily loaded modules are needed.
         options = options._replace(skips_lazy=workload is not None and planned.has_gpu)
         try:
@@ -91,7 +92,7 @@ def warm(
             say.warn("the warm-up has no GPU; add your usual options, such as --gpus all")
         say("running the warm-up")
         try:
-            warm_up.run_now(planned, workload, warm_up.cli_runner(args))
+            warm_up.run_now(planned, workload, partial(run_privately, warm_up.cli_runner(args)))
         except WorkloadFailed as failure:
             fix = "see its output above; what was compiled so far is kept"
             raise WarmcontainerError(f"the warm-up {failure}", fix=fix) from failure

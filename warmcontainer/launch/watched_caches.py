@@ -84,7 +84,7 @@ class WatchedCaches:
         """Return the plan's flags, with host folders in place of memory, which we cannot see."""
         selinux = self._planned.info.selinux
         words = [word for mount in self._mounts for word in mount.docker_flags(selinux=selinux)]
-        return words + self._planned.environment_flags()
+        return words + self._planned.other_flags()
 
     def new_entries(self, kind: str = "") -> list[WrittenFile]:
         """Return what has been compiled since the watch began, of one kind or of all."""

@@ -9,6 +9,8 @@ from warmcontainer.arguments.run_args import RunArgs, is_true
 from warmcontainer.planner.kind import ROOT
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+NAMELESS = "(nameless)"
+"""The source of a volume that has no name, but a device or a driver that gives it content."""
 _CDI_GPU = re.compile(r"[\w.-]*nvidia\.com/[\w.-]+=")
 _AMD_GPU = re.compile(r"/dev/kfd(:|$)|amd\.com/gpu=")
 # The kernel's files, sockets, the driver's libraries, and the usual files of /etc.
@@ -148,12 +150,15 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         name, equals, value = assignment.partition("=")
         env[name] = value if equals else host_env.get(name)
     entrypoint = args.last("--entrypoint")
+    volumes = [*map(parse_volume, args.values("--volume"))]
+    if args.last("--volume-driver") not in (None, "", "local"):
+        volumes = [volume._replace(source=volume.source or NAMELESS) for volume in volumes]
     container = Container(
         image=args.image,
         user=args.last("--user") or "",
         env=env,
         mounts=(
-            *map(parse_volume, args.values("--volume")),
+            *volumes,
             *map(_parse_mount, args.values("--mount")),
             *(UserMount(clean_path(spec.split(":")[0])) for spec in args.values("--tmpfs")),
         ),
@@ -209,8 +214,9 @@ def mount_fields(spec: str) -> dict[str, str | None]:
 def _parse_mount(spec: str) -> UserMount:
     """Read a `--mount` value."""
     fields = mount_fields(spec)
+    has_backing = "volume-opt" in fields or "volume-driver" in fields
     return UserMount(
         clean_path(fields.get("target") or ""),
-        fields.get("source") or "",
+        fields.get("source") or (NAMELESS if has_backing else ""),
         "readonly" in fields and is_true(fields["readonly"]),
     )

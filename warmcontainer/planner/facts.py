@@ -142,7 +142,7 @@ class Facts(NamedTuple):
     python: str = ""
     """Names the image's Python and C library, which is all that self-checking entries depend on."""
     bytecode_hook: str = ""
-    """Where templates/bytecode_hook.py belongs in the standard library, if there is one."""
+    """Where templates/sitecustomize belongs in the standard library, if there is one."""
     interpreter: str = ""
     """The path of the Python whose library that is."""
     may_lack_bytecode: bool = True

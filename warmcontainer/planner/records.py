@@ -9,7 +9,7 @@ from warmcontainer.planner.kind import ROOT, Kind
 from warmcontainer.planner.kinds import CUDA
 
 HOOK_PYCACHE = f"{ROOT}/.hook"
-"""Where Python puts the hook's own .pyc file, since the hook's folder is read-only."""
+"""Where Python puts the hook's own .pyc files, which other containers must not share."""
 BYTECODE_MISSES = f"{ROOT}/.misses"
 """Where the hook lists the modules that the bytecode cache lacked."""
 THROWAWAY_OPTIONS = "rw,exec,mode=777"
@@ -84,7 +84,7 @@ class Slot(NamedTuple):
     former: tuple[Part, ...] = ()
     """Where format 1 kept it at first. What those hold of this kind is moved here."""
     hook: str = ""
-    """For bytecode: where the module that reads it is mounted. Both mounts are read-only."""
+    """For bytecode: where the package that reads it is mounted."""
 
     @property
     def subfolder(self) -> str:

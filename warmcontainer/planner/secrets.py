@@ -1,14 +1,16 @@
-"""Decide which of the values that a container is given must not leave the host."""
+"""Decide what a container is given or writes that must not leave the host."""
 
 import re
 
+from warmcontainer.planner import kinds
 from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.keys import Part
 
 _MIN_LENGTH = 4
 _MAX_PIECES = 8
 _COMPOSE_SECRET = "a Compose secret"
 _SECRET_NAME = re.compile(
-    r"(^|_)(KEY|APIKEY|TOKEN|PASS|PWD|PIN|AUTH|DSN|SALT)($|_)|SECRET|PASSW|PASSPHRASE|CREDENTIAL"
+    r"(^|_)(KEY|APIKEY|TOKEN|PASS|PW|PWD|PIN|AUTH|DSN|SALT)($|_)|SECRET|PASSW|PASSPHRASE|CREDENTIAL"
 )
 _NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR|FOLDER|HOME|SOCK)$")
 # These configure the GPU stack, a terminal or a locale.
@@ -16,12 +18,14 @@ _SETTING_NAME = re.compile(
     r"(NVIDIA|CUDA|CUBLAS|CUDNN|NCCL|OMP|MKL|XLA|TF_XLA|LC)_\w+|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|TORCH_(CUDA_ARCH_LIST|LOGS)|VLLM_\w+_BACKEND|PYTHON\w+|LANG|LANGUAGE|TZ|TERM|DISPLAY"
 )
-_SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|auto", re.IGNORECASE)
+_SWITCH = re.compile(r"0|1|true|false|yes|no|on|off|none|null|auto", re.IGNORECASE)
 _PATH = re.compile(r"(\.{0,2}|~)/[\w.@/ -]*")
-_ORDINARY = re.compile(
-    r".{0,5}|-?\d{1,6}([,;: x]\d{1,6})*|[a-z]{1,12}|[A-Z]{1,12}|(b?float|u?int|complex)\d+"
+_NUMERIC = re.compile(
+    r"-?\d{1,6}([,;: x]\d{1,6})*|\d?\.\d{1,3}|(b?float|u?int|complex)\d+"
     r"|v?\d{1,3}(\.\d{1,3}){2,3}|sm_\d+a?"
 )
+# A search for such a value would keep most of a cache at home.
+_COMMON_TEXT = re.compile(r".{0,5}|[a-z]{1,12}|[A-Z]{1,12}")
 # A program may split a value into these pieces, or escape the characters between them.
 _PLAIN_PIECE = re.compile(r"[A-Za-z0-9_.+/=-]{8,}")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
@@ -47,26 +51,48 @@ def secret_values(facts: Facts) -> dict[str, str]:
 
 
 def has_private_input(facts: Facts) -> bool:
-    """Return whether the container gets anything that the user has kept out of the image."""
+    """Return whether the container gets anything that the user has kept out of the image.
+
+    Any variable counts, unless it is known to be a setting.
+    """
     container = facts.container
+    given = ((k, v) for k, v in container.env.items() if v and v != facts.image.env.get(k))
     return bool(
         container.input_mounts
         or container.volumes_from
         or container.interactive
         or container.secrets
-        or secret_values(facts)
+        or not all(_is_setting(name, value) for name, value in given)
     )
 
 
-def is_harmless(name: str, value: str) -> bool:
-    """Return whether a value is a switch, small number, path or plain word, and no password."""
-    name = name.upper()
-    if len(value) < _MIN_LENGTH or _SWITCH.fullmatch(value):
+def holds_program(part: Part, kind_name: str) -> bool:
+    """Return whether a kind in this part can hold the constants, data or source of a program."""
+    kind = kinds.BY_NAME.get(kind_name)
+    if kind is None or kind.holds_program or part.field("sources"):
         return True
-    if _SECRET_NAME.search(name) and not _NAMES_A_PLACE.search(name):
-        return False
+    # Older releases kept vLLM's cache in another scope, whatever code had gone into it.
+    return kind == kinds.VLLM and part.scope != kind.scope
+
+
+def is_harmless(name: str, value: str) -> bool:
+    """Return whether a value is a setting, or too common a text to be searched for."""
+    if len(value) < _MIN_LENGTH or _is_setting(name, value):
+        return True
+    return not _names_a_secret(name) and bool(_COMMON_TEXT.fullmatch(value))
+
+
+def _is_setting(name: str, value: str) -> bool:
+    """Return whether a value is a switch, a small number, a path or an option of the GPU stack."""
+    if _SWITCH.fullmatch(value):
+        return True
     is_path = all(_PATH.fullmatch(path) for path in value.split(":") if path)
-    return bool(_SETTING_NAME.fullmatch(name) or is_path or _ORDINARY.fullmatch(value))
+    is_known = is_path or _NUMERIC.fullmatch(value) or _SETTING_NAME.fullmatch(name.upper())
+    return bool(is_known) and not _names_a_secret(name)
+
+
+def _names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper()) and not _NAMES_A_PLACE.search(name.upper()))
 
 
 def _spellings(name: str, value: str) -> list[str]:

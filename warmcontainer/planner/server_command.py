@@ -9,15 +9,19 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-_SERVERS = ("vllm", "sglang")
+# The script is the entrypoint of vLLM's own image for other users than root.
+_SERVERS = ("vllm", "sglang", "vllm-nonroot-entrypoint.sh")
 _SERVER_MODULE = re.compile(r"(-[uBOsE] )*-m ?(vllm|sglang)\b")
 _SHELLS = ("sh", "bash", "dash", "ash")
 # These run the rest of their line.
 _WRAPPERS = ("exec", "env", "tini", "dumb-init", "nvidia_entrypoint.sh")
+# A shell's own words, before a command or after the last one.
+_KEYWORDS = ("if", "then", "elif", "else", "fi", "while", "until", "do", "done", "!", "{", "}")
 # These start no other program. `sleep` is not among them, because it waits for a `docker exec`.
 _UTILITIES = (
     *("cd", "export", "set", "ulimit", "umask", "true", "echo", "printf", "printenv", "test"),
     *("cat", "ls", "mkdir", "cp", "rm", "touch", "chmod", "nvidia-smi"),
+    *("[", "[[", ":", "false", "exit", "for", "unset"),
 )
 _SEPARATORS = ";&|()\n"
 
@@ -38,8 +42,9 @@ def users_program(argv: Sequence[str]) -> str:
 
 
 def _is_preamble(word: str) -> bool:
-    """Return whether the word is a wrapper, one of its options, or a variable's assignment."""
-    return posixpath.basename(word) in _WRAPPERS or bool(re.match(r"-|\w+=", word))
+    """Return whether the word is a keyword, a wrapper, one of its options, or an assignment."""
+    is_wrapper = posixpath.basename(word) in _WRAPPERS
+    return is_wrapper or word in _KEYWORDS or bool(re.match(r"-|\w+=", word))
 
 
 def _commands_in(script: str) -> Iterator[list[str]]:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import os
+import threading
 import time
 
 from warmcontainer.cuda import miscomputing, toolkit
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine import cache_users
+from warmcontainer.engine.reservation import Reservation
 from warmcontainer.gpu import detect
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.precompile import schedule, user_terminal
@@ -29,23 +31,22 @@ _GUESS_AFTER_S, _AWAIT_START_S = 2.5, 60
 _WORKER_NICENESS = 19
 
 
-def accompany(request: CompanionRequest, started: float) -> None:
-    """Scan or precompile for a container, unless another companion does so already."""
+def accompany(
+    setup: Setup, cache: CacheFolder, request: CompanionRequest, is_dropped: threading.Event
+) -> None:
+    """Scan or precompile for a container, unless another companion does so already.
+
+    `is_dropped` is set once the container that was reserved for this is gone.
+    """
     # With automatic grouping, a session competes with others by this value alone.
     with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as file:
         file.write("19")
-    setup = Setup.from_message(request["setup"])
-    cache = CacheFolder(setup.store, request["cache"])
-    companion = _Companion(setup, cache, request)
+    companion, started = _Companion(setup, cache, request), request["started"]
     name = f"companion-{digest([request['image_id'], request['part']])}"
-    with (
-        setup.store.noting_failure(f"precompiling for {cache.name}"),
-        locks.holding(os.path.join(cache.path, name), wait=False) as first,
-    ):
+    with locks.holding(os.path.join(cache.path, name), wait=False) as first:
         while first and request["later"] and not companion.is_running():
-            if time.time() - started > _AWAIT_START_S:
+            if time.time() - started > _AWAIT_START_S or is_dropped.wait(_ENGINE_POLL_S):
                 return
-            time.sleep(_ENGINE_POLL_S)
         if first and request["part"]:
             companion.precompile(Part.from_json(request["part"]), started)
         elif first:
@@ -60,6 +61,7 @@ class _Companion:
 
     def __init__(self, setup: Setup, cache: CacheFolder, request: CompanionRequest) -> None:
         self._setup, self._cache, self._request = setup, cache, request
+        self._reserved = Reservation(*request["reservation"]).container
         self._machine = detect.machine(setup.store)
         self._asked_at = -_ENGINE_POLL_S
 
@@ -80,7 +82,9 @@ class _Companion:
     def scan(self, on_read: OnRead = ignore, on_library: OnLibrary = ignore) -> Inventory:
         """Scan the image, and warn if it has libraries that give wrong numbers."""
         store, engine = self._setup.store, self._setup.engine
-        found = scan_image(engine, store, self._request["image_id"], on_read, on_library)
+        image_id = self._request["image_id"]
+        will_copy = bool(self._request["part"])
+        found = scan_image(engine, store, image_id, on_read, on_library, self._reserved, will_copy)
         if self._request["warns"]:
             for text in miscomputing.warnings(
                 found.miscomputing_libraries, self._machine.names_by_arch, found.frameworks
@@ -91,7 +95,9 @@ class _Companion:
     def precompile(self, part: Part, started: float) -> None:
         """Wait until the workload compiles, scan its image, and then compile ahead of it."""
         request, machine = self._request, self._machine
-        target = CompileTarget(self._setup, machine, request["image_id"], self._cache, part)
+        target = CompileTarget(
+            self._setup, machine, request["image_id"], self._cache, part, self._reserved
+        )
         with (
             tree.folder(self._cache.data_path(part)) as fd,
             contextlib.closing(IndexLease(fd)) as lease,

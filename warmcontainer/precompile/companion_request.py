@@ -1,13 +1,17 @@
-"""Decide whether a process should scan the image or precompile beside a container."""
+"""Start a process beside a container, if there is an image to scan or modules to compile."""
 
 import json
+import time
 from typing import Any, TypedDict
 
+from warmcontainer.engine.reservation import reserving
+from warmcontainer.engine.scratch import Scratch, create_helper
 from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import SetupMessage
 from warmcontainer.store import scan_summary
 from warmcontainer.store.ledger import LedgerState
+from warmcontainer.system import processes
 
 _LOADER_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CUDA_MODULE_LOADING")
 
@@ -20,6 +24,9 @@ class CompanionRequest(TypedDict):
     part: dict[str, Any] | None
     """The driver's part to compile into. None asks only for a scan."""
     image_id: str
+    reservation: list[Any]
+    """Its container is the way into the image's files."""
+    started: float
     argv: list[str]
     env: dict[str, str]
     workdir: str
@@ -45,9 +52,12 @@ def obstacle(planned: Planned) -> str:
     return "" if planned.plan.driver_slot else "the driver's cache is not one that we keep"
 
 
-def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
-    """Return a `CompanionRequest` as JSON, or nothing if there is no work for a companion."""
-    store, settings = planned.setup.store, planned.setup.settings
+def start_companion(planned: Planned, is_first_run: bool, detached: bool, later: bool) -> list[int]:
+    """Start a companion if there is work for one. Return the descriptor that it watches.
+
+    A scan alone is tried only at a command's first run: it would slow each run of a short job.
+    """
+    store, engine, settings = planned.setup.store, planned.setup.engine, planned.setup.settings
     facts, slot = planned.facts, planned.plan.driver_slot
     wanted = settings.precompile and planned.storage.is_on_host
     compiles = wanted and planned.has_gpu and not settings.strict and not obstacle(planned)
@@ -55,22 +65,28 @@ def companion_request(planned: Planned, detached: bool, later: bool) -> bytes:
         state = planned.ledger.state
         is_done = state == LedgerState.DONE and planned.cache.is_filled(slot.part)
         compiles = not is_done and state not in (LedgerState.NATIVE, LedgerState.GAVE_UP)
-    scans = wanted and scan_summary.recall(store, facts.image.build) is None
+    scans = wanted and is_first_run and not scan_summary.is_current(store, facts.image.build)
     if not compiles and not scans:
-        return b""
-    # The user's own words follow separately: a request is stored, and they may be secret.
-    images_words = facts.argv[: len(facts.argv) - len(facts.container.command)]
-    request = CompanionRequest(
-        setup=planned.setup.to_message("jobs", "split", "quiet"),
-        cache=planned.plan.name,
-        part=slot.part.to_json() if slot and compiles else None,
-        image_id=facts.image.id,
-        argv=[word[:200] for word in images_words[:20]],
-        env={k: v[:2000] for k, v in facts.env.items() if k in _LOADER_VARIABLES},
-        workdir=facts.workdir[:200],
-        warns=planned.has_gpu and not facts.miscomputing_libraries,
-        toolkit=planned.has_toolkit_gpu,
-        detached=detached,
-        later=later,
-    )
-    return json.dumps(request).encode()
+        return []
+
+    def create(space: Scratch) -> str:
+        return create_helper(engine, space, facts.image.id)
+
+    with reserving(engine, planned.cache, create, planned.lifetime) as (reservation, lock_fd):
+        request = CompanionRequest(
+            setup=planned.setup.to_message("jobs", "split", "quiet"),
+            cache=planned.plan.name,
+            part=slot.part.to_json() if slot and compiles else None,
+            image_id=facts.image.id,
+            reservation=list(reservation),
+            started=time.time(),
+            argv=[word[:200] for word in facts.argv[:40]],
+            env={k: v for k, v in facts.env.items() if k in _LOADER_VARIABLES},
+            workdir=facts.workdir,
+            warns=planned.has_gpu and not facts.miscomputing_libraries,
+            toolkit=planned.has_toolkit_gpu,
+            detached=detached,
+            later=later,
+        )
+        module, message = "warmcontainer.precompile.companion", json.dumps(request).encode()
+        return [processes.start_background(module, message, [lock_fd], lends_stderr=True)]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from warmcontainer.binary.fatbin import read_ptx
 from warmcontainer.binary.region import FormatError
 from warmcontainer.cuda.inventory import Library
+from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.keys import Part
@@ -48,6 +49,8 @@ class CompileTarget(NamedTuple):
     image_id: str
     cache: CacheFolder
     part: Part
+    reserved: str = ""
+    """A container of the image to read its files through. By default one is created."""
 
     @property
     def ledger(self) -> Ledger:
@@ -148,13 +151,15 @@ class Precompiler:
         """Return every module that needs JIT, by library. The first call for one copies it out."""
         new = [library for library in libraries if library.path not in self._jobs]
         if new:
-            store, engine = self._target.setup.store, self._target.setup.engine
+            target = self._target
+            store, engine = target.setup.store, target.setup.engine
             folder = os.path.join(self._workspace, f"libraries-{len(self._copies)}")
             os.mkdir(folder)
             paths = [library.path for library in new]
-            self._copies |= image_scan.copy_out(
-                engine, store, self._target.image_id, paths, folder, lambda _: self._feed_workers()
-            )
+            with files_of(engine, store, target.image_id, reserved=target.reserved) as files:
+                self._copies |= image_scan.copy_out(
+                    files, paths, folder, lambda _: self._feed_workers()
+                )
             self._jobs |= {library.path: list(self._read_jobs(library)) for library in new}
         return {library.path: self._jobs[library.path] for library in libraries}
 

@@ -13,11 +13,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from warmcontainer.planner.container import is_within
+from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.kind import ROOT
 from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.planner.records import BYTECODE_MISSES, THROWAWAY_OPTIONS, CachePlan
-from warmcontainer.store import bytecode_part
+from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
 
 _LINKS = "links"
@@ -53,16 +54,17 @@ class Mount(NamedTuple):
         return ["-v", ":".join(filter(None, [self.source, self.target, ",".join(options)]))]
 
 
-def direct(plan: CachePlan, sources: Mapping[str, str]) -> list[Mount]:
+def direct(plan: CachePlan, facts: Facts, sources: Mapping[str, str]) -> list[Mount]:
     """Return the plan's mounts, each at its own path.
 
     `sources` has the folder or volume of each.
     """
-    mounts = [Mount(target, source, target == BYTECODE.path) for target, source in sources.items()]
+    mounts = [Mount(path, source) for path, source in sources.items() if path != BYTECODE.path]
     if slot := plan.hook_slot:
-        part_path = os.path.dirname(sources[slot.path])
-        mounts.append(Mount(slot.hook, bytecode_part.hook_folder(part_path), True))
-        mounts.append(Mount(BYTECODE_MISSES, bytecode_part.misses_folder(part_path)))
+        view = BuildView(os.path.dirname(sources[slot.path]), facts.image.build)
+        mounts.append(Mount(slot.path, view.entries_folder, read_only=True))
+        mounts.append(Mount(slot.hook, view.hook_folder(facts.account.uid)))
+        mounts.append(Mount(BYTECODE_MISSES, view.misses_folder))
     return mounts + [Mount(path) for path in plan.throwaway]
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from warmcontainer.engine import cache_users
+from warmcontainer.engine.reclaim import give_to
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.planner import warmth
 from warmcontainer.planner.container import is_within
@@ -23,7 +24,8 @@ from warmcontainer.prepare import (
 )
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.storage import Storage
-from warmcontainer.store import bytecode_part, driver_cache, merge, snapshots
+from warmcontainer.store import driver_cache, merge, snapshots
+from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
 from warmcontainer.store.paths import has_room
 from warmcontainer.store.root import read_json, write_json
@@ -66,13 +68,12 @@ class HostFolders(Storage):
 
     def make_ready(self, planned: Planned, lock_fds: list[int]) -> None:
         _drop_old_variants(planned)
-        inherited = privacy.close_periods(planned)
         lock_fds.extend(map(planned.cache.hold_part, planned.plan.mounts.values()))
         _make_folders(planned)
         take_in_former_parts(planned)
         _seed(planned)
         repairs.open_roots_files(planned)
-        privacy.record_inputs(planned, inherited)
+        lock_fds.extend(privacy.record_secrets(planned))
 
     def may_hold_entries(self, cache: CacheFolder, part: Part) -> bool:
         return cache.is_filled(part)
@@ -129,10 +130,26 @@ def _make_folders(planned: Planned) -> None:
     paths = [*(slot.path for slot in plan.slots), *plan.throwaway]
     for target, part in plan.mounts.items():
         planned.cache.prepare(part, [p[len(target) :] for p in paths if is_within(p, target)])
-    if plan.hook_slot:
-        bytecode_part.prepare(planned.cache.part_path(plan.hook_slot.part))
+    if view := planned.bytecode_view:
+        view.prepare()
+        _prepare_hook(planned, view)
     if planned.mounts_through_links:
         container_mounts.make_links(planned.direct_mounts(), planned.cache)
+
+
+def _prepare_hook(planned: Planned, view: BuildView) -> None:
+    """Make the hook's folder the user's own, as the Python around it may be. Root needs no such."""
+    uid = planned.facts.account.uid
+    folder, has_written = view.hook_folder(uid), view.prepare_hook(uid)
+    if uid == "0" or not uid.isdigit():
+        return
+    if planned.info.rootless or os.geteuid() not in (0, int(uid)):
+        if has_written or os.stat(folder).st_uid == os.geteuid():
+            give_to(planned.setup.engine, planned.setup.store, folder, int(uid))
+        return
+    for path in (folder, *(os.path.join(folder, name) for name in os.listdir(folder))):
+        if os.lstat(path).st_uid != int(uid):
+            os.lchown(path, int(uid), -1)
 
 
 def take_in_former_parts(planned: Planned) -> None:

@@ -1,18 +1,21 @@
 """A plan, with what it was made from and the mounts and flags that apply it."""
 
-import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from warmcontainer.engine.client import EngineInfo
+from warmcontainer.engine.reservation import Lifetime
 from warmcontainer.planner import container as containers
+from warmcontainer.planner import secrets
 from warmcontainer.planner.facts import Facts
-from warmcontainer.planner.keys import digest
 from warmcontainer.planner.plan import make_plan
 from warmcontainer.planner.records import CachePlan, PlanOptions, Purpose
 from warmcontainer.prepare import container_mounts, explain, image_facts
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.prepare.storage import Storage
+from warmcontainer.store import fingerprints
+from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import Ledger
 
@@ -26,6 +29,8 @@ class Planned(NamedTuple):
     facts: Facts
     plan: CachePlan
     purpose: Purpose = Purpose()
+    own_folders: Mapping[str, str] = {}
+    """Host folders that this container gets in place of the cache's, by a slot's path."""
 
     @property
     def cache(self) -> CacheFolder:
@@ -34,13 +39,42 @@ class Planned(NamedTuple):
     @property
     def image_record_path(self) -> str:
         """The file that says with which image and user this cache was last used."""
-        return os.path.join(self.cache.path, f"used-{digest(self.facts.container.image)}.json")
+        return self.cache.image_record_path(self.facts.container.image)
 
     @property
     def ledger(self) -> Ledger | None:
         """The precompiling record of the plan's driver cache, if it keeps one."""
         slot = self.plan.driver_slot
         return Ledger(self.cache, slot.part, self.facts.image.id) if slot else None
+
+    @property
+    def bytecode_view(self) -> BuildView | None:
+        """What this build's containers get of the bytecode cache, if the plan keeps that."""
+        slot = self.plan.hook_slot
+        return BuildView(self.cache.part_path(slot.part), self.facts.image.build) if slot else None
+
+    @property
+    def lifetime(self) -> Lifetime:
+        if self.purpose.is_handed_out:
+            return Lifetime.UNKNOWN
+        is_removed = self.facts.container.is_removed_at_exit
+        return Lifetime.UNTIL_EXIT if is_removed else Lifetime.UNTIL_REMOVED
+
+    @property
+    def engine_in_sight(self) -> str:
+        """The address at which we can list this plan's containers. Empty if we cannot tell them."""
+        return "" if self.purpose.is_handed_out else self.setup.engine.endpoint.url
+
+    @property
+    def secrets_record(self) -> str:
+        """The name of the record of the container's secrets. Empty if it needs none."""
+        values = secrets.secret_values(self.facts) if self.storage.is_on_host else {}
+        return fingerprints.record_name(self.cache, values, self.engine_in_sight) if values else ""
+
+    def labels(self) -> dict[str, str]:
+        """Return the labels that the container gets."""
+        name = self.secrets_record
+        return {fingerprints.LABEL: name} if name else {}
 
     @property
     def has_gpu(self) -> bool:
@@ -91,11 +125,13 @@ class Planned(NamedTuple):
 
     def direct_mounts(self) -> list[Mount]:
         """Return the mounts without the detour through links."""
-        return container_mounts.direct(self.plan, self.sources())
+        mounts = container_mounts.direct(self.plan, self.facts, self.sources())
+        kept = [mount for mount in mounts if mount.target not in self.own_folders]
+        return [*kept, *(Mount(path, folder) for path, folder in self.own_folders.items())]
 
     def mounts(self) -> list[Mount]:
         """Return the mounts that the container gets."""
-        if self.mounts_through_links:
+        if self.mounts_through_links and not self.own_folders:
             return container_mounts.through_links(
                 self.direct_mounts(), self.cache, self.facts.account.uid
             )
@@ -104,10 +140,12 @@ class Planned(NamedTuple):
     def docker_flags(self) -> list[str]:
         """Return all that is added to the `docker run` line."""
         mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
-        return [*(word for words in mounts for word in words), *self.environment_flags()]
+        return [*(word for words in mounts for word in words), *self.other_flags()]
 
-    def environment_flags(self) -> list[str]:
-        return [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
+    def other_flags(self) -> list[str]:
+        """Return the flags for the variables and labels."""
+        words = [word for pair in self.plan.environment.items() for word in ("-e", "=".join(pair))]
+        return words + [f"--label={name}={value}" for name, value in self.labels().items()]
 
 
 def traced_plan(setup: Setup, facts: Facts, purpose: Purpose) -> CachePlan:

@@ -1,60 +1,66 @@
-"""Before a container starts, record what must not leave the host of all that it writes."""
+"""Record a container's secrets before it starts, and retire those of containers that are gone."""
 
+import contextlib
 import os
 
 from warmcontainer.engine import cache_users
-from warmcontainer.planner import kinds, secrets
-from warmcontainer.planner.keys import Part
-from warmcontainer.planner.kind import Scope
+from warmcontainer.errors import EngineError
+from warmcontainer.planner import secrets
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.store import fingerprints, origins
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.store import fingerprints
+from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.fingerprints import Record
 from warmcontainer.system import locks
 
+MAX_UNRETIRED = 4
+"""With more records than this, a start has them looked at in the background."""
+_LOCKS_AT_ONCE = 500
 
-def tracked_parts(planned: Planned) -> list[Part]:
-    """Return the parts that can hold private entries.
 
-    The driver's cache and bytecode always travel, and downloads never do.
+def record_secrets(planned: Planned) -> list[int]:
+    """Store the fingerprints of the container's secrets. Return the lock that keeps them."""
+    if not (name := planned.secrets_record):
+        return []
+    lock_path = fingerprints.lock_path(planned.cache, name)
+    lock_fd = locks.wait_for(lock_path, shared=True, make_folder=True)
+    try:
+        values = secrets.secret_values(planned.facts)
+        fingerprints.remember(planned.cache, values, planned.engine_in_sight)
+    except BaseException:
+        os.close(lock_fd)
+        raise
+    return [lock_fd]
+
+
+def retire_secrets(setup: Setup, cache: CacheFolder) -> None:
+    """Retire each record that no command holds and no container has, if the engine answers.
+
+    Raises PermissionError if a file is shut to us.
     """
-    return [
-        part
-        for part in planned.plan.mounts.values()
-        if part.scope not in (Scope.DRIVER, Scope.DOWNLOADS) and part.kind != kinds.BYTECODE.name
-    ]
+    from warmcontainer.store import secret_search
+
+    url = setup.engine.endpoint.url
+    records = [r for r in secret_search.all_records(cache) if r.engine in (url, None)]
+    with contextlib.suppress(EngineError):
+        for start in range(0, len(records), _LOCKS_AT_ONCE):
+            batch = records[start : start + _LOCKS_AT_ONCE]
+            secret_search.retire(cache, _set_aside_unused(setup, cache, batch))
 
 
-def close_periods(planned: Planned) -> list[Part]:
-    """For a container without private input, end each private period that can end.
-
-    Call it before the parts are held. Returns the parts that do not exist yet, but that a
-    stopped container of a deleted cache would write to.
-    """
-    cache, parts = planned.cache, tracked_parts(planned)
-    new = [part for part in parts if not os.path.isdir(cache.data_path(part))]
-    is_private = secrets.has_private_input(planned.facts)
-    for part in parts:
-        if not is_private and origins.can_be_closed(cache, part):
-            with locks.holding(cache.part_lock_path(part), wait=False) as is_free:
-                if is_free and not _is_mounted(planned, part):
-                    origins.close_period(cache, part)
-    stopped = cache_users.of_engine(planned.setup.engine).stopped if new else None
-    return [part for part in new if cache.data_path(part) in (stopped or ())]
-
-
-def record_inputs(planned: Planned, inherited: list[Part]) -> None:
-    """Record the container's secrets, and open a private period if it has private input.
-
-    Call it with the parts held. `inherited` is what `close_periods` returned.
-    """
-    fingerprints.remember(planned.cache, secrets.secret_values(planned.facts))
-    for part in inherited:
-        origins.open_period(planned.cache, part)
-    if secrets.has_private_input(planned.facts):
-        for part in tracked_parts(planned):
-            origins.open_period(planned.cache, part, endless=planned.purpose.is_handed_out)
-
-
-def _is_mounted(planned: Planned, part: Part) -> bool:
-    """Return whether any container, even a stopped one, may have the part."""
-    users = cache_users.find(planned.setup.engine, planned.setup.store)
-    return users.stopped is None or planned.cache.data_path(part) in users.running | users.stopped
+def _set_aside_unused(setup: Setup, cache: CacheFolder, records: list[Record]) -> list[Record]:
+    """Give each unused record a new name, so that no start with its values waits for the search."""
+    with contextlib.ExitStack() as stack:
+        free = [
+            record
+            for record in records
+            if stack.enter_context(
+                locks.holding(fingerprints.lock_path(cache, record.name), wait=False)
+            )
+        ]
+        rows = setup.engine.containers(stopped_too=True)
+        users = [row for row in rows if cache_users.has_mounted(row, cache)]
+        labels = {(row.get("Labels") or {}).get(fingerprints.LABEL) for row in users}
+        # A record of format 1 may belong to any container that has no label.
+        unused = [r for r in free if (r.name if r.engine else None) not in labels]
+        return [fingerprints.set_aside(cache, record) for record in unused]

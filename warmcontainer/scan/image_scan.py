@@ -14,7 +14,7 @@ from warmcontainer.binary.region import Region
 from warmcontainer.cuda import inventory as stored
 from warmcontainer.cuda.inventory import Inventory
 from warmcontainer.engine.client import Engine
-from warmcontainer.engine.image_files import files_of
+from warmcontainer.engine.image_files import ImageFiles, files_of
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.container import clean_path
@@ -30,8 +30,13 @@ from warmcontainer.store.scan_summary import ScanSummary, memo_key
 from warmcontainer.system import locks
 
 _IN_MEMORY_BYTES = 16 << 20
-_ENTRY_POINTS = re.compile(r"/(?!vllm-\d|sglang-\d)([^/-]+)[^/]*-info/entry_points\.txt$")
-_PLUGIN_GROUP = re.compile(rb"(?m)^\[(vllm|sglang)\.[\w.]*(general_|platform_|srt\.)plugins\]")
+# The servers list plug-ins of their own, in a wheel's `vllm-1.0.dist-info` or in `vllm.egg-info`.
+_ENTRY_POINTS = re.compile(
+    r"/(?!(?:vllm|sglang)(?:-\d|\.egg))([^/.-]+)[^/]*-info/entry_points\.txt$"
+)
+_PLUGIN_GROUP = re.compile(
+    rb"(?m)^\[\s*(vllm\.(general|platform)_plugins|sglang\.[\w.]*(plugins|platforms))\s*\]"
+)
 OnRead = Callable[[int], object]
 """Gets the number of bytes read so far."""
 
@@ -42,8 +47,10 @@ def scan_image(
     image_id: str,
     on_read: OnRead = ignore,
     on_library: OnLibrary = ignore,
+    reserved: str = "",
+    keeps_reserved: bool = False,
 ) -> Inventory:
-    """Return an image's inventory.
+    """Return an image's inventory. `reserved` is as for `files_of`, and goes unless it is kept.
 
     Each build is scanned once, also by containers that start together.
     """
@@ -55,11 +62,11 @@ def scan_image(
                 stack.enter_context(locks.holding(f"{store.open().memo_path(key)}.lock"))
         if (inventory := stored.from_json(store.recall(key))) is None:
             # Podman does not answer this while an export is open.
-            can_let_go = engine.info(store).exports_outlive_containers
+            can_let_go = engine.info(store).exports_outlive_containers and not keeps_reserved
             with (
                 scratch(store) as space,
                 _needing_room(space.path),
-                files_of(engine, store, image_id) as files,
+                files_of(engine, store, image_id, reserved=reserved) as files,
                 files.archive() as reader,
                 open(os.path.join(space.path, "spool"), "w+b") as spool,
             ):
@@ -120,17 +127,12 @@ def scan_tar(
 
 
 def copy_out(
-    engine: Engine,
-    store: Store,
-    image_id: str,
-    paths: Sequence[str],
-    folder: str,
-    on_read: OnRead = ignore,
+    files: ImageFiles, paths: Sequence[str], folder: str, on_read: OnRead = ignore
 ) -> dict[str, str]:
     """Copy libraries of the image's inventory into `folder`. Returns each one's local path."""
     # Numbered, so that a name in the image never chooses a place on the host.
     copies = {path: os.path.join(folder, f"library-{n}") for n, path in enumerate(paths)}
-    with _needing_room(folder), files_of(engine, store, image_id) as files:
+    with _needing_room(folder):
         for path, copy in copies.items():
             with files.archive(path) as reader, open(copy, "wb") as file:
                 if next(iter(reader), tar.Member("", kind=tar.FOLDER)).kind != tar.FILE:

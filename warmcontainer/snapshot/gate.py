@@ -5,16 +5,15 @@ however we end, and after a restart it does not wait at all.
 """
 
 import contextlib
-import fcntl
 import os
 import time
 from typing import NamedTuple
 
 from warmcontainer.store.root import write_atomically
+from warmcontainer.system import processes
 from warmcontainer.text.printable import printable
 
 _LIFETIME_S = 86400
-_ABOVE_THE_REQUESTS_FDS = 10
 
 
 class Gate(NamedTuple):
@@ -32,7 +31,7 @@ class Gate(NamedTuple):
         os.mkfifo(path)
         os.chmod(path, 0o666)
         with open(os.open(path, os.O_RDWR), "rb", 0) as pipe:
-            return cls(path, fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, _ABOVE_THE_REQUESTS_FDS))
+            return cls(path, processes.duplicate_to_give(pipe.fileno()))
 
     @property
     def name(self) -> str:

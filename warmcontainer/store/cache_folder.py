@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from warmcontainer.planner import kinds
-from warmcontainer.planner.keys import Part, folder_name
+from warmcontainer.planner.keys import Part, digest, folder_name
 from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache
@@ -16,8 +16,6 @@ from warmcontainer.system import locks, tree
 
 RUNS, FILLS = "runs", "fills"
 DESCRIPTION = "part.json"
-ORIGINS = "origins.json"
-"""See `origins`."""
 WAITING = "incoming"
 """Holds an import that is checked but not yet merged."""
 
@@ -44,6 +42,9 @@ class CacheFolder:
             record = read_json(os.path.join(store.caches_path, folder, "cache.json"))
             name = record.get("name") if isinstance(record, dict) else None
             yield cls(store, name if isinstance(name, str) else folder, folder)
+
+    def image_record_path(self, image: str) -> str:
+        return os.path.join(self.path, f"used-{digest(image)}.json")
 
     def part_path(self, part: Part) -> str:
         return os.path.join(self.path, part.folder_name)
@@ -106,12 +107,6 @@ class CacheFolder:
     def prepare(self, part: Part, subfolders: Iterable[str] = ()) -> None:
         """Create what is missing of a part, writable by any uid. Call it with the cache held."""
         self.describe(part)
-        if not os.path.lexists(self.data_path(part)):
-            with (
-                contextlib.suppress(FileExistsError),
-                open(os.path.join(self.part_path(part), ORIGINS), "x") as file,
-            ):
-                file.write('{"format": 1, "private": [], "public": {}}')
         with tree.folder(self.part_path(part), "data", create=True) as fd:
             _keep_open(fd)
             for subfolder in filter(None, subfolders):

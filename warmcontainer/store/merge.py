@@ -12,13 +12,10 @@ import stat
 from warmcontainer.planner.keys import Part
 from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
-from warmcontainer.store import driver_cache, origins
+from warmcontainer.store import bytecode_part, driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder
 from warmcontainer.store.root import read_json
 from warmcontainer.system import locks, tree
-
-PRIVATE = "private"
-"""A file in a part that is handed over, if its entries are private or of unknown origin."""
 
 
 def hand_over(cache: CacheFolder, unpacked: str) -> None:
@@ -60,18 +57,13 @@ def _merge_waiting(cache: CacheFolder) -> None:
             tree.folder(source, "data", create=True) as source_fd,
             tree.folder(cache.data_path(part)) as target_fd,
         ):
-            if part.scope != Scope.DRIVER:
-                _note_origin(cache, part, source_fd, os.path.exists(os.path.join(source, PRIVATE)))
+            if public := origins.read(source):
+                origins.add(cache, part, public)
             move_entries(source_fd, target_fd)
             if part.scope == Scope.DRIVER:
                 driver_cache.rebuild_index(target_fd, waiting)
+        bytecode_part.forget_matches(cache.part_path(part))
     tree.remove(waiting)
-
-
-def _note_origin(cache: CacheFolder, part: Part, source_fd: int, is_private: bool) -> None:
-    """Record whether the files that are about to arrive in a part are private."""
-    if is_private or origins.read(cache, part).since_ns is not None:
-        origins.receive(cache, part, "", source_fd, lambda file: is_private)
 
 
 def take_in(cache: CacheFolder, former: Part, slot: Slot) -> None:
@@ -82,14 +74,6 @@ def take_in(cache: CacheFolder, former: Part, slot: Slot) -> None:
         tree.folder(cache.data_path(former), subfolder) as old,
         tree.folder(cache.data_path(slot.part), slot.subfolder) as new,
     ):
-        if not os.listdir(old):
-            return
-        known = origins.read(cache, former)
-
-        def is_private(file: tree.File) -> bool:
-            return known.is_private(os.path.join(subfolder, file.path), file.status)
-
-        origins.receive(cache, slot.part, slot.subfolder, old, is_private)
         move_entries(old, new)
 
 

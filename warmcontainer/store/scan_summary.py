@@ -15,9 +15,16 @@ class ScanSummary(NamedTuple):
 
 
 def memo_key(build: str) -> str:
-    return f"scanned-{build}"
+    """Return the key of a summary. Its number grows when a scan learns to tell more."""
+    return f"scanned-2-{build}"
+
+
+def is_current(store: Store, build: str) -> bool:
+    """Return whether this release has scanned the build."""
+    return store.recall_record(memo_key(build), ScanSummary) is not None
 
 
 def recall(store: Store, build: str) -> ScanSummary | None:
-    """Return None if the build has not been scanned yet."""
-    return store.recall_record(memo_key(build), ScanSummary)
+    """Return None if the build has not been scanned yet. An earlier release's scan serves too."""
+    current = store.recall_record(memo_key(build), ScanSummary)
+    return current or store.recall_record(f"scanned-{build}", ScanSummary)

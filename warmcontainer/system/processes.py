@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import sys
 
@@ -58,8 +59,8 @@ def start_detached(
     """Start a process that is nobody's child, and whose own streams lead nowhere.
 
     `input_fd` becomes its descriptor 3. With `lends_stderr`, our stderr is its descriptor 4. The
-    `given_fds` keep their numbers, which must be higher. It gets no other descriptor: it may live
-    for long, and must not hold a lock or a pipe of ours, or of the script that started us.
+    `given_fds`, from `duplicate_to_give`, keep their numbers. It gets no other descriptor: it may
+    live for long, and must not hold a lock or a pipe of ours, or of the script that started us.
     """
     keep = "" if input_fd is None else "exec 3<&0;"
     keep += "command exec 4>&2;" if lends_stderr else ""
@@ -79,6 +80,11 @@ def start_detached(
         subprocess.run(shell, stdin=input_fd, start_new_session=True, pass_fds=given_fds)
     else:
         os.waitpid(pid, 0)
+
+
+def duplicate_to_give(fd: int) -> int:
+    """Return a copy of a descriptor, with a number that is high enough for `given_fds`."""
+    return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10)
 
 
 def start_background(

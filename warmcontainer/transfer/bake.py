@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 
 from warmcontainer.arguments.run_args import RunArgs
-from warmcontainer.binary.tar import Member
 from warmcontainer.engine import temporary_images
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.engine.scratch import scratch
@@ -51,7 +50,7 @@ def bake(warmed: Planned, reference: str, say: Reporter, *, same_hardware: bool 
         if warning not in warmed.plan.warnings:
             say.warn(warning)
     with Prepared(planned), scratch(setup.store) as space:
-        with cache_access.reading(setup, planned.cache, say) as outgoing:
+        with cache_access.reading(setup, planned.cache, facts.image.id, say) as outgoing:
             slots = _choose(planned, warmed, outgoing, say)
             layer, grown = _layer(planned, slots, outgoing, space.path)
         if not slots:
@@ -133,10 +132,8 @@ def _layer(
         for slot, place in zip(slots, places, strict=True):
             files = outgoing.files(slot.part, slot.subfolder)
             if slot.hook:
-                source = bytecode_part.hook_source()
-                hook = Member(bytecode_part.HOOK_FILE, len(source)), [source]
-                writer.add_read_only(hooks[slot.hook], [hook])
-                writer.add_read_only(place, files)
+                writer.add_hook(hooks[slot.hook], bytecode_part.hook_files())
+                writer.add_unlisted(place, files)
                 grown.append(slot)
             elif writer.add_cache(place, files, is_driver=slot.kind == kinds.CUDA):
                 grown.append(slot)

@@ -13,6 +13,7 @@ from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Image, Machine
 from warmcontainer.planner.keys import Part, split_reference
 from warmcontainer.planner.kind import Scope
+from warmcontainer.prepare import privacy
 from warmcontainer.prepare.image_facts import python_of
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import merge
@@ -20,13 +21,14 @@ from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.root import Store
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer import cache_image, unpack
+from warmcontainer.transfer.build_bytecode import bytecode_names
 from warmcontainer.transfer.cache_image import wanted_key
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.transfer.read_cache import Outgoing, check_readable
 from warmcontainer.transfer.withheld import Names, Withheld
 
 _NO_GPU = {"arch": "", "gpu": ""}
-ALL_STAYED = "add --include-private, or fill it from a run without mounts, secrets and stdin"
+ALL_STAYED = "add --include-private, or fill it by `warm` without mounts, secrets and stdin"
 
 
 class Wanted(NamedTuple):
@@ -93,21 +95,24 @@ def require_local(setup: Setup) -> None:
 def reading(
     setup: Setup,
     cache: CacheFolder,
+    image: str,
     say: Reporter,
     *,
     repairable: bool = False,
     already_sent: Names = (),
 ) -> Iterator[Outgoing]:
-    """Hold a cache and make all of it readable. Says at the end what was left out."""
+    """Hold a cache and make all of it readable, to send it with `image`. Say what was left out."""
     store, engine = setup.store, setup.engine
 
     def make_ready() -> None:
         merge.finish(cache)
         check_readable(cache, filter(can_travel, filter(None, cache.parts().values())))
+        privacy.retire_secrets(setup, cache)
 
     with cache.held():
         reclaiming(engine, store, cache.path, make_ready)
-        withheld = Withheld(cache, setup.settings.include_private, already_sent)
+        names = bytecode_names(setup, cache, image, say)
+        withheld = Withheld(cache, setup.settings.include_private, names, already_sent)
         outgoing = Outgoing(cache, withheld, repairable=repairable)
         try:
             yield outgoing

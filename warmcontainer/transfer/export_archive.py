@@ -20,15 +20,16 @@ def export(setup: Setup, image: str, path: str, say: Reporter) -> None:
     if path == "-" and os.isatty(1):
         raise UsageError("an archive is not text for a terminal", fix="pipe it, or give -o FILE")
     cache = find_cache(setup.open(), image)
-    with cache_access.reading(setup, cache, say, repairable=True) as outgoing:
+    with cache_access.reading(setup, cache, image, say, repairable=True) as outgoing:
         stored = list(filter(None, cache.parts().values()))
-        parts = cache_access.filled(outgoing, _choose(setup, image, cache.name, stored))
+        chosen = _choose(setup, image, cache.name, stored)
+        parts = cache_access.filled(outgoing, chosen)
+        if not parts and outgoing.withheld.summary():
+            say.warn(f"the archive is empty; {cache_access.ALL_STAYED}")
+            parts = {chosen[0]: ()}
         if not parts:
-            remote = any(part.field("engine") for part in stored)
             fix = "fill it with `warmcontainer warm` or `run`"
-            if outgoing.withheld.summary():
-                fix = cache_access.ALL_STAYED
-            elif remote:
+            if any(part.field("engine") for part in stored):
                 fix = "a remote engine's volumes cannot be exported; use the engine's own host"
             raise UsageError(f"the cache {cache.name} holds nothing to export for {image}", fix=fix)
         manifest = Manifest(cache.name, image, parts, outgoing.withheld.sends_private(parts))

@@ -58,8 +58,8 @@ class _OpenLayer:
             entries_so_far |= self.members
             writer.add_index(self._place, entries_so_far)
         if self.part.kind == kinds.BYTECODE.name:
-            hook = f"{cache_image.HOOK}/{bytecode_part.HOOK_FILE}"
-            writer.add_note(hook, bytecode_part.hook_source())
+            for name, source in bytecode_part.hook_files().items():
+                writer.add_note(f"{cache_image.HOOK}/{name}", source)
         key = "".join(f"{field}={value}\n" for field, value in self.part.key)
         writer.add_note(f"{cache_image.KEYS}{path}.key", key.encode())
         listing = json.dumps(group.listing(), sort_keys=True).encode()

@@ -21,11 +21,14 @@ def import_archive(setup: Setup, path: str, say: Reporter) -> None:
     with _input(path) as file, cache_access.unpacking(store) as incoming:
         try:
             manifest = archive.read(file.fileno(), incoming)
+            if not manifest.kinds and not incoming.parts:
+                say.warn("the archive is empty, since all of its cache stayed on the other host")
+                return
             if not incoming.parts:
                 raise Refused("holds no cache entries")
-            if manifest.has_private:
+            if not manifest.has_private:
                 for part in incoming.parts:
-                    incoming.mark_private(part)
+                    incoming.mark_public(part)
             cache_access.add_to(setup, incoming, CacheFolder(store, manifest.name))
         except Refused as error:
             raise InputError(

@@ -92,12 +92,21 @@ class LayerWriter:
         self._add_parents(posixpath.dirname(path), Place(path))
         self._add(Member(path, len(data), 0o644), [data])
 
-    def add_read_only(self, place: Place, files: Iterable[tuple[Member, Content]]) -> int:
-        """Add one cache whose files no container may change."""
-        self._folder_mode = 0o755
-        added = self.add_cache(place, ((m._replace(mode=0o644), content) for m, content in files))
+    def add_hook(self, place: Place, files: Mapping[str, bytes]) -> None:
+        """Add a package to Python's folder, with that folder's owner and mode."""
+        library_path = posixpath.dirname(place.path)
+        self._add_parents(library_path, place)
+        library = place.parents[library_path]._replace(mtime_ns=0)
+        self._add(library._replace(path=f"{place.path}/"))
+        for name, data in files.items():
+            file = Member(f"{place.path}/{name}", len(data), library.mode & 0o666)
+            self._add(file._replace(uid=library.uid, gid=library.gid), [data])
+
+    def add_unlisted(self, place: Place, files: Iterable[tuple[Member, Content]]) -> None:
+        """Add a cache that only root can list or change."""
+        self._folder_mode = 0o711
+        self.add_cache(place, ((m._replace(mode=0o644), content) for m, content in files))
         self._folder_mode = 0o777
-        return added
 
     def finish(self) -> Layer:
         """End the tar, and return the layer."""

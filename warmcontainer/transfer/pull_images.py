@@ -178,8 +178,8 @@ class Puller:
                 times = dict(self._copy(files, cache_image.path_of(part), target, incoming))
                 seen.append(Group(holdings.for_any_user(part), times))
                 self.kinds += held
-                if manifest.has_private:
-                    incoming.mark_private(target)
+                if not manifest.has_private:
+                    incoming.mark_public(target)
             elif held:  # A later pull that wants this part must not take it as merged.
                 seen.append(Group(holdings.for_any_user(part), {"not pulled": 0}))
         # Earlier releases wrote one layer for each part, and no listings.

@@ -83,7 +83,7 @@ class _Pusher:
         """Merge, then send what the registry lacks. Return the images that it has afterwards."""
         if not os.path.isdir(self._cache.path):
             raise _nothing_to_push(self._image)
-        with cache_access.reading(self._setup, self._cache, say) as outgoing:
+        with cache_access.reading(self._setup, self._cache, self._image, say) as outgoing:
             parts = self._parts(outgoing)
             if not parts and outgoing.withheld.summary():
                 say.warn(f"nothing was pushed; {cache_access.ALL_STAYED}")
@@ -152,7 +152,7 @@ class _Pusher:
         if not heads[Scope.DRIVER].digest:
             return True
         known = main.names()
-        with cache_access.reading(self._setup, self._cache, _QUIET) as outgoing:
+        with cache_access.reading(self._setup, self._cache, self._image, _QUIET) as outgoing:
             drivers = (part for part in parts if part.scope == Scope.DRIVER)
             paths = (member.path for part in drivers for member, _ in outgoing.files(part))
             return any((Scope.DRIVER, path) not in known for path in paths)
@@ -163,7 +163,7 @@ class _Pusher:
         """Write the layers of a scope's image."""
         wanted, only_warnings = self._wanted, Reporter(_QUIET, say.warn)
         with cache_access.reading(
-            self._setup, self._cache, only_warnings, already_sent=sent
+            self._setup, self._cache, self._image, only_warnings, already_sent=sent
         ) as out:
             # The main image always has the driver's folders, so that a copy of it is usable.
             driver_key = tuple((field, wanted.key[field]) for field in ("arch", "driver"))

@@ -99,7 +99,7 @@ class Outgoing:
     def _stays(self, part: Part, subfolder: str, file: tree.File) -> bool:
         """Return whether a file is private, holds a secret, or never travels."""
         path = f"{subfolder}/{file.path}" if subfolder else file.path
-        return self.withheld.stays(part, path, file.status)
+        return self.withheld.stays(part, file._replace(path=path))
 
     def _read(self, file: tree.File, opened: BinaryIO) -> tuple[Member, Content]:
         """Return an open file's tar member and its content."""

@@ -7,6 +7,7 @@ from warmcontainer.errors import WarmcontainerError
 from warmcontainer.system import processes
 
 _TIMEOUT_S = 120
+_BUNDLE = "--new-bundle-format"
 _FIX = "check the key, COSIGN_PASSWORD and `docker login`"
 
 
@@ -40,8 +41,11 @@ class Signer:
         """Sign an image, which is named by its digest. Nothing goes to a public log."""
         if self.signs:
             flags = [f"--key={self._private_key}", "--tlog-upload=false", "--yes"]
-            if "--use-signing-config" in self._run("sign", "--help").stdout:
-                flags.append("--use-signing-config=false")
+            # cosign 3 would otherwise write a bundle, which most of cosign 2 cannot read.
+            known = self._run("sign", "--help").stdout
+            flags += [
+                f"{flag}=false" for flag in ("--use-signing-config", _BUNDLE) if flag in known
+            ]
             self._checked("sign", *flags, reference)
 
     def verify(self, reference: str) -> None:
@@ -51,14 +55,21 @@ class Signer:
         key, text = self._public_key, ""
         if not key:
             key, text = "/dev/stdin", self._checked("public-key", f"--key={self._private_key}")
-        done = self._run("verify", f"--key={key}", "--insecure-ignore-tlog", reference, text=text)
+        words = ("verify", f"--key={key}", "--insecure-ignore-tlog", reference)
+        done = self._run(*words, text=text)
+        if done.returncode and any(
+            self._run(*words, f"{_BUNDLE}={is_bundle}", text=text).returncode == 0
+            for is_bundle in ("true", "false")  # Each version looks for its own format first.
+        ):
+            return
         said = _last_line(done.stderr)
         if done.returncode and "signature" not in said and "attestation" not in said:
             raise SigningError(f"cosign could not check {reference}: {said}", fix=_FIX)
         if done.returncode:
             raise Unsigned(
                 f"{reference} has no valid signature of {self.trusted} ({said})",
-                fix="push it with --sign and the matching key",
+                fix="push it with --sign and the matching key; if cosign 3 has signed it in its "
+                "bundle format, that needs cosign 2.6 or later here",
             )
 
     def _checked(self, *words: str) -> str:

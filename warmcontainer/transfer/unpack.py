@@ -3,13 +3,15 @@
 import contextlib
 import os
 import stat
+import zlib
 from collections.abc import Iterable
 
 from warmcontainer.binary.tar import FILE, FOLDER, Member
 from warmcontainer.errors import Refused
 from warmcontainer.planner.keys import Part
 from warmcontainer.planner.kind import Scope
-from warmcontainer.store import driver_cache, merge
+from warmcontainer.planner.secrets import holds_program
+from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, WAITING
 from warmcontainer.store.root import write_json
 from warmcontainer.system import tree
@@ -49,6 +51,7 @@ class Incoming:
         self._open_folder = contextlib.ExitStack()
         self._folder: tuple[Part, str] | None = None
         self._folder_fd = -1
+        self._marks: dict[Part, dict[str, origins.Mark]] = {}
 
     def __enter__(self) -> "Incoming":
         return self
@@ -72,19 +75,24 @@ class Incoming:
         except FileExistsError as error:
             raise Refused(f"holds {path[:200]} twice") from error
         try:
+            checksum = 0
             for piece in content:
+                checksum = zlib.crc32(piece, checksum)
                 while piece:
                     piece = piece[os.write(fd, piece) :]
             os.fchmod(fd, 0o777 if member.mode & 0o111 else 0o666)
             mtime_ns = min(max(member.mtime_ns, 0), _MAX_TIME_NS)
             os.utime(fd, ns=(mtime_ns, mtime_ns))
+            if holds_program(part, part.kind or path.partition("/")[0]):
+                mark = [member.size_bytes, checksum, os.fstat(fd).st_ctime_ns]
+                self._marks.setdefault(part, {})[path] = mark
         finally:
             os.close(fd)
 
-    def mark_private(self, part: Part) -> None:
-        """Keep what has arrived for this part from travelling on unasked."""
-        if part in self.parts:
-            open(os.path.join(self.path, part.folder_name, merge.PRIVATE), "w").close()
+    def mark_public(self, part: Part) -> None:
+        """Let what has arrived for this part travel on unasked."""
+        if marks := self._marks.get(part):
+            origins.write(os.path.join(self.path, part.folder_name), marks)
 
     def _enter(self, part: Part, parent: str) -> None:
         """Open the folder that the next files go into, creating the part if it is new."""

@@ -1,67 +1,72 @@
 """Decide which of a cache's files stay on this host, and say so in one line."""
 
 import contextlib
-import os
 import re
 import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from warmcontainer.binary import unpacked
 from warmcontainer.planner import kinds
 from warmcontainer.planner.keys import Part
 from warmcontainer.planner.kind import Scope
-from warmcontainer.store import driver_cache, fingerprints, origins
+from warmcontainer.planner.secrets import holds_program
+from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.secret_search import SecretSearch
 from warmcontainer.system import tree
 
 Names = Collection[tuple[str, str]]
 """The scope and path of files."""
 
 _CLOCK_SLACK_S = 0.02  # File times lag the clock by a tick.
-_PRIVATE = "written with a mount, a secret or stdin present, or by an older release"
+_PRIVATE = "that no `warm` or `bake` wrote without a mount, a secret and stdin"
 
 
 class _Review(NamedTuple):
     """What one look through a part found."""
 
     made: float
+    public: dict[str, origins.Mark]
     entries: dict[str, str]
     """For each entry that stays, the name of the secret in it, or nothing if it is private."""
-    has_private: bool = False
+    has_private: bool
     """Whether private files are among those that leave."""
 
 
 class Withheld:
     """Judges the files of one cache on their way out."""
 
-    def __init__(self, cache: CacheFolder, include_private: bool, already_sent: Names = ()) -> None:
-        """Files that are `already_sent` to the same place are not private there."""
+    def __init__(
+        self,
+        cache: CacheFolder,
+        include_private: bool,
+        bytecode: Collection[str],
+        already_sent: Names = (),
+    ) -> None:
+        """Of bytecode only the entries in `bytecode` leave, which are those of one build's files.
+
+        Files that are `already_sent` to the same place are not private there.
+        """
         self._cache, self._include_private = cache, include_private
-        self._already_sent = already_sent
-        self._secrets = fingerprints.Finder(cache)
+        self._bytecode, self._already_sent = bytecode, already_sent
+        self._secrets = SecretSearch(cache)
         self._reviews: dict[Part, _Review] = {}
         self._kinds_asked: set[tuple[Part, str]] = set()
 
-    def stays(self, part: Part, path: str, status: os.stat_result) -> bool:
-        """Return whether a file must not leave. `path` is below the part's data."""
-        if _never_leaves(part, path):
+    def stays(self, part: Part, file: tree.File) -> bool:
+        """Return whether a file must not leave. Its path is below the part's data."""
+        if self._never_leaves(part, file.path):
             return True
-        review, entry = self._review(part), _entry_of(part, path)
-        self._kinds_asked.add((part, _split(part, path)[0]))
-        if entry in review.entries:
+        review = self._review(part)
+        self._kinds_asked.add((part, _split(part, file.path)[0]))
+        if review.entries and _entry_of(part, file.path) in review.entries:
             return True
-        if status.st_ctime < review.made:
+        if file.status.st_ctime < review.made:
             return False
         # It may have been written since the review, by a container that has started since.
-        with contextlib.suppress(OSError), tree.folder(self._cache.data_path(part)) as fd:
-            parent, _, name = path.rpartition("/")
-            self._secrets = fingerprints.Finder(self._cache)
-            with tree.folder(fd, parent) as parent_fd:
-                if self._secret_in(parent_fd, name):
-                    return True
-            known = origins.read(self._cache, part)
-            return self._keeps_private(part, path) and known.is_private(path, status)
+        with contextlib.suppress(OSError):
+            is_kept = _is_private(part, file, review.public) and not self._is_allowed(part, file)
+            return is_kept or bool(SecretSearch(self._cache).secret_in(part, file))
         return True
 
     def sends_private(self, parts: Collection[Part]) -> bool:
@@ -92,68 +97,50 @@ class Withheld:
 
     def _look_through(self, part: Part) -> _Review:
         """Find each entry of a part that is private or holds a secret."""
-        made, known = time.time() - _CLOCK_SLACK_S, origins.read(self._cache, part)
+        made, public = time.time() - _CLOCK_SLACK_S, origins.read(self._cache.part_path(part))
         entries: dict[str, str] = {}
         has_private = False
-        if not self._secrets.fingerprints and not (
-            known.has_private and part.scope != Scope.DRIVER
-        ):
-            return _Review(made, entries)
         with contextlib.suppress(FileNotFoundError), tree.folder(self._cache.data_path(part)) as fd:
             for file in tree.walk(fd):
-                entry = _entry_of(part, file.path)
-                if entry in entries or _never_leaves(part, file.path):
+                if self._never_leaves(part, file.path):
                     continue
-                is_private = known.is_private(file.path, file.status)
-                if is_private and self._keeps_private(part, file.path):
-                    entries[entry] = ""
-                elif name := self._secret_in(file.folder_fd, file.name):
-                    entries[entry] = name
-                elif is_private and _holds_program(part, file.path):
-                    has_private = True
-        return _Review(made, entries, has_private)
+                # A file that cannot be opened now cannot be sent either.
+                with contextlib.suppress(OSError):
+                    is_private = _is_private(part, file, public)
+                    if is_private and not self._is_allowed(part, file):
+                        entries.setdefault(_entry_of(part, file.path), "")
+                    elif name := self._secrets.secret_in(part, file):
+                        entries[_entry_of(part, file.path)] = name
+                    else:
+                        has_private |= is_private
+        return _Review(made, public, entries, has_private)
 
-    def _keeps_private(self, part: Part, path: str) -> bool:
-        """Return whether the file would have to stay if it were private."""
-        is_allowed = self._include_private or (part.scope, path) in self._already_sent
-        return not is_allowed and _holds_program(part, path)
+    def _is_allowed(self, part: Part, file: tree.File) -> bool:
+        """Return whether the file may leave even if it is private."""
+        return self._include_private or (part.scope, file.path) in self._already_sent
 
-    def _secret_in(self, folder_fd: int, name: str) -> str:
-        """Return the name of a secret whose value is in the file or its name, or nothing."""
-        if not self._secrets.fingerprints:
-            return ""
-        # A file that cannot be opened now cannot be sent either.
-        with contextlib.suppress(OSError), tree.open_file(folder_fd, name) as file:
-            return self._secrets.find([os.fsencode(name)]) or self._secrets.find(
-                unpacked.contents(file)
-            )
-        return ""
+    def _never_leaves(self, part: Part, path: str) -> bool:
+        """Return whether the file is of a sort that stays whatever its origin."""
+        if part.scope == Scope.DRIVER:
+            return path == driver_cache.INDEX
+        name, below = _split(part, path)
+        if name == kinds.BYTECODE.name:
+            # Older releases let any container write its own code to the folder in a shared part.
+            is_known = (part.scope, path) in self._already_sent or path in self._bytecode
+            return not (part.kind and is_known)
+        kind = kinds.BY_NAME.get(name)
+        return bool(kind and kind.no_export_pattern and re.match(kind.no_export_pattern, below))
+
+
+def _is_private(part: Part, file: tree.File, public: dict[str, origins.Mark]) -> bool:
+    is_programs = holds_program(part, _split(part, file.path)[0])
+    return is_programs and not origins.fits(public.get(file.path), file)
 
 
 def _split(part: Part, path: str) -> tuple[str, str]:
     """Return the name of a file's kind, and its path in that kind's folder."""
     name, _, below = f"{part.kind}/{path}".lstrip("/").partition("/")
     return name, below
-
-
-def _never_leaves(part: Part, path: str) -> bool:
-    """Return whether the file is of a sort that stays whatever its origin."""
-    if part.scope == Scope.DRIVER:
-        return path == driver_cache.INDEX
-    name, below = _split(part, path)
-    if name == kinds.BYTECODE.name and not part.kind:
-        return True  # Older releases let any container write its own code to this folder.
-    kind = kinds.BY_NAME.get(name)
-    return bool(kind and kind.no_export_pattern and re.match(kind.no_export_pattern, below))
-
-
-def _holds_program(part: Part, path: str) -> bool:
-    """Return whether the file's kind can hold constants, data or source of the user's program."""
-    kind = kinds.BY_NAME.get(_split(part, path)[0])
-    if kind is None or kind.holds_program or part.field("sources"):
-        return True
-    # Older releases kept vLLM's cache in another scope, whatever code had gone into it.
-    return kind == kinds.VLLM and part.scope != kind.scope
 
 
 def _entry_of(part: Part, path: str) -> str:

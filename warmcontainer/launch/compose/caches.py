@@ -16,7 +16,6 @@ from warmcontainer.launch.compose.existing import Additions
 from warmcontainer.launch.compose.line import ComposeLine
 from warmcontainer.launch.compose.project import Project
 from warmcontainer.planner import container as containers
-from warmcontainer.planner import secrets
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.records import Purpose
 from warmcontainer.prepare import privacy
@@ -126,8 +125,8 @@ def _prepare(
     planned = ready.planned
     accompanied.add(first.plan.name)
     for other in group.values():
-        if other is not first and secrets.has_private_input(other.facts):
-            privacy.record_inputs(_with_plan(other, planned), [])
+        for fd in privacy.record_secrets(_with_plan(other, planned)):
+            os.close(fd)
     return planned
 
 
@@ -157,6 +156,7 @@ def _additions(planned: Planned, more_mounts: list[Mount]) -> Additions:
     """Return the plan as a service's `environment`, `volumes` and `tmpfs`."""
     mounts = [*planned.mounts(), *more_mounts]
     return {
+        "labels": planned.labels(),
         "environment": {k: for_compose(v) for k, v in planned.plan.environment.items()},
         "volumes": [_volume(mount, planned.info.selinux) for mount in mounts if mount.source],
         "tmpfs": [for_compose(mount.tmpfs) for mount in mounts if not mount.source],
