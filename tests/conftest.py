@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import images, releases, stand_in
 from tests.support.commands import runner
+from tests.support.compose import compose  # noqa: F401
 from tests.support.python_images import build  # noqa: F401
 
 

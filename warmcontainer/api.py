@@ -17,12 +17,12 @@ from warmcontainer.engine import endpoint, sdk, sdk_arguments
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, WorkloadFailed
 from warmcontainer.launch.before_start import ready_to_start
+from warmcontainer.launch.fallback import Fallback
 from warmcontainer.planner.records import Purpose
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 
 _log = logging.getLogger("warmcontainer")
@@ -70,16 +70,10 @@ def run(
     """
     client = client or _connect(image)
     with contextlib.ExitStack() as held:
-        is_strict = False
-        try:
+        with Fallback((), _say) as fallback:
             setup = _setup(client, image, warm_name, warm_up, warm_enable)
-            is_strict = setup.settings.strict
+            fallback.settings = setup.settings
             kwargs = _applied(_ready(held, client, setup, image, command, kwargs), kwargs)
-        except Exception as error:
-            trace.failure(error)
-            if is_strict:
-                raise
-            _log.warning("running without a cache: %s", error)
         run_container: Any = client.containers.run
         return run_container(image, command, stdout, stderr, remove, **kwargs)
 
@@ -174,7 +168,7 @@ def _ready(
         found = setup.engine.image(exact, platform)
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
-    container = sdk_arguments.container_from(_reference(image), command, kwargs)
+    container = sdk_arguments.request_of(_reference(image), command, kwargs).container(found)
     purpose = Purpose(
         nonce=os.urandom(8).hex() if is_handed_out else "", is_handed_out=is_handed_out
     )

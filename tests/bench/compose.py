@@ -7,31 +7,53 @@ import tempfile
 from pathlib import Path
 
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
-from tests.support import deploying, images
+from tests.support import deploying, images, tools
+from tests.support.compose import sleeper
 
 SIDES = {"plain": ["docker"], "ours": PROGRAM}
 
 
-def measure(folder, image, count, words, rounds):
-    """The median time of a command that finds its containers made already."""
-    service = {"image": image, "command": ["sleep", "999"], "network_mode": "none"}
-    service |= {"devices": ["/dev/null:/dev/nvidia0"], "stop_grace_period": "0s"}
-    services = {f"s{n}": service | {"environment": {"RANK": n}} for n in range(count)}
+def measure(folder, services, words, rounds, before=None):
+    """The median time of a command on each side. `before` runs first each time, untimed."""
     (folder / "compose.yaml").write_text(json.dumps({"services": services}))
 
     def run(side, *words):
         options = ("--project-directory", folder, "-p", f"wc-bench-{side}")
         return seconds([*SIDES[side], "compose", *options, *words], folder / "store")
 
+    def timed(side):
+        if before:
+            before(lambda *words: run(side, *words))
+        return run(side, *words)
+
     try:
         for side in SIDES:
-            run(side, *words)
-        medians = interleaved(rounds, **{s: lambda s=s: run(s, *words) for s in SIDES})
+            timed(side)
+        medians = interleaved(rounds, **{side: lambda side=side: timed(side) for side in SIDES})
     finally:
         for side in SIDES:
-            run(side, "down")
-    print(f"{count} services, {words[0]}:", {side: round(s, 3) for side, s in medians.items()})
+            run(side, "down", "--rmi=local")
+    print(f"{len(services)} services, {' '.join(words)}:", medians)
     return medians
+
+
+def ranks(image, count):
+    return {f"s{n}": sleeper(image, environment={"RANK": n}) for n in range(count)}
+
+
+def measure_build(folder, image):
+    images.write_files(folder, {"context/Dockerfile": f"FROM {image}\nCOPY . /context\n"})
+    with open(folder / "context/weights", "wb") as file:
+        for _ in range(1000):
+            file.write(os.urandom(1_000_000))
+    app = sleeper(image, build="context")
+    del app["image"]
+
+    def forget(run):
+        run("down", "--rmi=local")
+        images.docker("builder", "prune", "-af")
+
+    return measure(folder, {"app": app}, ["create", "--build"], 3, forget)
 
 
 def main():
@@ -40,12 +62,20 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ.update(deploying.with_plugin(folder))
-        five = measure(folder, image, 5, ["up", "-d"], 81)
-        # A stopped container may start, so `create` plans for every service each time.
-        few, many = (measure(folder, image, count, ["create"], 7) for count in (20, 200))
-    targets.check("an up that changes nothing / Compose", five["ours"] / five["plain"], at_most=1.5)
+        buildx = Path(os.environ["DOCKER_CONFIG"], "cli-plugins/docker-buildx")
+        buildx.symlink_to(tools.conda_program("docker-buildx"))
+        five = measure(folder, ranks(image, 5), ["up", "-d"], 81)
+        few, many = (
+            measure(folder, ranks(image, count), ["create"], 5, lambda run: run("down"))
+            for count in (20, 200)
+        )
+        build = measure_build(folder, image)
+    targets.check(
+        "an up that changes nothing / Compose", five["ours"] / five["plain"], at_most=1.35
+    )
     added = (many["ours"] - many["plain"]) / (few["ours"] - few["plain"])
-    targets.check("added time for 200 services / for 20", added, at_most=12)
+    targets.check("added time for 200 new containers / for 20", added, at_most=12)
+    targets.check("a 1 GB build context / Compose", build["ours"] / build["plain"], at_most=1.2)
     targets.exit()
 
 

@@ -9,41 +9,22 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import deploying, images, leaks
+from tests.support import images, leaks
 from tests.support.caches import RUN, read, repository, write
+from tests.support.compose import GPU, project, service, sleeper
 from tests.support.images import docker
 from tests.support.proxy import engine_proxy
 from tests.support.registry import Registry
 from tests.support.stand_in import LIB, entries, helpers_of, wait_for
-from warmcontainer.launch.compose.line import parse
 
 pytestmark = pytest.mark.docker_cli
 TRITON = "TRITON_CACHE_DIR"
-GPU = ["/dev/null:/dev/nvidia0"]
-
-
-@pytest.fixture
-def compose(wc, tmp_path, monkeypatch):
-    for name, value in deploying.with_plugin(tmp_path).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("COMPOSE_PROJECT_NAME", f"wc-test-{os.urandom(4).hex()}")
-    yield lambda *words, **options: wc("compose", *words, **options)
-    docker("compose", "--profile=*", "down", "-t0", "--remove-orphans", check=False)
 
 
 @pytest.fixture
 def filled(wc, image):
     wc(*RUN, image, *write(TRITON))
     return image
-
-
-def project(name, **services):
-    Path(name).write_text(json.dumps({"services": services}))
-
-
-def service(image, *command, **more):
-    words = [word.replace("$", "$$") for word in command]
-    return {"image": image, "network_mode": "none", "command": words, **more}
 
 
 def test_compose_finds_its_own_files_and_only_gpu_services_get_caches(compose, filled):
@@ -109,7 +90,7 @@ def test_a_second_up_recreates_nothing(wc, compose, make_image):
 def test_compose_runs_unchanged_if_the_caches_cannot_be_set_up(compose, image):
     project("compose.yaml", app=service(image, "echo", "ran", devices=GPU))
     done = compose("run", "--rm", "app", env={"WARMCONTAINER_HOME": "/proc/nowhere"})
-    assert (done.stdout, "running without caches" in done.stderr) == ("ran\n", True)
+    assert (done.stdout, "running without a cache" in done.stderr) == ("ran\n", True)
 
 
 def test_compose_and_create_precompile(wc, compose, gpu, with_modules, store_path):
@@ -129,10 +110,6 @@ def test_compose_and_create_precompile(wc, compose, gpu, with_modules, store_pat
     words = [*gpu.flags, with_modules("c", "d"), "sh", "-c", f"sleep 100; workload {LIB}"]
     docker("start", wc("create", *words).stdout.strip())
     wait_for(lambda: len(entries(store_path)) == 4)
-
-
-def sleeper(image, **more):
-    return service(image, "sleep", "100", devices=GPU, stop_grace_period="0s", **more)
 
 
 @pytest.mark.parametrize("change", ["scale", "typo", "deleted store", "enable", "stdin"])
@@ -157,11 +134,74 @@ def test_a_running_container_survives(compose, image, store_path, change):
     assert all(TRITON in docker("exec", container, "env") for container in containers)
 
 
+def test_plain_compose_recreates_nothing_of_ours(compose, image):
+    project("compose.yaml", app=sleeper(image))
+    compose("up", "-d")
+    docker("compose", "exec", "app", "touch", "/rows")
+    docker("compose", "up", "-d")
+    assert TRITON in docker("compose", "exec", "app", "sh", "-c", "ls /rows && env")
+
+
+def test_a_folder_that_is_reached_through_a_link(compose, image, tmp_path, monkeypatch):
+    monkeypatch.delenv("COMPOSE_PROJECT_NAME")
+    (tmp_path / "release1").mkdir()
+    link = tmp_path / f"current{os.urandom(4).hex()}"
+    link.symlink_to("release1")
+    monkeypatch.chdir(link)
+    monkeypatch.setenv("PWD", str(link))
+    db = service(image, "sleep", "99", volumes=["data:/v", "./d:/d"], stop_grace_period="0s")
+    document = {"services": {"gpu": sleeper(image), "db": db}, "volumes": {"data": {}}}
+    Path("compose.yaml").write_text(json.dumps(document))
+    docker("compose", "up", "-d", "db")
+    docker("compose", "exec", "db", "touch", "/rows", "/v/rows")
+    compose("up", "-d")
+    docker("compose", "exec", "db", "ls", "/rows", "/v/rows")
+    assert TRITON in docker("compose", "exec", "gpu", "env")
+    compose("down", "-v")
+    assert not docker("ps", "-aq", f"--filter=name={link.name}")
+
+
+@pytest.mark.parametrize("fault", ["store", "config"])
+def test_strict_refuses_a_container_without_its_caches(compose, image, fault):
+    project("compose.yaml", app=sleeper(image))
+    env = {"WARMCONTAINER_STRICT": "1"}
+    if fault == "store":
+        env["WARMCONTAINER_HOME"] = "/proc/nowhere"
+    else:
+        Path("warmcontainer.yaml").write_text("jbos: 2\n")
+    done = compose("up", "-d", env=env, status=1)
+    assert "warmcontainer: " in done.stderr and "Fix:" in done.stderr
+    assert not compose("ps", "-aq").stdout
+
+
+def test_a_stopped_container_is_prepared_and_counted_when_it_starts(wc, compose, image):
+    project("compose.yaml", app=sleeper(image, user="1000"))
+    compose("up", "-d")
+    compose("exec", "app", *write(TRITON))
+    compose("stop")
+    said = compose("up", "-d").stderr
+    assert "app: warm" in said and "warning" not in said and "left out" not in said
+    assert json.loads(wc("cache", "ls", "--json").stdout)["caches"][0]["runs"] == 2
+
+
+def test_a_project_in_a_pipe_runs_unchanged(compose, image, program):
+    project("compose.yaml", app=service(image, "echo", "ran", devices=GPU))
+    line = ["bash", "-c", '"$@" compose -f <(cat compose.yaml) run --rm app', "-", *program]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.stdout == "ran\n" and "in a pipe" in done.stderr
+
+
+def test_a_service_that_only_its_name_turns_on(compose, filled):
+    project("compose.yaml", app=service(filled, *read(TRITON), devices=GPU, profiles=["x"]))
+    assert compose("run", "--rm", "app").stdout == "compiled\n"
+
+
 def test_plain_composes_containers_stay_until_they_are_replaced(compose, image):
     Path("app.env").write_text("A=1\n")
     project("compose.yaml", app=sleeper(image, env_file="app.env"))
     docker("compose", "up", "-d")
     first = compose("ps", "-q").stdout
+    compose("stop")
     assert "--force-recreate" in compose("up", "-d").stderr
     assert compose("ps", "-q").stdout == first
     Path("app.env").write_text("A=2\n")
@@ -173,15 +213,14 @@ def test_plain_composes_containers_stay_until_they_are_replaced(compose, image):
 
 def test_a_container_of_release_3cfa368_stays(compose, image, store_path):
     mount = {"type": "bind", "bind": {"create_host_path": True}}
-    mount |= {"source": f"{store_path}/old", "target": "/old"}
+    mount |= {"source": f"{store_path}/old", "target": "/var/cache/warmcontainer/tag"}
     added = {"environment": {TRITON: "/old"}, "volumes": [mount]}
     (store_path / "memos").mkdir(parents=True)
     project(override := store_path / "memos/compose-0123", app=added)
     project("compose.yaml", app=sleeper(image))
     docker("compose", "-f", "compose.yaml", "-f", override, "up", "-d")
     first = compose("ps", "-q").stdout
-    for _ in range(2):
-        compose("up", "-d")
+    assert "--force-recreate app" in compose("up", "-d", status=1).stderr
     assert compose("ps", "-q").stdout == first
 
 
@@ -255,21 +294,22 @@ def test_exit_code_from_leaves_the_other_services_their_caches(compose, filled):
     assert TRITON in docker("inspect", compose("ps", "-aq", "model").stdout.strip())
 
 
-def test_flags_of_a_later_compose_come_from_its_help():
-    program = ["sh", "-c", "echo '      --later string   New'", "compose"]
-    line = parse(program, ["--insecure-registry", "r", "up", "--later", "x", "-dt5", "app"])
-    assert (line.subcommand, line.named_services, line.values("-t")) == ("up", ["app"], ["5"])
-    assert parse(program, ["up", "--exit-code-from", "tests"]).named_services == []
-    unknown = parse(program, words := ["up", "--other", "app"])
-    assert not unknown.creates_containers and unknown.rest == words
+def test_our_flags_stand_anywhere_but_in_a_command(compose, image):
+    project("compose.yaml", app=service(image, "true", profiles=["run"]))
+    words = ["--profile", "run", "run", "-T", "-u", "0", "--warm-service", "app", "--rm", "app"]
+    done = compose(*words, "sh", "-c", f'echo ${TRITON} "$@"', "-", "--warm-enable", "x")
+    assert done.stdout.split() == ["/var/cache/warmcontainer/tag/triton", "--warm-enable", "x"]
+    assert "no service 'ap', only app" in compose("up", "app", "--warm-service=ap").stderr
+    assert "needs a value" in compose("up", "--warm-service", status=2).stderr
 
 
-def test_both_commands_see_configs_as_mounts(wc, compose, image):
+@pytest.mark.parametrize("config", [{"file": "code"}, {"content": "inline"}])
+def test_both_commands_see_configs_as_mounts(wc, compose, image, config):
     Path("code").write_text("")
     app = service(
         image, "env", devices=GPU, configs=[{"source": "c", "target": "/site-packages/x"}]
     )
-    document = {"services": {"app": app}, "configs": {"c": {"file": "code"}}}
+    document = {"services": {"app": app}, "configs": {"c": config}}
     Path("compose.yaml").write_text(json.dumps(document))
     variables = compose("run", "--rm", "app").stdout
     app["image"] = f"app@sha256:{'0' * 64}"
@@ -278,12 +318,14 @@ def test_both_commands_see_configs_as_mounts(wc, compose, image):
         assert TRITON in text and "FLASHINFER" not in text
 
 
-def test_a_secret_does_not_leave(wc, compose, image):
+@pytest.mark.parametrize("secret", [{"file": "token"}, {"environment": "TOKEN"}])
+def test_a_secret_does_not_leave(wc, compose, image, secret):
     Path("token").write_text("hunter2-Zx81\r\n")
+    Path(".env").write_text("TOKEN=hunter2-Zx81\r\n")
     script = "cp /run/secrets/token $VLLM_CACHE_ROOT; echo GRAPH > $VLLM_CACHE_ROOT/graph"
     script += "; echo DERIVED > $JAX_COMPILATION_CACHE_DIR/entry"
     app = service(image, "sh", "-c", script, devices=GPU, secrets=["token"])
-    document = {"services": {"app": app}, "secrets": {"token": {"file": "token"}}}
+    document = {"services": {"app": app}, "secrets": {"token": secret}}
     Path("compose.yaml").write_text(json.dumps(document))
     compose("up")
     assert b"DERIVED" not in leaks.exported(wc, image)
@@ -298,7 +340,7 @@ def test_a_colon_in_the_stores_path(compose, image, tmp_path):
     assert compose("run", "--rm", "app", *read(TRITON), env=env).stdout == "compiled\n"
 
 
-def test_a_remote_engine_is_refused_before_anything_is_made(compose, image, store_path):
+def test_a_remote_engine_gets_the_line_unchanged(compose, image, store_path):
     project("compose.yaml", app=service(image, "true", devices=GPU))
     with engine_proxy() as url:
         assert "another host" in compose("up", env={"DOCKER_HOST": url}).stderr

@@ -133,7 +133,5 @@ def test_a_real_agent_starts_as_under_docker(wc, version, module):
     image = image_without_bytecode(version)
     command = (*LAUNCHERS[module], "python3", "-c", SHOWS_AGENT, module)
     flags = ["-ePYTHONPATH=/agents"]
-    said, _ = assert_same_cold_and_warm(
-        wc, image, flags, command, lambda d: (d.stdout, d.stderr)
-    )
+    said, _ = assert_same_cold_and_warm(wc, image, flags, command, lambda d: (d.stdout, d.stderr))
     assert said.startswith("True")

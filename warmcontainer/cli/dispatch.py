@@ -16,6 +16,7 @@ _DOCKERS_OWN_ERROR = 125
 
 def dispatch(is_docker: bool) -> NoReturn:
     """Run the command on `sys.argv`, and exit. An error becomes one line and a status."""
+    environment = dict(os.environ)
     words, cli_options = _take_docker_options(sys.argv[1:])
     if words[:2] in (["--", "run"], ["--", "create"], ["--", "compose"]):
         del words[0]
@@ -30,9 +31,7 @@ def dispatch(is_docker: bool) -> NoReturn:
         if is_run and _run(words, cli_options):
             sys.exit(0)
         if words[:1] == ["compose"]:
-            from warmcontainer.launch.compose.command import compose
-
-            compose(words[1:], cli_options, say)
+            _compose(words[1:], environment)
         if is_docker:
             become_docker(sys.argv[1:])
         from warmcontainer.cli.app import app
@@ -64,6 +63,21 @@ def _run(words: list[str], cli_options: list[str]) -> bool:
         return False
     run(args, line, cli_options, words[0], sys.argv[1:])
     return True
+
+
+def _compose(words: list[str], environment: dict[str, str]) -> NoReturn:
+    """Handle `compose`. It gets Docker's options and the variables as the user gave them."""
+    from warmcontainer.launch.compose import command, line
+
+    given = line.read(global_options.split(sys.argv[1:])[0], words, environment)
+    if given.options_before(["snapshot"]):
+        args = given.split(given.words)
+        if args.understood and args.image == "snapshot":
+            from warmcontainer.cli.app import app
+
+            project = given._replace(words=args.options)
+            app(["snapshot", *args.command], prog_name="warmcontainer compose", obj=project)
+    command.compose(given, say)
 
 
 def _take_docker_options(words: list[str]) -> tuple[list[str], list[str]]:

@@ -8,7 +8,6 @@ from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmEnable,
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json
 from warmcontainer.config.settings import RUN_HELP
-from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.units import format_size
 
 
@@ -33,22 +32,19 @@ def snapshot(
 
     The snapshot is kept only if it answers as before and is faster than a start from the caches.
     It holds the program's memory, so every restored copy repeats its random state: reseed with
-    --after-restore.
+    --after-restore. `warmcontainer compose snapshot [OPTIONS] SERVICE` takes a service's.
     """
-    from warmcontainer.launch.snapshot import take_snapshot
-    from warmcontainer.prepare.plan_container import plan_for_args
-    from warmcontainer.snapshot.line import Line
+    from warmcontainer.launch import snapshot as taking
 
     args = run_args(ctx)
-    planned = plan_for_args(Setup.load(args.image, args.own).open(), args)
-    taken = take_snapshot(Line(args, planned), say)
-    cached_s, restored_s = taken.record.cached_s, taken.record.restored_s
+    taken = taking.of_service(ctx.obj, args, say) if ctx.obj else taking.of_line(args, say)
+    image, cached_s, restored_s = taken.record.image, taken.record.cached_s, taken.record.restored_s
     if as_json:
         seconds = {"cached_seconds": cached_s, "restored_seconds": restored_s}
-        print_json({"image": args.image, "size_bytes": taken.size_bytes, **seconds})
+        print_json({"image": image, "size_bytes": taken.size_bytes, **seconds})
     else:
         print(
-            f"kept a snapshot of {args.image} ({format_size(taken.size_bytes)}): it resumes in "
+            f"kept a snapshot of {image} ({format_size(taken.size_bytes)}): it resumes in "
             f"{restored_s:.1f} s, against {cached_s:.1f} s from the caches"
         )
     say("each restored copy repeats the program's random state, unless --after-restore reseeds it")

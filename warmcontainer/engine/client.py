@@ -9,16 +9,21 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from warmcontainer.engine import platforms, podman
 from warmcontainer.engine.connection import TIMEOUT_S, Connection, Reply
+from warmcontainer.errors import EngineError
 from warmcontainer.planner.facts import Image
 from warmcontainer.store.root import Store
 
 _INFO_LIFETIME_S = 3600
 _DELETED = 2
+
+
+class ImageGone(EngineError):
+    """The engine cannot make a container of an image, since it does not have it."""
 
 
 class EngineInfo(NamedTuple):
@@ -105,6 +110,14 @@ class Engine(Connection):
     def container(self, name: str) -> dict[str, Any]:
         """Return what `docker inspect` shows of a container, or {} if it is gone."""
         return dict(self.call("GET", f"/containers/{name}/json") or {})
+
+    def create(self, body: Mapping[str, Any], platform: str = "") -> str:
+        """Create a container, and return its ID."""
+        query = {"platform": platform} if platform else {}
+        created = self.call("POST", "/containers/create", query, body, timeout_s=300)
+        if created is None:
+            raise ImageGone(f"the image {body['Image']} is gone", fix="pull or build it again")
+        return str(created["Id"])
 
     def changed_paths(self, container: str, *, deleted_too: bool = False) -> list[str]:
         """Return the paths that a container has added or changed, outside its mounts."""

@@ -53,24 +53,24 @@ def locate(engine: str = "auto") -> Endpoint:
 
 def context_files() -> tuple[str, str]:
     """Return the CLI's config file, and the description of the context in use."""
-    hashed = hashlib.sha256(os.fsencode(_context_name())).hexdigest()
-    return _in_config("config.json"), _in_config("contexts", "meta", hashed, "meta.json")
+    hashed = hashlib.sha256(os.fsencode(context_name())).hexdigest()
+    return in_config("config.json"), in_config("contexts", "meta", hashed, "meta.json")
 
 
-def _in_config(*names: str) -> str:
+def in_config(*names: str) -> str:
     """Return a path in the CLI's config folder."""
     return os.path.join(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), *names)
 
 
-def _context_name() -> str:
-    config = read_json(_in_config("config.json"))
+def context_name() -> str:
+    config = read_json(in_config("config.json"))
     current = config.get("currentContext") if isinstance(config, dict) else None
     return str(os.environ.get("DOCKER_CONTEXT") or current or "default")
 
 
 def _context_url() -> str:
     """Return the address of the Docker context in use."""
-    if (name := _context_name()) == "default":
+    if (name := context_name()) == "default":
         return _DEFAULT
     try:
         return str(read_json(context_files()[1])["Endpoints"]["docker"]["Host"])

@@ -9,8 +9,8 @@ import contextlib
 import functools
 from typing import Any
 
-from warmcontainer.engine.client import Engine
-from warmcontainer.engine.scratch import LABEL, ImageGone, idle_container
+from warmcontainer.engine.client import Engine, ImageGone
+from warmcontainer.engine.scratch import LABEL, idle_container
 from warmcontainer.errors import EngineError
 from warmcontainer.store.root import Store
 

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 
 from warmcontainer.engine.client import Engine
 from warmcontainer.engine.reclaim import WANTED_PREFIX, reclaim, reclaiming
-from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
+from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks, processes, tree
 
 LABEL = "io.warmcontainer.scratch"
 _TOKEN = re.compile(r"[0-9a-f]{24}")
-
-
-class ImageGone(EngineError):
-    """The engine cannot make a container of an image, since it does not have it."""
 
 
 class Scratch(NamedTuple):
@@ -87,11 +83,7 @@ def create_helper(
         **(config or {}),
         "HostConfig": {"NetworkMode": "none", **(host_config or {})},
     }
-    query = {"platform": platform} if platform else {}
-    created = engine.call("POST", "/containers/create", query, request, timeout_s=300)
-    if created is None:
-        raise ImageGone(f"the image {image} is gone", fix="pull or build it again")
-    return str(created["Id"])
+    return engine.create(request, platform)
 
 
 def for_another_process(store: Store) -> tuple[Scratch, int]:

@@ -1,20 +1,22 @@
-"""Translate between `docker run` flags, the SDK's keyword arguments and our own records."""
+"""Translate between `docker run` flags, the SDK's keyword arguments and its request."""
 
 import csv
+import json
 import os
 import re
-import shlex
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
+import docker
+from docker.constants import DEFAULT_DOCKER_API_VERSION
 from docker.types import DeviceRequest, Mount
 from docker.utils.ports import build_port_bindings
 
 from warmcontainer.arguments.run_args import RunArgs, is_true
 from warmcontainer.engine.env_files import read_env_files
-from warmcontainer.errors import UsageError
+from warmcontainer.errors import EngineError, UsageError
 from warmcontainer.planner import container as containers
-from warmcontainer.planner.container import Container, UserMount, clean_path
+from warmcontainer.planner.create_request import CreateRequest
 
 _TEXTS = {
     "--name": "name",
@@ -115,30 +117,25 @@ def _gpu_request(spec: str) -> DeviceRequest:
     )
 
 
-def container_from(image: str, command: Any, arguments: Mapping[str, Any]) -> Container:
-    """Return what a call of `containers.run` asks for."""
-    entrypoint = arguments.get("entrypoint")
-    container = Container(
-        image=image,
-        user="" if arguments.get("user") is None else str(arguments["user"]),
-        env=environment_from(arguments),
-        mounts=(
-            *map(containers.parse_volume, binds_from(arguments)),
-            *(
-                UserMount(clean_path(m["Target"]), m.get("Source") or "", bool(m.get("ReadOnly")))
-                for m in arguments.get("mounts") or ()
-            ),
-            *(UserMount(clean_path(path.split(":")[0])) for path in arguments.get("tmpfs") or ()),
-        ),
-        workdir=arguments.get("working_dir") or "",
-        entrypoint=None if entrypoint is None else tuple(filter(None, _words(entrypoint))),
-        command=_words(command),
-        runtime=arguments.get("runtime") or "",
-        volumes_from=tuple(arguments.get("volumes_from") or ()),
-        interactive=bool(arguments.get("stdin_open")),
-    )
-    asks = any(r.get("Count") or r.get("DeviceIDs") for r in arguments.get("device_requests") or ())
-    return containers.with_gpu_requests(container, asks, map(str, arguments.get("devices") or ()))
+class _Asked(Exception):
+    """Carries the request out of the SDK."""
+
+
+class _RecordingClient(docker.APIClient):
+    def create_container_from_config(self, config: Any, *_: Any, **__: Any) -> NoReturn:
+        raise _Asked(json.loads(json.dumps(config)))
+
+
+def request_of(image: str, command: Any, arguments: Mapping[str, Any]) -> CreateRequest:
+    """Return the request that the SDK makes of the arguments of `containers.run`."""
+    client = docker.DockerClient(version=DEFAULT_DOCKER_API_VERSION)
+    client.api = _RecordingClient(version=DEFAULT_DOCKER_API_VERSION)
+    for_create = {name: value for name, value in arguments.items() if name != "stream"}
+    try:
+        client.containers.create(image, command, **for_create)
+    except _Asked as asked:
+        return CreateRequest(asked.args[0], arguments.get("platform") or "")
+    raise EngineError("the Docker SDK made no request", fix="install version 7 of it")
 
 
 def environment_from(arguments: Mapping[str, Any]) -> dict[str, str | None]:
@@ -168,7 +165,3 @@ def binds_from(arguments: Mapping[str, Any]) -> list[str]:
     from docker.utils import convert_volume_binds
 
     return list(convert_volume_binds(arguments.get("volumes") or []))
-
-
-def _words(command: str | Sequence[str] | None) -> tuple[str, ...]:
-    return tuple(shlex.split(command) if isinstance(command, str) else command or ())

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
-from warmcontainer.config.settings import Settings, environment_layers, flag_layers, read_switch
+from warmcontainer.config.settings import Settings, read_switch
 from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
-from warmcontainer.errors import UsageError, in_words
+from warmcontainer.errors import UsageError
 from warmcontainer.launch import replay_recipe
 from warmcontainer.launch.before_start import Ready, ready_to_start
+from warmcontainer.launch.fallback import Fallback
 from warmcontainer.launch.launch import execute
 from warmcontainer.launch.publish_request import start_publisher
 from warmcontainer.prepare.container_mounts import Mount
@@ -21,7 +22,6 @@ from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.warm_up import cli_runner
 
@@ -101,15 +101,15 @@ def _decide(
 ) -> tuple["Launch", list[int]]:
     """Return the launch and its locks. If the cache cannot be set up, it is the user's own line."""
     args = request.args
-    settings = _settings_without_files(args)
-    _refuse_what_the_sdk_cannot_do(request, settings)
+    fallback = Fallback(args.own, transcript.reporter())
+    _refuse_what_the_sdk_cannot_do(request, fallback.settings)
     if args.understood and not args.image:
-        return request.launch(settings), []  # Docker's own complaint says it best.
-    try:
+        return request.launch(fallback.settings), []  # Docker's own complaint says it best.
+    with fallback:
         setup = Setup.load(
             args.image, args.own, dry=request.is_dry, cli_options=request.cli_options
         )
-        settings = setup.settings
+        settings = fallback.settings = setup.settings
         planned = plan_for_args(setup.open(), args, scans=False)
         if args.last("--pull") == "always" and not request.is_dry:  # Planning has pulled it.
             request = request._replace(
@@ -119,14 +119,8 @@ def _decide(
             say = transcript.reporter(quiet=settings.quiet)
             return request.launch(settings, _unprepared_flags(request, planned, say)), []
         return _with_cache(request, planned, transcript, held)
-    except Exception as error:
-        trace.failure(error)
-        # Whatever went wrong, even a fault of ours, the user's container must still run.
-        if settings.strict:
-            raise
-        transcript.reporter().warn(f"running without a cache: {in_words(error)}")
-        held.close()
-        return request.launch(settings), []
+    held.close()
+    return request.launch(fallback.settings), []
 
 
 def _with_cache(
@@ -141,8 +135,7 @@ def _with_cache(
     )
     label = start_publisher(ready.planned, say)
     if settings.snapshot and not later:
-        request, snapshot_label = _with_snapshot(request, ready, say)
-        label = [*label, *snapshot_label]
+        request = _with_snapshot(request, ready, say)
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
     if request.replay_words and not label and not settings.snapshot:
         replay_recipe.record(
@@ -151,21 +144,13 @@ def _with_cache(
     return launch, ready.lock_fds
 
 
-def _with_snapshot(request: _Request, ready: Ready, say: Reporter) -> tuple[_Request, list[str]]:
-    """Return the request as one for a restore if a snapshot fits, and the container's label."""
-    from warmcontainer.snapshot import health, start
-    from warmcontainer.snapshot.line import Line, Mode
+def _with_snapshot(request: _Request, ready: Ready, say: Reporter) -> _Request:
+    """Return the request as one for a restore, if a snapshot fits."""
+    from warmcontainer.snapshot import run_line
 
-    line = Line(request.args, ready.planned)
-    choice = start.choose(line, say)
-    ready.lock_fds.extend(choice.watched_fds)
-    if record := choice.restored:
-        args = line.under_init(Mode.RESTORE, record.init_volume, choice.token)
-        args = health.with_held_check(
-            args, ready.planned.facts.image, choice.token, record.has_shell
-        )
-        request = request._replace(args=args)
-    return request, [f"--label={start.LABEL}={choice.token}"] if choice.token else []
+    args, watched_fds = run_line.restoring(request.args, ready.planned, say)
+    ready.lock_fds.extend(watched_fds)
+    return request._replace(args=args)
 
 
 def _unprepared_flags(request: _Request, planned: Planned, say: Reporter) -> list[str]:
@@ -182,14 +167,6 @@ def _unprepared_flags(request: _Request, planned: Planned, say: Reporter) -> lis
     paths = [*(slot.path for slot in planned.plan.slots if not slot.hook), *planned.plan.throwaway]
     flags = [word for path in paths for word in Mount(path).docker_flags(selinux=False)]
     return flags + planned.other_flags()
-
-
-def _settings_without_files(args: RunArgs) -> Settings:
-    """Return the settings that still count if a config file cannot be read."""
-    layers = flag_layers(args.own)
-    with contextlib.suppress(UsageError):  # `Setup.load` meets a wrong variable again.
-        layers += environment_layers(os.environ)
-    return Settings(layers)
 
 
 def _refuse_what_the_sdk_cannot_do(request: _Request, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""Read what a Compose service asks of its container, for `compose` and `generate compose`."""
+"""Read what a Compose service asks of its container, for `generate compose`."""
 
 import shlex
 from collections.abc import Callable, Mapping
@@ -14,27 +14,22 @@ from warmcontainer.planner.container import (
 
 Text = Callable[[Any, str], str]
 """Turns a value, and the key that it stands under, into the text that Compose would use."""
-SourceOf = Callable[[str, str], str]
-"""Turns a top-level section and a name in it into a mount's source."""
 
 _FILE_FOLDERS = {"configs": "/", "secrets": "/run/secrets"}
 
 
-def read_service(
-    service: Mapping[str, Any], text: Text, source_of: SourceOf = lambda section, name: name
-) -> Container:
+def read_service(service: Mapping[str, Any], text: Text) -> Container:
     """Return its mounts, command, stdin and GPUs. The caller adds the image, user and variables."""
     mounts = [
         UserMount(clean_path(text(spec, "tmpfs").split(":")[0]))
         for spec in service.get("tmpfs") or ()
     ]
-    mounts += [_volume(item, text, source_of) for item in service.get("volumes") or ()]
+    mounts += [_volume(item, text) for item in service.get("volumes") or ()]
     for section, folder in _FILE_FOLDERS.items():
         for item in service.get(section) or ():
             fields = item if isinstance(item, dict) else {"source": item}
             name, target = (text(fields.get(key), section) for key in ("source", "target"))
-            source = source_of(section, name) or "?"
-            mounts.append(UserMount(clean_path(target or name, folder), source, True))
+            mounts.append(UserMount(clean_path(target or name, folder), name or "?", True))
     entrypoint = service.get("entrypoint")
     container = Container(
         image="",
@@ -53,17 +48,15 @@ def read_service(
     return with_service_gpus(container, service.get("gpus"), reserved, devices)
 
 
-def _volume(item: Any, text: Text, source_of: SourceOf) -> UserMount:
+def _volume(item: Any, text: Text) -> UserMount:
     """Read one item of a service's `volumes`, in its short or its long form."""
     if not isinstance(item, dict):
         # A source from a variable that only production sets is still a source.
         spec = text(item, "volumes")
         return parse_volume(f"?{spec}" if spec.startswith(":") else spec)
-    kind, target, source, read_only = (
-        text(item.get(key), "volumes") for key in ("type", "target", "source", "read_only")
+    target, source, read_only = (
+        text(item.get(key), "volumes") for key in ("target", "source", "read_only")
     )
-    if kind == "volume" and source:
-        source = source_of("volumes", source)
     return UserMount(clean_path(target), source, read_only.lower() == "true")
 
 

@@ -1,4 +1,4 @@
-"""What a user asks of a container, whether by flags, SDK arguments or a deployment file."""
+"""What a user asks of a container, whether by flags, a request or a deployment file."""
 
 import posixpath
 import re
@@ -80,6 +80,11 @@ def is_gpu_device(device: str) -> bool:
     return (
         device.startswith("/dev/nvidia") or ":/dev/nvidia" in device or bool(_CDI_GPU.match(device))
     )
+
+
+def is_gpu_annotation(text: str) -> bool:
+    """Return whether an annotation, as NAME=VALUE, asks for a GPU by its CDI name."""
+    return bool(re.match(r"cdi\.k8s\.io/[^=]*=.*nvidia\.com/", text))
 
 
 def with_gpu_requests(container: Container, asks: bool, devices: Iterable[str]) -> Container:
@@ -166,10 +171,7 @@ def from_args(args: RunArgs, env_files: Iterable[str], host_env: Mapping[str, st
         entrypoint=None if entrypoint is None else tuple(filter(None, [entrypoint])),
         command=args.command,
         runtime=args.last("--runtime") or "",
-        annotates_gpu=any(
-            re.match(r"cdi\.k8s\.io/[^=]*=.*nvidia\.com/", text)
-            for text in args.values("--annotation")
-        ),
+        annotates_gpu=any(map(is_gpu_annotation, args.values("--annotation"))),
         volumes_from=tuple(args.values("--volumes-from")),
         interactive=args.is_on("--interactive"),
         is_removed_at_exit=args.is_on("--rm"),

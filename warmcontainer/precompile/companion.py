@@ -34,7 +34,7 @@ def main() -> None:
         left_s = max(0, request["started"] + delay_s - time.time())
         if request["detached"]:
             user_terminal.let_go()
-        if processes.is_released(left_s) and not request["detached"]:
+        if processes.is_released(left_s) and not (request["detached"] or request["later"]):
             return
         from warmcontainer.precompile.companion_loop import accompany
 

@@ -44,8 +44,11 @@ def accompany(
     companion, started = _Companion(setup, cache, request), request["started"]
     name = f"companion-{digest([request['image_id'], request['part']])}"
     with locks.holding(os.path.join(cache.path, name), wait=False) as first:
+        last_awaited = started
         while first and request["later"] and not companion.is_running():
-            if time.time() - started > _AWAIT_START_S or is_dropped.wait(_ENGINE_POLL_S):
+            if not processes.is_released():  # Compose may be waiting for another service.
+                last_awaited = time.time()
+            if time.time() - last_awaited > _AWAIT_START_S or is_dropped.wait(_ENGINE_POLL_S):
                 return
         if first and request["part"]:
             companion.precompile(Part.from_json(request["part"]), started)

@@ -10,7 +10,7 @@ empty folder lands out of the way, and the container runs cold.
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Facts
@@ -20,6 +20,9 @@ from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.planner.records import BYTECODE_MISSES, THROWAWAY_OPTIONS, CachePlan
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
+
+if TYPE_CHECKING:
+    from warmcontainer.planner.create_request import CreateRequest
 
 _LINKS = "links"
 _LINKS_TARGET = f"{ROOT}/.{_LINKS}"
@@ -50,8 +53,23 @@ class Mount(NamedTuple):
             quoted = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
             kind = "bind" if self.source.startswith("/") else "volume"
             return ["--mount", f"type={kind},{quoted}{',readonly' if self.read_only else ''}"]
+        return ["-v", self._bind(selinux)]
+
+    def added_to(self, request: "CreateRequest", *, selinux: bool) -> "CreateRequest":
+        """Return a request that also makes this mount."""
+        host = request.host
+        if not self.source:
+            options = self.tmpfs.removeprefix(f"{self.target}:")
+            return request.changed({"Tmpfs": {**(host.get("Tmpfs") or {}), self.target: options}})
+        if ":" in self.source + self.target:
+            item = {"Source": self.source, "Target": self.target, "ReadOnly": self.read_only}
+            item["Type"] = "bind" if self.source.startswith("/") else "volume"
+            return request.changed({"Mounts": [*(host.get("Mounts") or ()), item]})
+        return request.changed({"Binds": [*(host.get("Binds") or ()), self._bind(selinux)]})
+
+    def _bind(self, selinux: bool) -> str:
         options = [name for name, is_on in (("ro", self.read_only), ("z", selinux)) if is_on]
-        return ["-v", ":".join(filter(None, [self.source, self.target, ",".join(options)]))]
+        return ":".join(filter(None, [self.source, self.target, ",".join(options)]))
 
 
 def direct(plan: CachePlan, facts: Facts, sources: Mapping[str, str]) -> list[Mount]:

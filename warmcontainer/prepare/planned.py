@@ -1,7 +1,7 @@
 """A plan, with what it was made from and the mounts and flags that apply it."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.engine.client import EngineInfo
 from warmcontainer.engine.reservation import Lifetime
@@ -18,6 +18,9 @@ from warmcontainer.store import fingerprints
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.ledger import Ledger
+
+if TYPE_CHECKING:
+    from warmcontainer.planner.create_request import CreateRequest
 
 
 class Planned(NamedTuple):
@@ -141,6 +144,12 @@ class Planned(NamedTuple):
         """Return all that is added to the `docker run` line."""
         mounts = (mount.docker_flags(selinux=self.info.selinux) for mount in self.mounts())
         return [*(word for words in mounts for word in words), *self.other_flags()]
+
+    def applied_to(self, request: "CreateRequest") -> "CreateRequest":
+        """Return a create request with the mounts, variables and labels added."""
+        for mount in self.mounts():
+            request = mount.added_to(request, selinux=self.info.selinux)
+        return request.with_variables(self.plan.environment).with_labels(self.labels())
 
     def other_flags(self) -> list[str]:
         """Return the flags for the variables and labels."""

@@ -7,7 +7,6 @@ then would send clients to a program that is still asleep, or is about to be sta
 import shlex
 from collections.abc import Sequence
 
-from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.setup import Setup
@@ -22,30 +21,6 @@ def held(check: Sequence[str], gate_name: str) -> list[str]:
             return ["CMD", *wait, *words]
         case ["CMD-SHELL", text]:
             return ["CMD-SHELL", f"{shlex.join(wait)}; {text}"]
-    return []
-
-
-def with_held_check(args: RunArgs, image: Image, gate_name: str, has_shell: bool) -> RunArgs:
-    """Return a `docker run` line whose health check waits at the gate.
-
-    Docker gives `--health-cmd` to /bin/sh, so an image without that keeps its check as it is.
-    """
-    if args.is_on("--no-healthcheck") or not has_shell:
-        return args
-    own = args.last("--health-cmd")
-    check = held(("CMD-SHELL", own) if own else image.health_check, gate_name)
-    return args.with_flags([*args.flags, *flags_for(check)])
-
-
-def flags_for(check: Sequence[str]) -> list[Flag]:
-    """Return the `docker run` flags for a check in the form of Docker's `Test`."""
-    match check:
-        case ["NONE", *_]:
-            return [Flag("--no-healthcheck")]
-        case ["CMD", *words]:
-            return [Flag("--health-cmd", shlex.join(words))]
-        case ["CMD-SHELL", text]:
-            return [Flag("--health-cmd", text)]
     return []
 
 

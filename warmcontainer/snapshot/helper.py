@@ -13,24 +13,35 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from warmcontainer.engine import volumes
-from warmcontainer.engine.scratch import scratch
+from warmcontainer.engine.scratch import Scratch, create_helper, scratch
 from warmcontainer.errors import EngineError
+from warmcontainer.planner.container import VISIBLE_DEVICES
+from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.snapshot.line import HelperNeeds
 from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates, built_in_folder
 
 # Beyond Docker's default ones, which CRIU hands on to the restored processes.
 _CAPABILITIES = ("SYS_ADMIN", "SYS_PTRACE", "NET_ADMIN", "DAC_READ_SEARCH", "SYS_NICE", "SYS_TIME")
-# Linux lets no process with a seccomp filter of its own suspend another's.
-_ENTERING = (
-    *(f"--cap-add={name}" for name in _CAPABILITIES),
-    *(f"--security-opt={name}=unconfined" for name in ("seccomp", "apparmor")),
-    *("--pid=host", "--cgroupns=host", "--volume=/sys/fs/cgroup:/sys/fs/cgroup", "--tmpfs=/work"),
-)
-_NO_GPU = "--env=NVIDIA_VISIBLE_DEVICES=void"
+_APART = {
+    "AutoRemove": True,
+    "ReadonlyRootfs": True,
+    "UsernsMode": "host",
+    "SecurityOpt": ["label=disable"],
+    "LogConfig": {"Type": "none"},  # Its messages name the user's files, and belong in no log.
+}
+_ENTERING = {
+    "PidMode": "host",
+    "CgroupnsMode": "host",
+    "Tmpfs": {"/work": ""},
+    # Linux lets no process with a seccomp filter of its own suspend another's.
+    "SecurityOpt": ["label=disable", "seccomp=unconfined", "apparmor=unconfined"],
+}
+_STREAMS = ("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr")
 _PROGRAM = ("-B", "-S", "/helper/helper.py")
 
 
@@ -87,21 +98,41 @@ class Helper:
         self._cli.wait()
 
 
+def create(
+    setup: Setup, space: Scratch, image: str, mounts: Sequence[Mount], needs: HelperNeeds | None
+) -> str:
+    """Create a helper, and return its ID. With a container's `needs`, it can enter that."""
+    request = CreateRequest({}).changed(_APART, User="0", Env=[f"{VISIBLE_DEVICES}=void"])
+    mounts = [Mount("/helper", os.path.join(built_in_folder(), "snapshot"), True), *mounts]
+    if needs:
+        capabilities = {"CapAdd": [*_CAPABILITIES, *needs.host["CapAdd"]]}
+        request = request.changed(needs.host | _ENTERING | capabilities, Env=needs.env)
+        mounts.append(Mount("/sys/fs/cgroup", "/sys/fs/cgroup"))
+    for mount in mounts:
+        request = mount.added_to(request, selinux=False)
+    program = ["/usr/bin/python3", *_PROGRAM, *(["--gpu"] if needs and needs.has_gpu else [])]
+    config = {**request.body, **dict.fromkeys(_STREAMS, True), "Entrypoint": program}
+    return create_helper(setup.engine, space, image, config, request.host)
+
+
 @contextlib.contextmanager
 def started(
-    setup: Setup, image: str, mounts: Sequence[Mount], flags: Sequence[str], has_gpu: bool = False
+    setup: Setup, image: str, mounts: Sequence[Mount], needs: HelperNeeds | None
 ) -> Iterator[Helper]:
-    """Start a helper, and remove it however the block ends."""
-    mounts = [Mount("/helper", os.path.join(built_in_folder(), "snapshot"), True), *mounts]
-    with scratch(setup.store, setup.engine) as space, tempfile.TemporaryFile() as errors:
-        words = ["run", "--rm", "--interactive", "--pull=never", "--network=none", "--read-only"]
-        # Its messages name the user's files, and belong in no log.
-        words += ["--log-driver=none", "--security-opt=label=disable", "--userns=host", "--user=0"]
-        words += [f"--label={name}={value}" for name, value in space.labels.items()]
-        words += [word for mount in mounts for word in mount.docker_flags(selinux=False)]
-        words += [*flags, "--entrypoint=/usr/bin/python3", image, *_PROGRAM]
+    """Create and start a helper, and remove it however the block ends."""
+    with (
+        scratch(setup.store, setup.engine) as space,
+        attached(setup, create(setup, space, image, mounts, needs)) as helper,
+    ):
+        yield helper
+
+
+@contextlib.contextmanager
+def attached(setup: Setup, container: str) -> Iterator[Helper]:
+    """Start a helper that has been created, and end it with the block."""
+    with tempfile.TemporaryFile() as errors:
         cli = subprocess.Popen(
-            setup.engine.endpoint.command(*words, *(["--gpu"] if has_gpu else [])),
+            setup.engine.endpoint.command("start", "--attach", "--interactive", container),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -113,11 +144,8 @@ def started(
             yield helper
         finally:
             helper.dismiss()
-
-
-def entering(flags: Sequence[str]) -> list[str]:
-    """Return the flags of a helper that enters another container."""
-    return [*_ENTERING, *flags]
+            with contextlib.suppress(EngineError):
+                setup.engine.remove_container(container)
 
 
 def default_image() -> str:
@@ -150,18 +178,18 @@ def init_volume_for(setup: Setup, image: str) -> str:
 
 
 def install_init(
-    setup: Setup, image: str, volume: str, folder: str, new_with: Sequence[str] = ()
+    setup: Setup, image: str, volume: str, folder: str, new_with: HelperNeeds | None = None
 ) -> None:
     """Fill the volume from the snapshot in `folder`, unless that is known to be done.
 
     In a volume, `init` outlasts the store, so a container can always be started again.
-    A new snapshot gives its helper's flags as `new_with`, so that a host which refuses them does
+    A new snapshot gives its container's needs as `new_with`, so that a host which refuses them does
     so before the slow part.
     """
     labels = {volumes.INIT_LABEL: setup.store.root}
     made = setup.engine.call("POST", "/volumes/create", body={"Name": volume, "Labels": labels})
     if new_with or setup.store.recall(volume) != made["CreatedAt"]:
         mounts = [Mount("/snapshot", folder, not new_with), Mount("/init", volume)]
-        with started(setup, image, mounts, new_with or [_NO_GPU]) as helper:
+        with started(setup, image, mounts, new_with) as helper:
             helper.step({"step": "install"}, 120)
         setup.store.remember(volume, made["CreatedAt"])

@@ -1,12 +1,12 @@
-"""A user's line as the line of a container that is tried, dumped or restored."""
+"""A user's container as one that is tried, dumped or restored."""
 
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.planner import snapshot_key
 from warmcontainer.planner.container import VISIBLE_DEVICES, is_gpu_device, is_within
+from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.kind import ROOT
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.planned import Planned
@@ -44,8 +44,9 @@ class Mode(TextEnum):
 class HelperNeeds(NamedTuple):
     """What the helper must know of a container. It crosses to the restorer as JSON."""
 
-    flags: list[str]
-    """Give the helper the container's GPUs and capabilities."""
+    host: dict[str, Any]
+    env: list[str]
+    """These two give the helper the container's GPUs and capabilities."""
     has_gpu: bool
     inputs: list[str]
     """The user's mounts, whose files must not change."""
@@ -54,19 +55,27 @@ class HelperNeeds(NamedTuple):
 
 
 class Line(NamedTuple):
-    """A `docker run` line with its plan."""
+    """The create request of a `docker run` line or a service, without our additions; its plan."""
 
-    args: RunArgs
+    request: CreateRequest
     planned: Planned
+    typed_flags: snapshot_key.Flags | None = None
+    """Those of a `docker run` line, by which an earlier release may have keyed its snapshot."""
 
     @property
     def key(self) -> snapshot_key.Key:
+        return self.key_with(snapshot_key.flags_of(self.request))
+
+    def key_with(self, flags: snapshot_key.Flags) -> snapshot_key.Key:
         features = re.search(r"(?m)^(flags|Features)\s*:.*", read_text("/proc/cpuinfo"))
         host = {
             "the kernel": os.uname().release,
             "the CPU's features": features[0] if features else "",
         }
-        return snapshot_key.snapshot_key(self.args, self.planned.facts, self.planned.plan, host)
+        # The CLI adds the HTTP proxies of its config to the line's own variables.
+        facts = self.planned.facts
+        facts = facts._replace(container=facts.container._replace(env=self.request.env))
+        return snapshot_key.snapshot_key(flags, facts, self.planned.plan, host)
 
     def obstacle(self) -> str:
         """Return what rules a snapshot out, if anything does."""
@@ -74,7 +83,7 @@ class Line(NamedTuple):
         if not planned.info.local or planned.info.rootless:
             return "the engine is remote or rootless"
         root = planned.setup.store.root
-        return next(snapshot_key.obstacles(self.args, planned.facts, planned.has_gpu, root), "")
+        return next(snapshot_key.obstacles(self.request, planned.facts, planned.has_gpu, root), "")
 
     def init_command(self, mode: Mode, gate_name: str = "-") -> list[str]:
         """Return the whole command: our `init`, with the program as its arguments."""
@@ -88,20 +97,17 @@ class Line(NamedTuple):
             Mount(GATES, gates_folder(self.planned), read_only=True),
         ]
 
-    def under_init(self, mode: Mode, volume: str, gate_name: str = "-") -> RunArgs:
-        """Return the line with `init` in front of the program. The plan's flags are not in it."""
+    def under_init(self, mode: Mode, volume: str, gate_name: str = "-") -> CreateRequest:
+        """Return the request with its caches, and with `init` in front of the program."""
         program, *words = self.init_command(mode, gate_name)
-        args = self.args.with_command(words, program)
-        mounts = (
-            m.docker_flags(selinux=self.planned.info.selinux) for m in self.init_mounts(volume)
-        )
-        flags = [Flag(*mount_words) for mount_words in mounts]
+        request = self.planned.applied_to(self.request).changed(Entrypoint=[program], Cmd=words)
+        for mount in self.init_mounts(volume):
+            request = mount.added_to(request, selinux=self.planned.info.selinux)
         variables = dict(FOR_A_DUMP) if mode == Mode.DUMP else {}
         if mode in (Mode.TRIAL, Mode.DUMP):
             variables[POINT_VARIABLE] = f"{INIT}/point"
         facts = self.planned.facts
-        flags += [Flag("--env", f"{k}={v}") for k, v in variables.items() if not facts.decides(k)]
-        return args.with_flags([*args.flags, *flags])
+        return request.with_variables({k: v for k, v in variables.items() if not facts.decides(k)})
 
     def helper_needs(self) -> HelperNeeds:
         facts = self.planned.facts
@@ -114,7 +120,8 @@ class Line(NamedTuple):
         ]
         own_folders = ["/dev/shm", *self.planned.plan.throwaway, *self.image_volumes()]
         own_folders += [mount.target for mount in mounts if not mount.source]
-        return HelperNeeds(self._helper_flags(), self.planned.has_gpu, inputs, own_folders)
+        host, env, has_gpu = self._helper_host(), self._helper_env(), self.planned.has_gpu
+        return HelperNeeds(host, env, has_gpu, inputs, own_folders)
 
     def image_volumes(self) -> list[str]:
         """Return the image's VOLUME paths that no mount of the user's replaces."""
@@ -122,26 +129,32 @@ class Line(NamedTuple):
         taken = {mount.target for mount in facts.container.mounts}
         return [path for path in facts.image.volumes if path not in taken]
 
-    def _helper_flags(self) -> list[str]:
-        """Return flags for the same GPUs. CRIU can give only the capabilities that it has."""
-        facts = self.planned.facts
-        flags = [flag for flag in self.args.flags if flag.name == "--cap-add"]
-        if facts.account.uid != "0":
-            flags.append(Flag("--cap-add", "SYS_RESOURCE"))  # To read another user's limits.
+    def _helper_host(self) -> dict[str, Any]:
+        """Return a HostConfig for the same GPUs. CRIU can give only the capabilities it has."""
+        facts, theirs = self.planned.facts, self.request.host
+        for_limits = [] if facts.account.uid == "0" else ["SYS_RESOURCE"]  # Of another user.
+        helper = CreateRequest({}).changed({"CapAdd": [*(theirs.get("CapAdd") or ()), *for_limits]})
         if not self.planned.has_gpu:
-            flags.append(Flag("--env", f"{VISIBLE_DEVICES}=void"))
-            return [word for flag in flags for word in flag.words()]
-        flags += [f for f in self.args.flags if f.name in ("--gpus", "--runtime", "--annotation")]
-        flags += [Flag("--device", d) for d in self.args.values("--device") if is_gpu_device(d)]
-        flags.append(Flag("--env", "NVIDIA_DRIVER_CAPABILITIES=compute,utility"))
-        if VISIBLE_DEVICES in facts.env and not self.args.values("--gpus"):
-            flags.append(Flag("--env", f"{VISIBLE_DEVICES}={facts.env[VISIBLE_DEVICES]}"))
-        words = [word for flag in flags for word in flag.words()]
+            return dict(helper.host)
         for mount in facts.container.mounts:
             # A volume is left out, since the engine may have filled it from the image.
             if is_within(mount.target, _DRIVER_BY_HAND) and mount.source.startswith("/"):
-                words += Mount(*mount).docker_flags(selinux=False)
-        return words
+                helper = Mount(*mount).added_to(helper, selinux=False)
+        devices = [
+            device
+            for device in theirs.get("Devices") or ()
+            if is_gpu_device(f"{device['PathOnHost']}:{device['PathInContainer']}")
+        ]
+        gpus = {name: theirs.get(name) for name in ("DeviceRequests", "Runtime", "Annotations")}
+        return {**helper.host, **gpus, "Devices": devices}
+
+    def _helper_env(self) -> list[str]:
+        if not self.planned.has_gpu:
+            return [f"{VISIBLE_DEVICES}=void"]
+        env, visible = ["NVIDIA_DRIVER_CAPABILITIES=compute,utility"], self.planned.facts.env
+        if VISIBLE_DEVICES in visible and not self.request.gpu_requests():
+            env.append(f"{VISIBLE_DEVICES}={visible[VISIBLE_DEVICES]}")
+        return env
 
 
 def gates_folder(planned: Planned) -> str:

@@ -3,10 +3,11 @@
 import base64
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from warmcontainer.config.server_options import parse_request
+from warmcontainer.engine.scratch import Scratch
 from warmcontainer.errors import WorkloadFailed
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
@@ -21,7 +22,7 @@ _SLOWEST_BYTES_PER_S = 20 << 20
 
 
 class Restore(NamedTuple):
-    """One snapshot, on its way into the containers of one gate."""
+    """One snapshot, on its way into the container of one gate."""
 
     setup: Setup
     snapshot: Snapshot
@@ -29,16 +30,14 @@ class Restore(NamedTuple):
     gate: Gate
     is_proof: bool = False
 
-    @contextlib.contextmanager
-    def helper(self) -> Iterator[Helper]:
+    def helper(self) -> contextlib.AbstractContextManager[Helper]:
         """Start the helper. It takes as long as the container, so start it before that."""
-        mounts = [
-            Mount("/snapshot", self.snapshot.path, read_only=not self.is_proof),
-            Mount("/gates", os.path.dirname(self.gate.path), read_only=True),
-        ]
-        flags, image = helper.entering(self.needs.flags), self.snapshot.record.helper_image
-        with helper.started(self.setup, image, mounts, flags, self.needs.has_gpu) as started:
-            yield started
+        image = self.snapshot.record.helper_image
+        return helper.started(self.setup, image, self._mounts(), self.needs)
+
+    def create_helper(self, space: Scratch) -> str:
+        image = self.snapshot.record.helper_image
+        return helper.create(self.setup, space, image, self._mounts(), self.needs)
 
     def run(
         self, started: Helper, container: str, prove: Callable[[ServerClient], None] | None = None
@@ -70,6 +69,12 @@ class Restore(NamedTuple):
         """Take back what a killed helper left. Return True if the program had resumed by then."""
         with self.helper() as started:
             return bool(started.step(self._request("undo", container), 120))
+
+    def _mounts(self) -> list[Mount]:
+        return [
+            Mount("/snapshot", self.snapshot.path, read_only=not self.is_proof),
+            Mount("/gates", os.path.dirname(self.gate.path), read_only=True),
+        ]
 
     def _request(self, step: str, container: str) -> dict[str, Any]:
         gate = f"/gates/{self.gate.name}"

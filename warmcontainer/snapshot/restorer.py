@@ -1,22 +1,24 @@
-"""The background process that restores a snapshot into the containers of one `run` or service."""
+"""The background process that restores a snapshot into one container."""
 
 import contextlib
 import json
+import math
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
+from warmcontainer.engine import scratch
+from warmcontainer.engine.reservation import Reservation
 from warmcontainer.errors import in_words
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import start
+from warmcontainer.snapshot import helper, start
 from warmcontainer.snapshot.gate import Gate
-from warmcontainer.snapshot.helper import Helper, StepFailed
+from warmcontainer.snapshot.helper import StepFailed
 from warmcontainer.snapshot.line import HelperNeeds
 from warmcontainer.snapshot.restore import Restore, pid_of
 from warmcontainer.store import snapshots
 from warmcontainer.system import locks, processes, trace
 
-_AWAIT_REPLICAS_S, _HELPER_WAITS_S = 3, 10
+_HELPER_WAITS_S = 10
 _TIME_TO_READ_WARNING_S = 2
 
 
@@ -26,8 +28,9 @@ def main() -> None:
     setup, gate = Setup.from_message(request["setup"]), Gate(*request["gate"])
     os.set_inheritable(gate.fd, False)
     with contextlib.ExitStack() as stack:
+        stack.callback(scratch.clear, setup.store, setup.engine, request["reservation"][0])
         try:
-            _restore_all(setup, gate, request, stack)
+            _restore(setup, gate, request, stack)
         except Exception as error:
             trace.failure(error)
             gate.warn(f"starting from the caches, since the restore failed: {in_words(error)}")
@@ -37,63 +40,51 @@ def main() -> None:
     gate.remove()
 
 
-def _restore_all(
+def _restore(
     setup: Setup, gate: Gate, request: start.RestorerRequest, stack: contextlib.ExitStack
 ) -> None:
-    """Restore into each container of the gate."""
+    """Restore into the container of the gate, if that starts."""
     snapshot = snapshots.read(request["snapshot"])
     if snapshot is None:
         raise FileNotFoundError("the snapshot was removed")
     stack.enter_context(locks.holding(snapshot.lock_path, shared=True))
     restore = Restore(setup, snapshot, HelperNeeds(*request["needs"]), gate)
-    early = stack.enter_context(contextlib.ExitStack())
-    helpers = [early.enter_context(restore.helper())]
-    containers = _await_containers(setup, gate.name, _HELPER_WAITS_S, request["replicas"])
-    if containers is None:  # It waits for another service, and no helper should wait with it.
-        early.close()
-        helpers.clear()
-        containers = _await_containers(setup, gate.name, None, request["replicas"]) or []
-    helpers += [early.enter_context(restore.helper()) for _ in containers[len(helpers) :]]
-    failures = _side_by_side(restore, containers, helpers)
-    if any(failures):
-        early.close()  # No helper may still be at work when its restore is taken back.
-    for container, failure in zip(containers, failures, strict=True):
-        _settle(restore, container, failure)
+    at_work = stack.enter_context(contextlib.ExitStack())
+    reserved = Reservation(*request["reservation"]).container
+    started = at_work.enter_context(helper.attached(setup, reserved))
+    container = _await_container(setup, gate.name, _HELPER_WAITS_S)
+    if container is None:  # It waits for another service, and no helper should wait with it.
+        at_work.close()
+        if container := _await_container(setup, gate.name, math.inf):
+            started = at_work.enter_context(restore.helper())
+    if not container:
+        return
+    try:
+        restore.run(started, container)
+    except Exception as failure:
+        at_work.close()  # No helper may still be at work when its restore is taken back.
+        _take_back(restore, container, failure)
+    else:
+        snapshot.note_restore()
 
 
-def _side_by_side(
-    restore: Restore, containers: list[str], helpers: list[Helper]
-) -> list[BaseException | None]:
-    """Restore into the containers at once, and return each one's error."""
-    with ThreadPoolExecutor(max(1, len(containers))) as pool:
-        runs = [pool.submit(restore.run, h, c) for h, c in zip(helpers, containers, strict=False)]
-    return [run.exception() for run in runs]
+def _await_container(setup: Setup, token: str, timeout_s: float) -> str | None:
+    """Return the running container with our label, or None if it has not come in time.
 
-
-def _await_containers(
-    setup: Setup, token: str, timeout_s: float | None, replicas: int = 1
-) -> list[str] | None:
-    """Return the running containers with our label, or None if none has come in time.
-
-    The list is empty if the command that was to start them has ended without.
+    The text is empty if the command that was to start it has ended without.
     """
-    began, first_seen = time.monotonic(), 0.0
-    while True:
+    began = time.monotonic()
+    while time.monotonic() - began < timeout_s:
         has_ended = processes.is_released(0.01 if time.monotonic() - began < 10 else 0.2)
-        found = [str(row["Id"]) for row in setup.engine.containers(f"{start.LABEL}={token}")]
-        now = time.monotonic()
-        first_seen = first_seen or (now if found else 0)
-        if has_ended or len(found) >= replicas or (found and now - first_seen > _AWAIT_REPLICAS_S):
-            return found
-        if not found and timeout_s is not None and now - began > timeout_s:
-            return None
+        found = setup.engine.containers(f"{start.LABEL}={token}")
+        if found or has_ended:
+            return str(found[0]["Id"]) if found else ""
+    return None
 
 
-def _settle(restore: Restore, container: str, failure: BaseException | None) -> None:
-    """Record a restore's outcome. After a failure, leave the container ready to start afresh."""
-    if failure is None:
-        restore.snapshot.note_restore()
-    elif isinstance(failure, StepFailed) and failure.is_stale:
+def _take_back(restore: Restore, container: str, failure: Exception) -> None:
+    """Record a failed restore, and leave the container ready to start afresh."""
+    if isinstance(failure, StepFailed) and failure.is_stale:
         restore.gate.warn(f"starting from the caches, since the snapshot no longer fits: {failure}")
     else:
         restore.gate.warn(f"starting from the caches, since the restore failed: {failure}")

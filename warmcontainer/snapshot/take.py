@@ -31,7 +31,7 @@ from warmcontainer.workload.server import (
     DEFAULT_TIMEOUT_S,
     Server,
     ServerClient,
-    server_for,
+    server_of,
     with_bodies,
 )
 
@@ -74,7 +74,7 @@ def take(line: Line, say: Reporter) -> Snapshot:
     hooks = zip(setup.settings.after_restore, starts.after_restore, strict=True)
     record = Record(
         cache=planned.plan.name,
-        image=line.args.image,
+        image=line.request.image,
         key=line.key,
         driver=planned.facts.machine.driver if planned.has_gpu else "",
         parts=sorted(part.folder_name for part in planned.plan.mounts.values()),
@@ -89,9 +89,7 @@ def take(line: Line, say: Reporter) -> Snapshot:
         snapshot = Snapshot(os.path.join(space.path, "snapshot"), record)
         os.mkdir(snapshot.path, 0o700)
         try:
-            helper.install_init(
-                setup, image, volume, snapshot.path, helper.entering(line.helper_needs().flags)
-            )
+            helper.install_init(setup, image, volume, snapshot.path, line.helper_needs())
             snapshot = _dump_and_prove(starts, snapshot, say)
         except StepFailed as failure:
             if failure.is_stale:
@@ -157,7 +155,8 @@ class _Starts:
     def __init__(self, line: Line, init_volume: str) -> None:
         self.line, self._volume, self._setup = line, init_volume, line.planned.setup
         settings = self._setup.settings
-        server = server_for(self._setup, line.args, line.planned.facts.image)
+        is_checked = bool(line.request.health_check(line.planned.facts.image))
+        server = server_of(self._setup, line.request.image, is_checked)
         self._is_job = server is None
         self._server = server or Server(Probe(ProbeKind.LOG, POINT_LINE))
         self._before_snapshot = with_bodies(settings.before_snapshot)
@@ -202,10 +201,8 @@ class _Starts:
     @contextlib.contextmanager
     def _started(self, mode: Mode, gate_name: str = "-") -> Iterator[RunningWorkload]:
         """Run the line under `init` in a private container. A failure becomes `NoSnapshot`."""
-        args = self.line.under_init(mode, self._volume, gate_name)
-        workload = Workload(
-            args, self.line.planned.docker_flags(), self._server, shows_output=False
-        )
+        request = self.line.under_init(mode, self._volume, gate_name)
+        workload = Workload(request, server=self._server, shows_output=False)
         with started(self._setup, workload) as running:
             try:
                 yield running
@@ -245,10 +242,7 @@ class _Starts:
 
     def _helper(self, snapshot: Snapshot) -> contextlib.AbstractContextManager[helper.Helper]:
         needs, mounts = self.line.helper_needs(), [Mount("/snapshot", snapshot.path)]
-        flags = helper.entering(needs.flags)
-        return helper.started(
-            self._setup, snapshot.record.helper_image, mounts, flags, needs.has_gpu
-        )
+        return helper.started(self._setup, snapshot.record.helper_image, mounts, needs)
 
     def _request(self, step: str, client: ServerClient) -> dict[str, object]:
         return step_request(self._setup, step, client.container, self.line.helper_needs())

@@ -11,7 +11,7 @@ from warmcontainer.system import trace
 TYPE_CHECKING = False  # `replay` imports this file.
 if TYPE_CHECKING:
     import signal
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
     from typing import NoReturn
 else:
     import _signal as signal  # The same, without the enums that are slow to import.
@@ -122,9 +122,9 @@ def is_released(timeout_s: float | None = 0) -> bool:
     return bool(select.select([REQUEST_FD], [], [], timeout_s)[0])
 
 
-def become(command: Sequence[str]) -> NoReturn:
+def become(command: Sequence[str], environment: Mapping[str, str] = os.environ) -> NoReturn:
     """Replace this process, so that signals, the terminal and the exit status are the new one's."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited.
         signal.signal(number, signal.SIG_DFL)
     trace.event("exec", program=command[0])
-    os.execv(command[0], list(command))
+    os.execve(command[0], list(command), environment)

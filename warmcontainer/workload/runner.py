@@ -13,6 +13,7 @@ from typing import NamedTuple
 from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError, WorkloadFailed
+from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.units import format_duration
 from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, Server, ServerClient
@@ -27,9 +28,9 @@ _REFUSAL = re.compile(
 
 
 class Workload(NamedTuple):
-    """A `docker run` line to run for our own ends, such as a warm-up."""
+    """A container to run for our own ends, such as a warm-up."""
 
-    args: RunArgs
+    args: RunArgs | CreateRequest
     added: Sequence[str] = ()
     """More flags for Docker."""
     server: Server | None = None
@@ -75,31 +76,43 @@ def run_workload(setup: Setup, workload: Workload) -> Result:
 @contextlib.contextmanager
 def started(setup: Setup, workload: Workload) -> Iterator["RunningWorkload"]:
     """Start the container, and remove it however the block ends."""
-    args = workload.args.anonymous()
-    if workload.server:
-        # On a shared network it would take a live replica's port, and that replica would answer.
-        args = args.with_flags(flag for flag in args.flags if not _shares_a_network(flag))
     with (
         scratch(setup.store, setup.engine) as space,
         open(f"{space.path}/output", "ab+", 0) as file,
     ):
         ((name, value),) = space.labels.items()
-        ours = [f"--label={name}={value}"]
-        # If a stop races with `--rm`, Docker 20.10 goes on listing the container that it removed.
-        ours += [] if workload.server or workload.keeps_container else ["--rm"]
-        program = workload.program or setup.engine.endpoint.command("run")
+        began = time.monotonic()
         # Its own session, so that a Ctrl-C reaches only us, and we remove the container.
         with subprocess.Popen(
-            [*program, *args.words([*workload.added, *ours])],
+            _command(setup, workload, space.labels),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=workload.env,
             start_new_session=True,
         ) as cli:
-            running = RunningWorkload(setup, workload, cli, f"{name}={value}", TimedOutput(file))
+            output = TimedOutput(file)
+            running = RunningWorkload(setup, workload, cli, f"{name}={value}", output, began)
             with contextlib.closing(running):
                 yield running
+
+
+def _command(setup: Setup, workload: Workload, labels: Mapping[str, str]) -> list[str]:
+    """Return the command that runs the container. That of a request is created here."""
+    engine = setup.engine
+    if isinstance(workload.args, CreateRequest):
+        request = workload.args.anonymous().with_labels(labels)
+        container = engine.create(request.body, request.platform)
+        return engine.endpoint.command("start", "--attach", container)
+    args = workload.args.anonymous()
+    if workload.server:
+        # On a shared network it would take a live replica's port, and that replica would answer.
+        args = args.with_flags(flag for flag in args.flags if not _shares_a_network(flag))
+    ours = [f"--label={name}={value}" for name, value in labels.items()]
+    # If a stop races with `--rm`, Docker 20.10 goes on listing the container that it removed.
+    ours += [] if workload.server or workload.keeps_container else ["--rm"]
+    program = workload.program or engine.endpoint.command("run")
+    return [*program, *args.words([*workload.added, *ours])]
 
 
 def _shares_a_network(flag: Flag) -> bool:
@@ -116,10 +129,11 @@ class RunningWorkload:
         cli: "subprocess.Popen[bytes]",
         label: str,
         output: TimedOutput,
+        began: float,
     ) -> None:
         self.output = output
         self._setup, self._workload, self._cli, self._label = setup, workload, cli, label
-        self._started, self._ended_s = time.monotonic(), math.inf
+        self._started, self._ended_s = began, math.inf
         default_s = DEFAULT_TIMEOUT_S if workload.server else math.inf
         self._timeout_s = setup.settings.timeout or default_s
         self._copier = threading.Thread(target=self._copy_output, daemon=True)

@@ -37,6 +37,12 @@ class Server(NamedTuple):
 
 
 def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
+    """Return the server of a `docker run` line, as `server_of` does."""
+    has_check = bool(args.last("--health-cmd") or image.health_check)
+    return server_of(setup, args.image, has_check and not args.is_on("--no-healthcheck"))
+
+
+def server_of(setup: Setup, image_name: str, has_health_check: bool) -> Server | None:
     """Return the server that `--ready` and `--request` describe, or None.
 
     Raise if it cannot work.
@@ -47,10 +53,9 @@ def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
             raise UsageError("a request needs a server that is ready", fix="add --ready")
         return None
     probe, requests = parse_probe(settings.ready), with_bodies(settings.requests)
-    is_checked = args.last("--health-cmd") or image.health_check
-    if probe.kind == ProbeKind.HEALTH and (not is_checked or args.is_on("--no-healthcheck")):
+    if probe.kind == ProbeKind.HEALTH and not has_health_check:
         fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
-        raise UsageError(f"--ready health: {args.image} has no HEALTHCHECK", fix=fix)
+        raise UsageError(f"--ready health: {image_name} has no HEALTHCHECK", fix=fix)
     if (probe.port or any(r.port for r, _ in requests)) and not engine.info(store).local:
         fix = "use health or log:REGEX, and commands as requests"
         raise UsageError("the ports of a remote engine's container are out of reach", fix=fix)
