@@ -12,10 +12,11 @@ from warmcontainer.planner import kinds
 OURS = {name for kind in kinds.KINDS for name in (kind.variable, *kind.settings, *kind.subfolders)}
 SERVICES = ("a", "b", "c")
 EDITS = ("variable", "env_file", "source", "service", "typo", "mend", "enable", "lose_store")
+CONTEXTS = ("none", "none", "variable", "flag", "host flag", "config")
 
 
 class Case:
-    def __init__(self, seed, folder, program, base):
+    def __init__(self, seed, folder, program, base, has_contexts=True):
         self._draw, self._folder, self._base = random.Random(seed), folder, base
         self._programs = {"plain": ["docker"], "ours": program}
         self._names = {side: f"wc{os.urandom(4).hex()}{side}" for side in self._programs}
@@ -23,20 +24,22 @@ class Case:
         self._edits, self._store, self.history = 0, 0, []
         self._layout = self._draw.choice(("default", "override", "flags", "env", "include"))
         self._services = {name: self._service(name) for name in SERVICES}
-        self._is_broken = self._was_plain = False
+        self._is_broken = False
+        self._is_linked = self._happens(0.4)
+        self._context = self._draw.choice(CONTEXTS if has_contexts else CONTEXTS[:1])
         for edit in ("variable", "env_file", "source"):
             self._edit(edit)
         self._write_project()
 
     def __str__(self):
-        return f"{self._layout} {self.history}\n{json.dumps(self._services)}"
+        drawn = (self._layout, self._is_linked, self._context)
+        return f"{drawn} {self.history}\n{json.dumps(self._services)}"
 
     def play(self):
         try:
-            # Some projects were started before the switch to warmcontainer.
-            self._was_plain = self._happens(0.2)
-            self._compare(["up", "-d"], by_plain=self._was_plain)
-            for _ in range(3):
+            self._prepare()
+            self._compare(["up", "-d"])
+            for _ in range(4):
                 if self._happens(0.7):
                     self._edit(self._draw.choice(EDITS))
                 self._compare(self._command())
@@ -47,6 +50,40 @@ class Case:
                 volumes = docker("volume", "ls", "-q", label).split()
                 docker("volume", "rm", *volumes, check=False)
                 docker("rmi", f"{name}-shared", f"{name}-a", check=False)
+
+    def _prepare(self):
+        """Make the link and the context through which each side reaches the project."""
+        self._env, self._options = dict(os.environ), []
+        for name in self._names.values():
+            (self._folder.parent / name).symlink_to(self._folder)
+        if self._context == "none":
+            return
+        url = self._env.pop("DOCKER_HOST")
+        docker("context", "create", "drawn", f"--docker=host={url}")
+        if self._context == "variable":
+            self._env["DOCKER_CONTEXT"] = "drawn"
+        elif self._context == "config":
+            docker("context", "use", "drawn")
+        else:
+            self._options = ["--context", "drawn"] if self._context == "flag" else ["-H", url]
+
+    def _start(self, side, program, words):
+        name = self._names[side]
+        folder = self._folder.parent / name if self._is_linked else self._folder
+        env = self._env | {"DOCKER_BUILDKIT": "0", "PWD": str(folder)}
+        env["WARMCONTAINER_HOME"] = f"{self._folder}/store-{self._store}"
+        if self._layout == "env" or not self._is_linked:  # Otherwise the link names the project.
+            env["COMPOSE_PROJECT_NAME"] = name
+        files = ["-f", "compose.yaml", "-fcompose.override.yaml"] if self._layout == "flags" else []
+        return subprocess.Popen(
+            [*program, *self._options, "compose", *files, *words],
+            env=env,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
 
     def _happens(self, chance):
         return self._draw.random() < chance
@@ -63,6 +100,7 @@ class Case:
             "stop_grace_period": "0s",
             **some(0.75, devices=["/dev/null:/dev/nvidia0"]),
             **some(0.5, environment={"VALUE": "${VALUE:-unset}", "PRICE": "$$5"}),
+            **some(0.2, labels={"engine": "${DOCKER_HOST:-none} ${DOCKER_CONTEXT:-none}"}),
             **some(0.3, env_file="${ROOT}/app.env"),
             **some(0.3, volumes=[choice(("data:/data", "${ROOT}/src:/src:ro"))]),
             **some(0.2, user="1000"),
@@ -111,7 +149,8 @@ class Case:
         number, files = self._edits, {}
         if edit == "variable":
             named = "COMPOSE_FILE=deploy/compose.yaml\n" if self._layout == "env" else ""
-            files[".env"] = f"{named}ROOT={self._folder}\nDATA=prod\nVALUE={number}\n"
+            root = ".." if self._layout == "env" else "."
+            files[".env"] = f"{named}ROOT={root}\nDATA=prod\nVALUE={number}\n"
         elif edit == "env_file":
             files["app.env"] = f"FROM_FILE={number}\n"
         elif edit == "source":
@@ -146,21 +185,12 @@ class Case:
             )
         )
 
-    def _compare(self, words, by_plain=False):
-        self.history.append(" ".join(words))
-        files = ["-f", "compose.yaml", "-fcompose.override.yaml"] if self._layout == "flags" else []
+    def _compare(self, words):
+        """Our side is given some of its commands by plain Compose."""
+        by_plain = self._happens(0.3)
+        self.history.append(" ".join(["plain" if by_plain else "ours", *words]))
         running = {
-            side: subprocess.Popen(
-                [*(["docker"] if by_plain else program), "compose", *files, *words],
-                env=os.environ
-                | {"COMPOSE_PROJECT_NAME": self._names[side], "DOCKER_BUILDKIT": "0"}
-                | {"WARMCONTAINER_HOME": f"{self._folder}/store-{self._store}"},
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
+            side: self._start(side, ["docker"] if by_plain else program, words)
             for side, program in self._programs.items()
         }
         said = {side: process.communicate()[0] for side, process in running.items()}
@@ -168,22 +198,25 @@ class Case:
         assert "Traceback" not in said["ours"], context
         assert running["ours"].returncode == running["plain"].returncode, context
         assert len(self.history) > 4 or running["plain"].returncode == 0, context
-        assert self._state("ours", context) == self._state("plain", context), context
+        adds_caches = not by_plain and not self._is_broken
+        assert self._state("ours", adds_caches) == self._state("plain", False), context
 
-    def _state(self, side, context):
+    def _state(self, side, adds_caches):
         """Each container without what we add, and whether it is the one of the last step."""
         project = self._names[side]
         ids = docker("ps", "-aq", f"--filter=label=com.docker.compose.project={project}").split()
         before, self._ids[side], state = self._ids[side], ids, []
         for details in json.loads(docker("inspect", *ids)) if ids else ():
             env = dict(line.partition("=")[::2] for line in details["Config"]["Env"])
-            if side == "ours" and details["HostConfig"]["Devices"]:
-                may_lack = self._is_broken or self._was_plain
-                assert "TRITON_CACHE_DIR" in env or may_lack, context
+            labels, is_new = details["Config"]["Labels"], details["Id"][:12] not in before
+            service = labels["com.docker.compose.service"]
+            if adds_caches and is_new:
+                assert ("TRITON_CACHE_DIR" in env) == ("devices" in self._services[service]), self
             # When it scales down, Compose may drop any replica, so their numbers are left out.
             row = {
-                "service": details["Config"]["Labels"]["com.docker.compose.service"],
-                "survived": details["Id"][:12] in before,
+                "service": service,
+                "is new": is_new,
+                "engine": labels.get("engine"),
                 "running": details["State"]["Running"],
                 "env": {key: value for key, value in env.items() if key not in {*OURS, "USER"}},
                 "mounts": sorted(

@@ -65,6 +65,7 @@ def main(pytest_options):
     prefix = tools.conda_environment("podman=5")
     podman = prefix / "bin/podman"
     pytest = [sys.executable, "-m", "pytest", "-q", *pytest_options]
+    compose = [*pytest, str(REPO / "tests/parity/test_compose_differential.py")]
     pytest += ["-k", " and ".join(f"not ({test})" for test in DOCKER_ONLY)]
     pytest += [str(next(REPO.glob(f"tests/*/test_{name}.py"))) for name in SUITES.split()]
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
@@ -80,6 +81,8 @@ def main(pytest_options):
                 try:
                     wait_for((folder / "api.sock").exists)
                     failed |= subprocess.call(pytest, env={**env, "DOCKER_HOST": url})
+                    for each in (as_cli, env):
+                        failed |= subprocess.call(compose, env={**each, "DOCKER_HOST": url})
                 finally:
                     api.terminate()
         finally:

@@ -13,7 +13,8 @@ from warmcontainer.config.settings import SETTINGS, Settings, SettingsLayer
 from warmcontainer.errors import InputError
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.paths import user_folder
-from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.store.root import Store
+from warmcontainer.system.small_files import read_json, write_json
 from warmcontainer.text import text_files
 
 MAX_BYTES = 1 << 20

@@ -1,14 +1,13 @@
 """Which engine the user's CLI would talk to, and which CLI that is."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmcontainer.engine import podman
 from warmcontainer.errors import EngineError
-from warmcontainer.store.root import read_json
 from warmcontainer.system import processes
+from warmcontainer.system.small_files import read_json
 
 _DEFAULT = "unix:///var/run/docker.sock"
 
@@ -53,6 +52,8 @@ def locate(engine: str = "auto") -> Endpoint:
 
 def context_files() -> tuple[str, str]:
     """Return the CLI's config file, and the description of the context in use."""
+    import hashlib
+
     hashed = hashlib.sha256(os.fsencode(context_name())).hexdigest()
     return in_config("config.json"), in_config("contexts", "meta", hashed, "meta.json")
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 
 from warmcontainer.errors import EngineError
-from warmcontainer.planner.keys import digest
 from warmcontainer.system import locks, processes
 
 _PREFIX = "warmcontainer-podman-"
@@ -41,6 +40,8 @@ def is_podman_info(details: Mapping[str, object]) -> bool:
 
 def api_url() -> str:
     """Return where the `podman` command's own containers can be reached."""
+    from warmcontainer.planner.keys import digest  # Under Docker, `compose` has no time for this.
+
     if remote := os.environ.get("CONTAINER_HOST"):
         return remote
     # Not in the store, whose path may be too long for a socket.

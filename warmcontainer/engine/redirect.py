@@ -5,12 +5,11 @@ A flag names our socket, since a Compose project may read the variable DOCKER_HO
 """
 
 import contextlib
-import hashlib
 import os
 
 from warmcontainer.engine import endpoint
 from warmcontainer.engine.proxy import Proxy
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 
 
 def cli_options(proxy: Proxy) -> list[str]:
@@ -36,6 +35,10 @@ def builder_variables(engine_url: str) -> dict[str, str]:
     At another address, buildx would ignore that choice and then forget it.
     """
     folder = os.environ.get("BUILDX_CONFIG") or endpoint.in_config("buildx")
+    if not os.path.exists(f"{folder}/current"):
+        return {}
+    import hashlib
+
     keys, names = (endpoint.context_name(), engine_url), []
     match read_json(f"{folder}/current"):
         case {"Name": str(name), "Key": key, "Global": is_global} if is_global or key in keys:

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.planner.keys import digest
-from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.store.root import Store
+from warmcontainer.system.small_files import read_json, write_json
 
 _FOLDER = "passing-images"
 

@@ -11,7 +11,7 @@ from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 
 LABEL = "io.warmcontainer.cache"
 INIT_LABEL = "io.warmcontainer.init"

@@ -18,7 +18,7 @@ from warmcontainer.precompile import in_container
 from warmcontainer.prepare.plan_container import plan_file
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
-from warmcontainer.store.root import write_atomically
+from warmcontainer.system.small_files import write_atomically
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates
 from warmcontainer.transfer import cache_image

@@ -22,8 +22,8 @@ from warmcontainer.prepare.ready_cache import (
 )
 from warmcontainer.store import commands, fingerprints
 from warmcontainer.store.cache_folder import RUNS
-from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import processes, trace
+from warmcontainer.system.small_files import read_json, write_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode, warm_up
 

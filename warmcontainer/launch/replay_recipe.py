@@ -23,8 +23,8 @@ from warmcontainer.store import (
     paths,
     scan_summary,
 )
-from warmcontainer.store.root import write_atomically
 from warmcontainer.system import trace
+from warmcontainer.system.small_files import write_atomically
 
 _LIFETIME_S = 3600
 # File times lag the clock by a tick.

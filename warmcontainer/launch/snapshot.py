@@ -2,7 +2,6 @@
 
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine import capture
-from warmcontainer.engine.client import Engine
 from warmcontainer.errors import UsageError
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
@@ -34,7 +33,7 @@ def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Snapshot:
     # `run` asks for the container that `up` would, and touches none that exists.
     run = [*compose.words, "run", "--no-deps", "--interactive=false", "-T", args.image]
     compose = compose._replace(words=run, own=[*compose.own, *args.own])
-    containers = Containers(Project(compose), Engine(compose.engine))
+    containers = Containers(Project(compose))
     request = capture.of_command(
         compose.engine,
         lambda proxy: compose.command(run, proxy),

@@ -26,7 +26,8 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
 from warmcontainer.store.cache_folder import FILLS, CacheFolder
 from warmcontainer.store.ledger import LedgerState
-from warmcontainer.store.root import Store, read_json
+from warmcontainer.store.root import Store
+from warmcontainer.system.small_files import read_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration, format_size
 from warmcontainer.workload import bytecode, warm_up

@@ -28,8 +28,8 @@ from warmcontainer.store import driver_cache, merge, snapshots
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
 from warmcontainer.store.paths import has_room
-from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_json
 
 _KEPT_VARIANTS = 32
 

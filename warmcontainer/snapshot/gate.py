@@ -9,8 +9,8 @@ import os
 import time
 from typing import NamedTuple
 
-from warmcontainer.store.root import write_atomically
 from warmcontainer.system import processes
+from warmcontainer.system.small_files import write_atomically
 from warmcontainer.text.printable import printable
 
 _LIFETIME_S = 86400

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warmcontainer.store.root import read_record, write_json
+from warmcontainer.store.root import read_record
 from warmcontainer.system import locks
+from warmcontainer.system.small_files import write_json
 
 
 class Attempt(NamedTuple):

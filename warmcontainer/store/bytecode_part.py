@@ -15,8 +15,8 @@ from collections.abc import Iterable
 
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.records import HOOK_PYCACHE
-from warmcontainer.store.root import read_json, write_atomically, write_json
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_atomically, write_json
 from warmcontainer.text.templates import built_in_folder
 
 HOOK_TEMPLATES = {

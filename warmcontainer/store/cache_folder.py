@@ -11,8 +11,9 @@ from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.paths import STAMP_BYTES, append_stamp
-from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_json
 
 RUNS, FILLS = "runs", "fills"
 DESCRIPTION = "part.json"

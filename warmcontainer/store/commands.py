@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 
 _LIFETIME_S = 3600
 _KEPT = 64

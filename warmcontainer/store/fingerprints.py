@@ -15,7 +15,7 @@ from typing import NamedTuple
 from warmcontainer.errors import StoreError
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 
 FORMAT_VERSION = 2
 LABEL = "io.warmcontainer.secrets"

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import tree
+from warmcontainer.system.small_files import read_json, write_json
 from warmcontainer.text.enums import TextEnum
 
 _MAX_ATTEMPTS = 3

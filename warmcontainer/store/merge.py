@@ -14,8 +14,8 @@ from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.store import bytecode_part, driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, FILLS, WAITING, CacheFolder
-from warmcontainer.store.root import read_json
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json
 
 
 def hand_over(cache: CacheFolder, unpacked: str) -> None:

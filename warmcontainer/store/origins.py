@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from warmcontainer.planner.keys import Part
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_json
 
 FORMAT_VERSION = 2
 RECORD = "origins.json"

@@ -1,7 +1,6 @@
 """The folder that holds every cache. docs/formats.md describes its layout."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from warmcontainer.errors import StoreError, in_words
 from warmcontainer.planner.keys import folder_name
 from warmcontainer.store import mounts, paths
 from warmcontainer.system import trace
+from warmcontainer.system.small_files import read_json, write_atomically, write_json
 
 FORMAT_VERSION = 1
 _FILL_BYTES_PER_S = 20 << 20
@@ -27,39 +27,6 @@ class _Tidying(NamedTuple):
     measured_at: float
     size_bytes: int
     took_s: float
-
-
-def write_atomically(path: str, data: bytes, mode: int = 0o600) -> None:
-    """Replace a file in one step. By default only its owner can read it."""
-    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
-    try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            os.fchmod(file.fileno(), mode)
-            file.write(data)
-        os.replace(temporary, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-        raise
-
-
-def read_json(path: str) -> Any:
-    """Return a file's JSON, or None if it is missing or damaged.
-
-    Every record here can be made again.
-    """
-    try:
-        with open(path, "rb") as file:
-            return json.loads(file.read())
-    except (OSError, ValueError, RecursionError):
-        return None
-
-
-def write_json(path: str, value: Any) -> None:
-    """Write a value unless the file has it already, so that its time shows real changes."""
-    text = json.dumps(value, sort_keys=True)
-    if read_json(path) != json.loads(text):
-        write_atomically(path, text.encode())
 
 
 def read_record(path: str, record_type: type[_Record]) -> _Record | None:

@@ -15,8 +15,8 @@ from warmcontainer.planner.kinds import BYTECODE
 from warmcontainer.store import fingerprints
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.store.fingerprints import Record
-from warmcontainer.store.root import read_json, write_json
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_json
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.snapshot_key import Key
 from warmcontainer.store import paths
-from warmcontainer.store.root import Store, read_json, write_json
+from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import read_json, write_json
 
 FORMAT_VERSION = 1
 MAX_FAILURES = 3

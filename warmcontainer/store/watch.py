@@ -11,8 +11,9 @@ import os
 import time
 from typing import NamedTuple
 
-from warmcontainer.store.root import read_record, write_json
+from warmcontainer.store.root import read_record
 from warmcontainer.system import tree
+from warmcontainer.system.small_files import write_json
 
 _NEAREST, _LATEST = 1200, 200
 _CLOCK_SLACK_S = 0.05  # File times lag the clock by a tick.

@@ -10,7 +10,7 @@ from warmcontainer.prepare.image_facts import contents_of
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json
+from warmcontainer.system.small_files import read_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.bytecode import BytecodeCache, warning_of_failure
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from warmcontainer.planner.keys import Part, digest
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 from warmcontainer.transfer.cache_image import rekeyed
 from warmcontainer.transfer.repository import Repository
 

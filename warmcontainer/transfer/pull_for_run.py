@@ -8,8 +8,9 @@ from warmcontainer.errors import in_words
 from warmcontainer.planner.keys import Part, digest, machine_key
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store.attempts import Attempt, taking_turn
-from warmcontainer.store.root import read_record, write_json
+from warmcontainer.store.root import read_record
 from warmcontainer.system import trace
+from warmcontainer.system.small_files import write_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration
 

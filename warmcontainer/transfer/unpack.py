@@ -13,8 +13,8 @@ from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.secrets import holds_program
 from warmcontainer.store import driver_cache, origins
 from warmcontainer.store.cache_folder import DESCRIPTION, WAITING
-from warmcontainer.store.root import write_json
 from warmcontainer.system import tree
+from warmcontainer.system.small_files import write_json
 from warmcontainer.transfer.manifest import Tally
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC

@@ -14,8 +14,8 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import bytecode_part
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.root import write_json
 from warmcontainer.system import locks
+from warmcontainer.system.small_files import write_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.bytecode_compiler import Compiler, Job
 

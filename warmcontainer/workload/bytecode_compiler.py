@@ -9,8 +9,8 @@ from warmcontainer.engine.scratch import Scratch, create_helper
 from warmcontainer.errors import WorkloadFailed
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import bytecode_part, merge
-from warmcontainer.store.root import write_atomically
 from warmcontainer.system import resources, tree
+from warmcontainer.system.small_files import write_atomically
 from warmcontainer.text.templates import Templates
 
 _WORK = "/warmcontainer-work"

@@ -10,7 +10,7 @@ from warmcontainer.planner.keys import digest, machine_key
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.store.attempts import taking_turn
 from warmcontainer.store.cache_folder import FILLS
-from warmcontainer.store.root import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_json
 from warmcontainer.text.reporter import Reporter
 
 Runner = Callable[[Planned, WarmUp], None]

@@ -10,7 +10,7 @@ from warmcontainer.errors import EngineError, WorkloadFailed
 from warmcontainer.launch.before_start import Ready, ready_to_start
 from warmcontainer.launch.compose.project import Project
 from warmcontainer.launch.fallback import Fallback
-from warmcontainer.planner.container import service_wants_gpu
+from warmcontainer.planner.container import UserMount, clean_path, service_wants_gpu
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.records import Purpose
@@ -28,8 +28,8 @@ _ADDED_LABEL = "io.warmcontainer.added"
 class Containers:
     """The containers of one command. Their caches are held until the process ends."""
 
-    def __init__(self, project: Project, engine: Engine) -> None:
-        self._project, self._engine = project, engine
+    def __init__(self, project: Project) -> None:
+        self._project, self._engine = project, Engine(project.line.engine)
         self._setup_for = functools.cache(self._load_setup)
         self._held = contextlib.ExitStack()
         self._ready_by_plan: dict[str, Ready] = {}
@@ -77,7 +77,8 @@ class Containers:
             raise EngineError(f"the engine has no image {request.image}", fix="pull or build it")
         container = request.container(image)
         service = self._project.service(request.labels[SERVICE_LABEL])
-        mounts = (*container.mounts, *service.copied)
+        copied = (UserMount(clean_path(path), name, True) for path, name in service.copied.items())
+        mounts = (*container.mounts, *copied)
         container = container._replace(mounts=mounts, secrets=service.secrets)
         purpose = Purpose(outlives_build=service.is_watched)
         return plan_container(setup, container, image, purpose, scans=scans)

@@ -3,7 +3,7 @@
 Those releases added the caches in one more file, so Compose now finds their services changed.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from warmcontainer.errors import UsageError
@@ -12,8 +12,12 @@ from warmcontainer.launch.compose.project import Project
 _COMPOSE = "com.docker.compose"
 
 
-def refuse_to_recreate(project: Project, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Raise if the line would replace one of these containers, and does not say so."""
+def refuse_to_recreate(project: Project, project_label: str) -> None:
+    """Raise if the line would replace such a container, and does not say so."""
+    from warmcontainer.engine.client import Engine
+
+    engine = Engine(project.line.engine)
+    rows = engine.containers(project_label, stopped_too=True) if project_label else []
     services = {row["Labels"][f"{_COMPOSE}.service"] for row in rows if _is_former(row)}
     words = set(project.line.words)
     if not services or "--no-recreate" in words:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from warmcontainer.errors import InputError
 from warmcontainer.launch.compose.line import CREATING, ComposeLine
-from warmcontainer.planner.container import UserMount, clean_path
 from warmcontainer.system import nameless
 from warmcontainer.text.reporter import Reporter
 
@@ -23,8 +22,8 @@ class Service(NamedTuple):
     """What a service's definition adds to its create request."""
 
     secrets: tuple[str, ...]
-    copied: tuple[UserMount, ...]
-    """The configs and secrets that have no file, and that Compose copies in."""
+    copied: dict[str, str]
+    """The configs and secrets that have no file, and that Compose copies in, by their paths."""
     is_watched: bool
 
 
@@ -57,16 +56,16 @@ class Project:
             service = (document := self._document())["services"][name]
         except (InputError, KeyError):  # It may be on only because the line names it.
             service = (document := self._document(name))["services"][name]
-        secrets, copied = [], []
+        secrets, copied = [], {}
         for section, folder in _FOLDERS.items():
             for item in service.get(section) or ():
                 definition = document[section][item["source"]]
                 if section == "secrets":
                     secrets.append(self._secret(definition))
                 if not definition.get("file"):
-                    target = clean_path(item.get("target") or item["source"], folder)
-                    copied.append(UserMount(target, f"{section}:{item['source']}", read_only=True))
-        return Service(tuple(secrets), tuple(copied), bool(service.get("develop")))
+                    target = os.path.join(folder, item.get("target") or item["source"])
+                    copied[target] = f"{section}:{item['source']}"
+        return Service(tuple(secrets), copied, bool(service.get("develop")))
 
     def _read(self, *named: str, options: Sequence[str] = ()) -> Any:
         return json.loads(self._config("--format=json", *named, options=options))
