@@ -142,9 +142,7 @@ def cuda_server(new_tag, store_path, monkeypatch):
     return snapshots.server_image(new_tag(), root)
 
 
-def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(
-    wc, cuda_server, tmp_path, store_path
-):
+def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(wc, cuda_server, tmp_path):
     check = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "200ms"}
     service = GPU_SERVICE | {"image": cuda_server, "stop_grace_period": "0s"}
     service["healthcheck"] = check | {"start_period": "60s"}
@@ -157,9 +155,7 @@ def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(
     env["WARMCONTAINER_CONFIG"] = str(config)
     up = ("compose", "--warm-service=app", "up", "--wait")
     try:
-        assert "one is taken once this is ready" in wc(*up, env=env).stderr
-        snapshots.settle(store_path)
-        wc("compose", "down", env=env)
+        wc("compose", "snapshot", "app", env=env)
         assert "restoring the snapshot" in (said := wc(*up, env=env).stderr), said
         container = wc("compose", "ps", "-q", env=env).stdout.strip()
         assert snapshots.logs(container).splitlines()[:2] == ["asked /wake", "asked /health"]

@@ -10,6 +10,7 @@ from tests.support.images import docker
 from warmcontainer.planner import kinds
 
 OURS = {name for kind in kinds.KINDS for name in (kind.variable, *kind.settings, *kind.subfolders)}
+NOT_COMPARED = ("USER", "HOSTNAME")  # Podman lists the second.
 SERVICES = ("a", "b", "c")
 EDITS = ("variable", "env_file", "source", "service", "typo", "mend", "enable", "lose_store")
 CONTEXTS = ("none", "none", "variable", "flag", "host flag", "config")
@@ -218,7 +219,9 @@ class Case:
                 "is new": is_new,
                 "engine": labels.get("engine"),
                 "running": details["State"]["Running"],
-                "env": {key: value for key, value in env.items() if key not in {*OURS, "USER"}},
+                "env": {
+                    key: value for key, value in env.items() if key not in {*OURS, *NOT_COMPARED}
+                },
                 "mounts": sorted(
                     (m["Destination"], m["Source"].replace(project, ""), m["RW"])
                     for m in details["Mounts"]
