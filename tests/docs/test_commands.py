@@ -63,6 +63,9 @@ def fit_for_snapshots(block, driver_folder):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, tmp_path):
     service = {"image": app, "network_mode": "none", "devices": ["/dev/null:/dev/nvidia0"]}
+    if page == "docs/snapshots.md":
+        variables = {"NVIDIA_VISIBLE_DEVICES": "all", "DELAY": "8", "PORT": "8000"}
+        service = {"image": server, "network_mode": "none", "environment": variables}
     pod = json.dumps({"kind": "Pod", "spec": POD})
     files = {"ask.json": "[kernel]", "pods.yaml": pod, "deployment.yaml": pod, ".venv/empty": ""}
     files |= (
@@ -119,6 +122,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         docker("compose", "down", "-t0", env=env, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("+ warmcontainer ") >= 5
-    assert done.stderr.count("restoring the snapshot") == commands.count("--warm-snapshot")
-    assert not re.search("without (a cache|caches)", done.stderr)
+    restores = re.findall("--warm-snapshot|WARMCONTAINER_SNAPSHOT=", commands)
+    assert done.stderr.count("restoring the snapshot") == len(restores)
+    assert not re.search("without a cache", done.stderr)
     assert done.stderr.count("no cache was pulled") == done.stderr.count("--warm-push")

@@ -21,7 +21,7 @@ ON_GPU = "\nassert jax.default_backend() == 'gpu'"
     ids=["jax", "cupy", "torch.compile", "torch.compile without a passwd entry"],
 )
 def test_the_second_run_compiles_nothing(wc, kind, script, user, monkeypatch):
-    monkeypatch.setenv("WARMCONTAINER_ENABLE", "cupy")
+    monkeypatch.setenv("WARMCONTAINER_ENABLE", "cupy,aotautograd")
     words = [*GPU_FLAGS, "--user", user, *FRAMEWORKS, "python3", "-c", script]
     assert ": cold: " in wc("run", *words).stderr
     (cache,) = json.loads(wc("cache", "ls", "--json").stdout)["caches"]

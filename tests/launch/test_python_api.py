@@ -49,3 +49,12 @@ def test_a_broken_store_stops_plan_but_not_run(image, store_path, caplog):
     assert "running without a cache" in caplog.text
     with pytest.raises(warmcontainer.WarmcontainerError, match="WARMCONTAINER_HOME"):
         warmcontainer.plan(image)
+
+
+def test_a_fault_is_one_warning_and_with_strict_an_error(image, monkeypatch, caplog):
+    monkeypatch.setenv("WARMCONTAINER_HOME", "/proc/nowhere")
+    assert warmcontainer.run(image, READ, **OPTIONS) == b"missing\n"
+    assert caplog.text.count("running without a cache") == 1
+    monkeypatch.setenv("WARMCONTAINER_STRICT", "1")
+    with pytest.raises(warmcontainer.WarmcontainerError):
+        warmcontainer.run(image, READ, **OPTIONS)

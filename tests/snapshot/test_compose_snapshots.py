@@ -53,6 +53,7 @@ def test_compose_snapshot_takes_a_services_beside_its_running_container(
 ):
     app = {"image": server, "stop_grace_period": "0s", "volumes": ["./model:/model:ro"]}
     app |= {"network_mode": "none", "environment": {"ALWAYS_SLOW": "1", "DELAY": "6"}}
+    app["healthcheck"] = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "10ms"}
     images.write_files(".", {"model/weights": "one"})
     project("other.yaml", app=app, snapshot=sleeper(server))
     line, env = ["-f", "other.yaml", "--warm-service=app"], {"WARMCONTAINER_SNAPSHOT": "true"}

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 import urllib.request
 import uuid
 
@@ -222,3 +223,15 @@ def test_the_helper_loads_nothing_of_the_image(wc, helper, new_tag, tmp_path, st
         "run", "--rm", "--network=none", "--cap-add=SYS_ADMIN", mount, image, "python3", "-V"
     )
     assert (marks / "ran").exists()
+
+
+def test_docker_ps_latest_never_names_the_helper(wc, server, start, new_tag, monkeypatch):
+    docker("tag", snapshots.helper_image(), helper := new_tag())
+    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", helper)
+    wc("snapshot", *READY, "--network=none", server)
+    began = time.time()
+    container, _ = start("--network=none", server)
+    filters = [f"--filter={f}" for f in ("event=create", f"image={server}", f"image={helper}")]
+    window = [f"--since={began}", f"--until={time.time()}"]
+    created = docker("events", *window, *filters, "--format={{.Actor.ID}}").split()
+    assert created[1:] == [container]

@@ -36,6 +36,7 @@ from warmcontainer.workload.server import (
 )
 
 Requests = Sequence[tuple[ServerRequest, bytes]]
+_DAY_NS = 86400 * 10**9
 _ROOM_FIX = "free some, or shrink the program first with --before-snapshot, as by vLLM's sleep mode"
 
 
@@ -202,6 +203,10 @@ class _Starts:
     def _started(self, mode: Mode, gate_name: str = "-") -> Iterator[RunningWorkload]:
         """Run the line under `init` in a private container. A failure becomes `NoSnapshot`."""
         request = self.line.under_init(mode, self._volume, gate_name)
+        # The engine's checks would be in the way of a dump. `--ready health` runs them by itself.
+        if check := request.health_check(self.line.planned.facts.image):
+            never = dict.fromkeys(("Interval", "StartInterval"), _DAY_NS)
+            request = request.changed(Healthcheck={"Test": check, **never})
         workload = Workload(request, server=self._server, shows_output=False)
         with started(self._setup, workload) as running:
             try:
