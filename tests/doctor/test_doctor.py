@@ -14,6 +14,7 @@ from warmcontainer.engine.client import Engine
 from warmcontainer.engine.image_files import files_of
 from warmcontainer.errors import EngineError
 from warmcontainer.scan.image_scan import copy_out, scan_image
+from warmcontainer.store import scan_summary
 from warmcontainer.store.root import Store
 
 
@@ -75,7 +76,7 @@ def test_an_image_is_scanned_once_and_run_learns_its_frameworks(engine, make_ima
     assert [found.path for found in first.libraries] == ["/data/a.so"]
     assert progress[-1] > len(files["data/a.so"])
     build, progress = engine.image(image).build, []
-    assert store.recall(f"scanned-{build}") == [{"tensorflow": "2.18.1"}, "", "", False]
+    assert scan_summary.recall(store, build) == ({"tensorflow": "2.18.1"}, "", "", False)
     assert (scan_image(engine, store, image, progress.append), progress) == (first, [])
 
     store.remember(f"inventory-{build}", {"version": 1, "libraries": "damaged"})

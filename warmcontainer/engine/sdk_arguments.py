@@ -43,6 +43,7 @@ _OTHERS = (
     *("--entrypoint", "--cpus", "--restart", "--rm", "--detach", "--pull", "--quiet"),
 )
 _SUPPORTED = (*_TEXTS, *_LISTS, *_SWITCHES, *_OTHERS)
+_ONLY_OF_RUN = ("stream", "stdout", "stderr", "remove")
 _INSTALL = "install the docker CLI, which takes every flag"
 
 
@@ -130,7 +131,7 @@ def request_of(image: str, command: Any, arguments: Mapping[str, Any]) -> Create
     """Return the request that the SDK makes of the arguments of `containers.run`."""
     client = docker.DockerClient(version=DEFAULT_DOCKER_API_VERSION)
     client.api = _RecordingClient(version=DEFAULT_DOCKER_API_VERSION)
-    for_create = {name: value for name, value in arguments.items() if name != "stream"}
+    for_create = {name: value for name, value in arguments.items() if name not in _ONLY_OF_RUN}
     try:
         client.containers.create(image, command, **for_create)
     except _Asked as asked:
