@@ -43,7 +43,7 @@ def of_command(
     def catch(request: Request) -> Answer | None:
         if not request.creates_container:
             return None
-        asked = CreateRequest(request.json(), request.parameter("platform"))
+        asked = CreateRequest.as_sent(request.json(), request.query)
         if not is_wanted(asked):
             return request.send(asked.body)
         found.append(asked)

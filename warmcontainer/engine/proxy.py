@@ -34,18 +34,12 @@ class Request:
     def __init__(self, head: list[bytes], client: IO[bytes], proxy: "Proxy") -> None:
         self._head, self._client, self._proxy = head, client, proxy
         self.method, target, _ = head[0].decode("latin-1").split(" ", 2)
-        self.path, _, self._query = re.sub(r"^/v[\d.]+/", "/", target).partition("?")
+        self.path, _, self.query = re.sub(r"^/v[\d.]+/", "/", target).partition("?")
         fields = (line.lower().partition(b":") for line in head[1:])
         self._headers = {name: value.strip() for name, _, value in fields}
         self._length = int(self._headers.get(b"content-length", 0))
         self.creates_container = self.path == "/containers/create" and self._length > 0
         self.leaves_http = b"upgrade" in self._headers or self.method == "PRI"
-
-    def parameter(self, name: str) -> str:
-        """Return a value of the URL's query."""
-        from urllib.parse import parse_qsl
-
-        return dict(parse_qsl(self._query)).get(name, "")
 
     def pieces(self) -> Iterator[bytes]:
         """Yield the whole request as it arrives."""

@@ -18,6 +18,7 @@ from warmcontainer.planner import secrets
 from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import Slot
 from warmcontainer.prepare.planned import Planned
+from warmcontainer.prepare.privacy import retire_secrets
 from warmcontainer.scan.shipped import copy_folder
 from warmcontainer.store import merge, origins
 from warmcontainer.system import tree
@@ -27,6 +28,9 @@ from warmcontainer.workload.warm_up import Runner
 def run_privately(runner: Runner, planned: Planned, warm_up: WarmUp) -> None:
     """Run the warm-up. If it has private input, or the user sends that anyway, it runs as usual."""
     setup, cache = planned.setup, planned.cache
+    if planned.storage.is_on_host:
+        # Otherwise an export would search all that is compiled now for the values of past runs.
+        reclaiming(setup.engine, setup.store, cache.path, partial(retire_secrets, setup, cache))
     is_ordinary = secrets.has_private_input(planned.facts) or setup.settings.include_private
     if is_ordinary or not planned.storage.is_on_host:
         runner(planned, warm_up)

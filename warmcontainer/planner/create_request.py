@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
 from warmcontainer.planner import container as containers
 from warmcontainer.planner.container import NAMELESS, Container, UserMount, clean_path, parse_volume
@@ -20,6 +21,10 @@ class CreateRequest(NamedTuple):
 
     body: Mapping[str, Any]
     platform: str = ""
+
+    @classmethod
+    def as_sent(cls, body: Mapping[str, Any], query: str) -> "CreateRequest":
+        return cls(body, dict(parse_qsl(query)).get("platform", ""))
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "CreateRequest":

@@ -4,6 +4,7 @@ A file is public if a private container of `warm` or `bake` wrote it, or if it c
 or a cache image that had no private ones. It stays so for as long as its content is the same.
 """
 
+import json
 import os
 import zlib
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from warmcontainer.planner.keys import Part
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks, tree
-from warmcontainer.system.small_files import read_json, write_json
+from warmcontainer.system.small_files import read_json, write_atomically
 
 FORMAT_VERSION = 2
 RECORD = "origins.json"
@@ -52,7 +53,8 @@ def _is_a_mark(value: object) -> bool:
 
 
 def write(folder: str, marks: Mapping[str, Mark]) -> None:
-    write_json(os.path.join(folder, RECORD), {"format": FORMAT_VERSION, "public": marks})
+    record = {"format": FORMAT_VERSION, "public": marks}
+    write_atomically(os.path.join(folder, RECORD), json.dumps(record).encode())
 
 
 def add(cache: CacheFolder, part: Part, marks: Mapping[str, Mark]) -> None:

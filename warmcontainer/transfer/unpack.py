@@ -91,7 +91,7 @@ class Incoming:
 
     def mark_public(self, part: Part) -> None:
         """Let what has arrived for this part travel on unasked."""
-        if marks := self._marks.get(part):
+        if marks := self._marks.pop(part, None):
             origins.write(os.path.join(self.path, part.folder_name), marks)
 
     def _enter(self, part: Part, parent: str) -> None:

@@ -70,6 +70,7 @@ def _serve(proxy: Proxy, project: Project, say: Reporter, ended_fd: int, command
         while not select.select([ended_fd], [], [], 1)[0]:
             if os.getppid() != command_pid and not proxy.clients:
                 break
+        os.close(2)  # Whoever reads the command's stderr is waiting for this.
 
 
 def _is_dockers_own(program: str) -> bool:

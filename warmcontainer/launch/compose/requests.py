@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from warmcontainer.engine.proxy import Answer, Request
 from warmcontainer.launch.compose import former_containers
@@ -14,7 +15,7 @@ from warmcontainer.text.reporter import Reporter
 if TYPE_CHECKING:
     from warmcontainer.launch.compose.containers import Containers
 
-_PROJECT_LABEL = r'com\.docker\.compose\.project=[^"]+'
+_PROJECT_LABEL = re.compile(r'com\.docker\.compose\.project=[^"]+')
 
 
 class Requests:
@@ -28,7 +29,7 @@ class Requests:
     def handle(self, request: Request) -> Answer | None:
         if request.method in ("GET", "HEAD"):
             # Compose lists a project's containers and networks before it changes any.
-            if found := re.search(_PROJECT_LABEL, request.parameter("filters")):
+            if found := _PROJECT_LABEL.search(unquote(request.query)):
                 self._project_label = found[0]
             return None
         with self._checking:
@@ -42,7 +43,7 @@ class Requests:
         """Send the request on, with our additions."""
         from warmcontainer.planner.create_request import CreateRequest
 
-        asked = CreateRequest(request.json(), request.parameter("platform"))
+        asked = CreateRequest.as_sent(request.json(), request.query)
         # On a terminal, Compose's display would paint over our lines. It shows a create's warnings.
         is_painted = os.isatty(2) and asked.labels.get("com.docker.compose.oneoff") != "True"
         shown: list[str] = []
