@@ -31,6 +31,7 @@ class Containers:
     def __init__(self, project: Project) -> None:
         self._project, self._engine = project, Engine(project.line.engine)
         self._setup_for = functools.cache(self._load_setup)
+        self._image = functools.cache(lambda name, platform, _: self._engine.image(name, platform))
         self._held = contextlib.ExitStack()
         self._ready_by_plan: dict[str, Ready] = {}
         self._said: set[str] = set()
@@ -72,7 +73,9 @@ class Containers:
         if not setup.engine.info(setup.store).local:
             fix = "use `warmcontainer generate compose`"
             raise EngineError("the engine is on another host", fix=fix)
-        image = setup.engine.image(image_id or request.image, request.platform)
+        # Compose's label names the build, and so changes when `watch` rebuilds the image.
+        build = request.labels.get("com.docker.compose.image") or object()
+        image = self._image(image_id or request.image, request.platform, build)
         if image is None:
             raise EngineError(f"the engine has no image {request.image}", fix="pull or build it")
         container = request.container(image)
