@@ -7,7 +7,7 @@ PYTEST = $(BIN)/python -m pytest
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
 .PHONY: test test-unit demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
-	test-hook test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
+	test-hook test-host test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS)
@@ -23,7 +23,6 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
-	$(BIN)/mypy --strict --python-version 3.12 templates/snapshot
 	$(BIN)/lint-imports
 
 # An editable install has no bytecode, and where Python may not write any, each start would compile.
@@ -51,6 +50,7 @@ test-faults: setup tools
 test-parity: setup tools
 	PARITY_CASES=2000 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
 	COMPOSE_CASES=300 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_compose_differential.py
+	SNAPSHOT_CASES=500 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_as_fresh.py
 
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py
@@ -62,6 +62,10 @@ test-frameworks: setup tools
 
 test-hook: setup tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/real/test_hook.py
+
+test-host: setup
+	.ci/need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap mke2fs:e2fsprogs git:git
+	$(BIN)/python -m tests.host.machine
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl

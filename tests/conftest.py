@@ -1,5 +1,6 @@
 """Every test gets its own store, config folder and working folder."""
 
+import collections
 import os
 import sys
 import uuid
@@ -118,3 +119,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if ENGINE_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.engine)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Add up the outcomes that tests have recorded with `record_property`, and print them."""
+    totals = collections.defaultdict(collections.Counter)
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, counts in report.user_properties:
+            totals[name].update(counts)
+    for name, counts in totals.items():
+        terminalreporter.write_line(f"{name}: " + ", ".join(f"{n} {k}" for k, n in counts.items()))

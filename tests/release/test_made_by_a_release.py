@@ -24,17 +24,25 @@ def test_its_snapshot_is_listed_and_resumes(released, wc, new_tag, tmp_path, mon
     monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", snapshots.helper_image())
     images.write_files(tmp_path, {"model/weights": "one"})
     image = snapshots.server_image(new_tag(), tmp_path / "image")
-    line = ["--network=none", "--shm-size=1g", f"-v{tmp_path}/model:/model:ro", "-eA=b", image]
+    line = ["--network=none", "--shm-size=1g", f"-v{tmp_path}/model:/model:ro", "-eDELAY=6", image]
     hook = "--after-restore=http://localhost:8080/reseed"
     released("snapshot", "--ready=tcp:8080", hook, *line)
 
     wc("cache", "prune")
-    assert len(json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]) == 1
+    (listed,) = json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]
+    assert listed["made_by"]["release"] == "c591ac1" and not listed["stale"]
     container = wc("run", "--warm-snapshot", "-d", *line).stdout.strip()
     snapshots.settle(tmp_path / "store")
     answer = ask(container)
     assert answer["weights"] == "one" and answer["intact"]
     assert "starting" not in logs(container) and "asked /reseed" in logs(container)
+    assert docker("exec", container, "cat", "/tmp/starts") == "x"
+    docker("stop", "--time=60", container)
+    assert docker("wait", container) == "42"
+
+    wc("snapshot", "--ready=tcp:8080", *line, env={"WARMCONTAINER_SNAPSHOT_SPEEDUP": "0"})
+    (replaced,) = json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]
+    assert replaced["id"] != listed["id"]
     docker("rm", "-f", container)
     wc("cache", "prune", "--max-size=0")
 

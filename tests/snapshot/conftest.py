@@ -1,4 +1,5 @@
 import json
+import uuid
 
 import pytest
 
@@ -7,7 +8,7 @@ from tests.support import images, snapshots
 
 @pytest.fixture
 def helper(new_tag, monkeypatch):
-    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", snapshots.helper_image())
+    snapshots.use_helper(monkeypatch)
 
 
 @pytest.fixture
@@ -16,15 +17,20 @@ def server(helper, new_tag, tmp_path):
 
 
 @pytest.fixture
-def start(wc, store_path):
-    """Start a detached container with `--warm-snapshot`. Returns its ID and what `run` said."""
+def start(wc, program, store_path):
+    """Start a detached container with `--warm-snapshot`. Returns its ID and what `run` said.
+
+    Without `waits`, it returns while the restore goes on.
+    """
     started = []
 
     def run(*words, waits=True, env=None):
+        if not waits:
+            started.append(snapshots.start_detached(program, *words))
+            return started[-1], ""
         done = wc("run", "--warm-snapshot", "-d", *words, env=env)
         started.append(done.stdout.strip())
-        if waits:
-            snapshots.settle(store_path)
+        snapshots.await_outcome(store_path, done.stderr)
         return started[-1], done.stderr
 
     yield run
@@ -36,3 +42,14 @@ def start(wc, store_path):
 @pytest.fixture
 def listed(wc):
     return lambda: json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]
+
+
+@pytest.fixture
+def bridge(start):
+    """The flag for a new bridge network."""
+    network = f"wc-{uuid.uuid4().hex[:8]}"
+    images.docker("network", "create", network)
+    yield f"--network={network}"
+    users = images.docker("ps", "-aq", f"--filter=network={network}").split()
+    images.docker("rm", "-f", *users, check=False)
+    images.docker("network", "rm", network)

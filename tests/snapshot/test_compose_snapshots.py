@@ -14,7 +14,7 @@ pytestmark = pytest.mark.docker_cli
 def test_a_service_is_restored_and_never_recreated_for_it(wc, server, tmp_path, store_path, start):
     service = {"image": server, "network_mode": "none", "stop_grace_period": "0s", "scale": 2}
     service |= {"shm_size": "1g", "cap_add": ["NET_RAW"], "ulimits": {"nofile": 900}}
-    service["environment"] = {"ALWAYS_SLOW": "1", "DELAY": "6", "ANSWER": "'$$5'"}
+    service["environment"] = {"ANSWER": "'$$5'"}
     services = {"app": service, "odd": service | {"configs": ["inline"], "scale": 1}}
     document = {"services": services, "configs": {"inline": {"content": "text"}}}
     (tmp_path / "compose.yaml").write_text(json.dumps(document))
@@ -30,7 +30,7 @@ def test_a_service_is_restored_and_never_recreated_for_it(wc, server, tmp_path, 
         first, said = up()
         assert "odd: starting from the caches, since no snapshot can work" in said
         assert "compose snapshot SERVICE` takes one" in said
-        variables = [f"-e{name}" for name in ("ALWAYS_SLOW=1", "DELAY=6", "ANSWER='$5'")]
+        variables = ["-eANSWER='$5'"]
         flags = ["--network=none", "--shm-size=1024m", "--cap-add=net_raw", "--ulimit=nofile=900"]
         wc("snapshot", "--ready=tcp:8080", *flags, *variables, server)
         assert up()[0] == first
@@ -52,7 +52,7 @@ def test_compose_snapshot_takes_a_services_beside_its_running_container(
     wc, compose, server, store_path, start
 ):
     app = {"image": server, "stop_grace_period": "0s", "volumes": ["./model:/model:ro"]}
-    app |= {"network_mode": "none", "environment": {"ALWAYS_SLOW": "1", "DELAY": "6"}}
+    app |= {"network_mode": "none"}
     app["healthcheck"] = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "10ms"}
     images.write_files(".", {"model/weights": "one"})
     project("other.yaml", app=app, snapshot=sleeper(server))

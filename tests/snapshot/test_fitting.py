@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 
 import pytest
 
@@ -12,6 +11,10 @@ from tests.support.snapshots import READY, ask, logs
 from tests.support.stand_in import helpers_of, wait_for
 
 pytestmark = pytest.mark.docker_cli
+
+
+IS_PROOF = "b'INIT=' + b'prove' in open('/proc/1/environ', 'rb').read()"
+DEAF_IN_PROOF = f"leave = sys.exit; sys.exit = lambda status: {IS_PROOF} or leave(status)"
 
 
 def started_afresh(container, reason):
@@ -33,7 +36,8 @@ def test_each_difference_is_named(wc, server, start, tmp_path, store_path):
     assert ask(start(*flags, server)[0])["weights"] == "one"
     for words, named in {
         ("-eTOKEN=other", server): "the variable TOKEN",
-        ("--memory=1g", server): "the flag --memory",
+        ("--memory=1g", server): "the flag --memory (none then, 1073741824 now)",
+        ("--warm-after-restore=true", server): "its --after-restore hooks",
         (server, "python3", "-u", "/server.py"): "the command",
     }.items():
         container, said = start(*flags, *words)
@@ -51,9 +55,8 @@ def test_each_difference_is_named(wc, server, start, tmp_path, store_path):
     before = weights.stat()
     weights.write_text("two")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (
-        started_afresh(start(*flags, server)[0], "/model/weights has changed")["weights"] == "two"
-    )
+    container, said = start(*flags, server)
+    assert "/model/weights has changed" in said and ask(container)["weights"] == "two"
 
 
 def test_a_failed_restore_is_taken_back_and_then_set_aside(
@@ -91,7 +94,8 @@ def test_it_is_private_and_keeps_its_cache(wc, server, start, tmp_path, store_pa
     assert (record["restores"], record["snapshot_bytes"]) == (1, listed()[0]["size_bytes"])
 
     largest = max(folder.glob("*/pages-*"), key=lambda path: path.stat().st_size)
-    os.truncate(largest, 4096)
+    with open(largest, "r+b") as file:
+        file.write(b"the same size")
     other, said = start(*line)
     assert f"damaged (the file {largest.name})" in said
     docker("rm", "-f", container, other)
@@ -132,24 +136,15 @@ def test_what_cannot_work_is_refused_before_any_start(wc, gpu, image, words, nam
     [
         ("-eSETUP=sys.exit('no model')", "no model", 1),
         ("-eSETUP=held = b'x' * (80 << 20)", "`snapshot_max_size` is 64", 1),
-        ("-eSETUP=open('/out/log', 'a').write('x')", "/out/log has changed while", 3),
-        ("-eSETUP=os.system('sleep 999 &')", "sleep has left the program's tree", 3),
-        (
-            "-eANSWER=open('/proc/1/cmdline').read().count('prove')",
-            "answer.extra is 1, and was 0",
-            4,
-        ),
-        (
-            "-eANSWER=time.sleep(5 * open('/proc/1/cmdline').read().count('prove'))",
-            "restore takes",
-            4,
-        ),
+        ("-eSETUP=open('/out/log', 'a').write('x')", "/out/log has changed while", 2),
+        (f"-eSETUP={DEAF_IN_PROOF}", "does not end on its stop signal", 3),
+        (f"-eANSWER={IS_PROOF}", "answer.extra is true, and was false", 3),
     ],
 )
 def test_a_snapshot_that_fails_its_proof_is_not_kept(
     wc, server, tmp_path, listed, setting, named, last_start
 ):
-    line = ["--network=none", f"-v{tmp_path}/out:/out", "-eDELAY=0", setting, server]
+    line = ["--network=none", f"-v{tmp_path}/out:/out", setting, server]
     done = wc("snapshot", *READY, *line, status=1, env={"WARMCONTAINER_SNAPSHOT_MAX_SIZE": "64M"})
     assert named in done.stderr
     assert f"start {last_start} of" in done.stderr and f"start {last_start + 1}" not in done.stderr
@@ -177,17 +172,36 @@ def test_room_is_judged_by_its_own_gpu_memory(wc, gpu, server, start, holders, i
     assert ("it needs about 60" in done.stderr) != is_kept
 
 
-def test_an_outside_connection_is_named():
-    from warmcontainer.snapshot.inspection import _endpoint
+def test_a_program_that_hangs_once_restored_is_not_kept(wc, server):
+    hang = f"lambda *_: not ({IS_PROOF} and time.sleep(999))"
+    setup = f"-eSETUP=http.server.HTTPServer.verify_request = {hang}"
+    line = ["--timeout=8s", "--ready=http://localhost:8080/", "--network=none", setup, server]
+    assert "restored, it does not answer its --ready" in wc("snapshot", *line, status=1).stderr
 
-    def as_the_kernel_prints(family, address):
-        packed = socket.inet_pton(family, address)
-        return "".join(packed[n : n + 4][::-1].hex() for n in range(0, len(packed), 4)) + ":01BB"
 
-    for family, address, shown in (
-        (socket.AF_INET, "192.0.2.7", "192.0.2.7"),
-        (socket.AF_INET6, "::ffff:127.0.0.1", "127.0.0.1"),
-        (socket.AF_INET6, "2001:db8::1", "2001:db8::1"),
-    ):
-        found, port = _endpoint(as_the_kernel_prints(family, address))
-        assert (str(found), port) == (shown, 443)
+def test_a_restore_that_is_not_fast_enough_is_not_kept(wc, server):
+    env = {"WARMCONTAINER_SNAPSHOT_SPEEDUP": "999999"}
+    assert "a restore takes" in wc("snapshot", *READY, server, status=1, env=env).stderr
+
+
+def test_the_lines_obstacles_are_named_at_once(wc, image):
+    said = wc("snapshot", "-it", "--ipc=host", image, "true", status=1).stderr
+    problems, _, cures = said.partition("Fix:")
+    assert all(flag in problems for flag in ("--tty", "--interactive", "--ipc=host"))
+    assert all(cure in cures for cure in ("leave -t out", "leave -i out", "use --shm-size"))
+
+
+def test_a_forgotten_probe_is_noticed(wc, server):
+    said = wc("snapshot", "--timeout=100s", "--network=none", server, status=1).stderr
+    assert "warning: it listens on port 8080" in said and "Fix: add --ready tcp:8080" in said
+
+
+def test_a_port_that_opens_before_its_worker_is_waited_for(wc, server, start):
+    early = "serve = http.server.HTTPServer.serve_forever\n"
+    early += (
+        "def late(self): __import__('select').select([self], [], []); time.sleep(1); serve(self)\n"
+    )
+    line = ["--network=none", f"-eSETUP={early}http.server.HTTPServer.serve_forever = late", server]
+    wc("snapshot", "--ready=tcp:8080", *line)
+    container, _ = start(*line)
+    assert ask(container) and "starting" not in logs(container)

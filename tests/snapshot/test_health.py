@@ -86,7 +86,6 @@ def test_an_image_without_a_shell_still_becomes_healthy(wc, checked_server, new_
 )
 def test_compose(wc, checked_server, start, tmp_path, own, flags):
     service = {"image": checked_server, "network_mode": "none", "stop_grace_period": "0s"}
-    service["environment"] = {"ALWAYS_SLOW": "1", "DELAY": "6"}
     service |= {"volumes": ["./marks:/usr/local/nvidia:ro"], "healthcheck": own}
     (tmp_path / "marks").mkdir()
     (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
@@ -96,7 +95,7 @@ def test_compose(wc, checked_server, start, tmp_path, own, flags):
     env["WARMCONTAINER_CONFIG"] = str(tmp_path / "warmcontainer.yaml")
     up = ("compose", "--warm-service=app", "up", "-d")
     try:
-        line = ["--network=none", "-eALWAYS_SLOW=1", "-eDELAY=6", *flags]
+        line = ["--network=none", *flags]
         wc("snapshot", *line, f"-v{tmp_path}/marks:/usr/local/nvidia:ro", checked_server, env=env)
         (tmp_path / "marks/hold").touch()
         assert "restoring the snapshot" in wc(*up, env=env).stderr

@@ -1,7 +1,6 @@
 """The memory that the helper puts back itself, on several cores."""
 
 import ctypes
-import importlib
 import mmap
 import os
 import re
@@ -9,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.images import REPO, docker
+from tests.support.images import docker
 from tests.support.snapshots import READY, ask, logs
+from warmcontainer.helper import memory, pagemap, protocol
 
 MIB = 1 << 20
 # Each kind of memory has its own size, so the size of our file shows which were taken over.
@@ -55,7 +55,7 @@ def memory_of(container):
 
 @pytest.mark.docker_cli
 def test_it_comes_back_whole_and_costs_the_container_what_it_did(wc, server, start, store_path):
-    line = ["--network=none", "-eDELAY=20", f"-eSETUP={SETUP}", f"-eANSWER={ANSWER}", server]
+    line = ["--network=none", f"-eSETUP={SETUP}", f"-eANSWER={ANSWER}", server]
     wc("snapshot", *READY, *line)
     taken_bytes = sum(path.stat().st_size for path in store_path.glob("snapshots/*/memory-*"))
     assert 180 * MIB < taken_bytes < 240 * MIB
@@ -71,13 +71,7 @@ def test_it_comes_back_whole_and_costs_the_container_what_it_did(wc, server, sta
         assert 270 * MIB < sum(map(int, advised)) << 10 < 340 * MIB
 
 
-@pytest.fixture
-def memory(monkeypatch):
-    monkeypatch.syspath_prepend(REPO / "templates/snapshot")
-    return importlib.import_module("memory")
-
-
-def test_a_block_that_was_used_too_soon_fails_the_restore(memory, tmp_path):
+def test_a_block_that_was_used_too_soon_fails_the_restore(tmp_path):
     area = mmap.mmap(-1, 3 * memory.BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(area))
     offset = -start % memory.BLOCK_BYTES
@@ -86,12 +80,12 @@ def test_a_block_that_was_used_too_soon_fails_the_restore(memory, tmp_path):
     arguments = (tmp_path, {"7": [start + offset]}, {7: os.getpid()})
     memory.fill(*arguments)
     assert area[offset : offset + len(content)] == content
-    with pytest.raises(memory.Failure, match="used before"):
+    with pytest.raises(protocol.Failure, match="used before"):
         memory.fill(*arguments)
 
 
-def test_an_image_of_another_form_is_left_to_criu(memory, tmp_path):
-    pagemap, path = memory.pagemap, tmp_path / "pagemap-7.img"
+def test_an_image_of_another_form_is_left_to_criu(tmp_path):
+    path = tmp_path / "pagemap-7.img"
     written = pagemap.Pagemap(path, b"8 bytes!", 3, [pagemap.Run(1 << 46, 8192, 6)])
     written.write()
     written.pages_path.write_bytes(bytes(8192))

@@ -18,7 +18,9 @@ def completion(name, text="warm", created=0):
         ([completion(n) for n in "abc"], "{}", "answer.choices.0 is missing"),
         (["sum 12 at 10:15"] * 3, "sum 12 at 10:16", ""),
         (["sum 12"] * 3, "sum nan", "word 2 is nan"),
-        (["a b", "a b c", "a"], "z", ""),
+        (["a b", "a b c", "a"], "z", "word 1 is z"),
+        (["a x the", "a y the end", "a z the"], "a w an", ""),
+        (['{"ok": 1, "a": [1]}', '{"ok": 1, "a": []}'], '{"ok": 0}', "answer.ok is 0"),
     ],
     ids=lambda value: "",  # The values hold the time, which differs between workers.
 )

@@ -1,8 +1,8 @@
 """A restored container is an ordinary container. Real CRIU, on real CPU processes."""
 
 import json
+import signal
 import subprocess
-import time
 import urllib.request
 import uuid
 
@@ -42,13 +42,13 @@ def test_it_has_its_files_sandbox_logs_signals_and_status(
     assert taken["size_bytes"] == listed()[0]["size_bytes"] > 1 << 20
 
     name = f"wc-{uuid.uuid4().hex[:8]}"
-    first, said = start(f"--name={name}", "--label=a=b", *line, waits=False)
-    second, _ = start(*line)
-    assert "restoring the snapshot" in said
+    first, _ = start(f"--name={name}", "--label=a=b", *line, waits=False)
+    second, said = start(*line)
+    assert "restoring the snapshot" in said and "resumed in" in said
     assert ask(name) == ask(second), logs(first)
     assert ask(first)["starts"] == "x"
     assert "starting" not in logs(first) and "asked /" in logs(first)
-    assert listed()[0]["restores"] == 2
+    wait_for(lambda: listed()[0]["restores"] == 2)
     wait_for(lambda: docker("inspect", "-f", "{{.State.Health.Status}}", first) == "healthy")
 
     files = "cat /etc/changed /dev/shm/kept /scratch/kept /volume/kept; ls /opt /volume /etc/del*"
@@ -80,17 +80,6 @@ def test_a_restart_runs_the_program_even_without_the_store(wc, server, start, st
     docker("restart", container)
     assert ask(container)["boot"] != boot
     assert "warning" not in logs(container)
-
-
-@pytest.fixture
-def bridge(start):
-    """The flag for a new bridge network."""
-    network = f"wc-{uuid.uuid4().hex[:8]}"
-    if not docker("network", "create", network, check=False):
-        pytest.skip("this host allows no bridge")
-    yield f"--network={network}"
-    docker("rm", "-f", *docker("ps", "-aq", f"--filter=network={network}").split(), check=False)
-    docker("network", "rm", network)
 
 
 def ask_published(container):
@@ -139,8 +128,6 @@ def test_no_client_is_served_before_the_hooks(wc, gpu, server, start, bridge, tm
 JOB = """
 import os, subprocess, sys, time
 marks = os.environ["TRITON_CACHE_DIR"]
-time.sleep(8 if len(os.listdir(marks)) == 1 else 0)
-open(f"{marks}/{time.time()}", "w").close()
 print("searching", flush=True)
 subprocess.run(os.environ.get("WARMCONTAINER_POINT", "true"))
 open(f"{marks}/worked-{time.time()}", "w").close()
@@ -225,13 +212,62 @@ def test_the_helper_loads_nothing_of_the_image(wc, helper, new_tag, tmp_path, st
     assert (marks / "ran").exists()
 
 
-def test_docker_ps_latest_never_names_the_helper(wc, server, start, new_tag, monkeypatch):
-    docker("tag", snapshots.helper_image(), helper := new_tag())
-    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", helper)
+def test_docker_ps_latest_never_names_the_helper(wc, server, start, store_path):
     wc("snapshot", *READY, "--network=none", server)
-    began = time.time()
-    container, _ = start("--network=none", server)
-    filters = [f"--filter={f}" for f in ("event=create", f"image={server}", f"image={helper}")]
-    window = [f"--since={began}", f"--until={time.time()}"]
-    created = docker("events", *window, *filters, "--format={{.Actor.ID}}").split()
-    assert created[1:] == [container]
+    container, _ = start("--network=none", server, waits=False)
+
+    def ours():
+        rows = docker("ps", "-a", "--no-trunc", "--format={{.ID}} {{.Mounts}}").splitlines()
+        return [row.split()[0] for row in rows if str(store_path) in row]
+
+    assert ours()[0] == container
+    wait_for(lambda: ours() == [container] or ours()[0] != container)
+    assert ours() == [container]
+
+
+TLS_HELLO = """
+import ssl
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def hello():
+    sent = ssl.MemoryBIO()
+    try:
+        tls.wrap_bio(ssl.MemoryBIO(), sent, server_hostname="a").do_handshake()
+    except ssl.SSLWantReadError:
+        return [sent.read().hex(), ssl.RAND_bytes(8).hex(), os.urandom(8).hex()]
+"""
+
+
+def test_copies_share_no_secret_random_state(wc, server, start):
+    line = ["--network=none", f"-eSETUP={TLS_HELLO}", "-eANSWER=hello()", server]
+    wc("snapshot", *READY, *line)
+    first, second = (ask(start(*line)[0]) for _ in range(2))
+    assert first["boot"] == second["boot"]
+    assert not set(first["extra"]) & set(second["extra"])
+
+
+SIGNALS = ("TSTP", "TTIN", "TTOU", "CONT", "WINCH", "PIPE", "XCPU")
+NOTES_SIGNALS = f"""
+for name in {SIGNALS}:
+    signal.signal(getattr(signal, "SIG" + name), lambda n, _: os.write(1, b"got signal %d\\n" % n))
+"""
+
+
+def test_signals_reach_it_as_they_reach_a_first_process(wc, server, start):
+    line = ["--network=none", f"-eSETUP={NOTES_SIGNALS}", server]
+    wc("snapshot", *READY, *line)
+    container, _ = start(*line)
+    docker("kill", "--signal=HUP", container)  # PID 1 ignores what it has no handler for.
+    ask(container)
+    for name in SIGNALS:
+        before, said = logs(container), f"got signal {getattr(signal, 'SIG' + name):d}\n"
+        docker("kill", f"--signal={name}", container)
+        wait_for(lambda: logs(container).count(said) > before.count(said))  # noqa: B023
+
+
+def test_an_image_that_is_committed_from_it_starts(wc, server, start, new_tag):
+    line = ["--network=none", "--health-cmd=true", "--health-interval=100ms", server]
+    wc("snapshot", *READY, *line)
+    docker("commit", start(*line)[0], committed := new_tag())
+    assert docker("run", "--rm", "--network=none", committed, "cat", "/tmp/starts") == "x"
+    container = docker("run", "-d", "--network=none", committed)
+    wait_for(lambda: docker("inspect", "-f", "{{.State.Health.Status}}", container) == "healthy")

@@ -34,7 +34,7 @@ def test_a_disk_that_fills_during_the_dump_leaves_nothing(
         monkeypatch.setenv("WARMCONTAINER_HOME", f"{disk}/store")
         flags = snapshots.driver_flags(driver := tmp_path / "driver")
         (driver / "hang-lock").touch()
-        line = [*program, "snapshot", *READY, "--network=none", "-eDELAY=0", *flags, server]
+        line = [*program, "snapshot", *READY, "--network=none", *flags, server]
         with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
             wait_for(lambda: (driver / "calls").read_text())
             with open(disk / "ballast", "wb") as file:

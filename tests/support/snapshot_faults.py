@@ -30,7 +30,7 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
     (model / "weights").write_text("one")
     line = [*flags, f"-v{model}:/model:ro", server]
     restore_s = json.loads(wc("snapshot", "--json", *READY, *line).stdout)["restored_seconds"]
-    (folder,) = filter(Path.is_dir, store_path.glob("snapshots/*"))
+    (folder,) = (path.parent for path in store_path.glob("snapshots/*/snapshot.json"))
     (kernel,) = store_path.glob("caches/*/*/data/triton/kernel")
 
     def restorer():
@@ -40,12 +40,12 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
         return [row["State"]["Pid"] for row in helper_containers(store_path)]
 
     def damaged():
-        path = draw.choice(
-            sorted([*folder.glob("*.img"), *folder.glob("memory-*"), folder / "files.tar"])
-        )
-        size = path.stat().st_size
-        is_memory = path.name.startswith(("pages-", "memory-")) or path.suffix == ".tar"
-        return changed(path, b"" if is_memory else draw.choice([None, b"?" * size]))
+        names = json.loads((folder / "snapshot.json").read_text())["files"]
+        large = [name for name in names if name.startswith(("pages-", "memory-"))]
+        path = folder / draw.choice(sorted(draw.choice([names, large])))
+        flipped = bytearray(path.read_bytes() or b"x")
+        flipped[draw.randrange(len(flipped))] ^= 1
+        return changed(path, draw.choice([None, flipped[:-1] or None, flipped, flipped, flipped]))
 
     kills = {"restorer": [restorer], "helper": [helpers], "both": [restorer, helpers]}
     states = {
@@ -62,16 +62,17 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
         delay_s = draw.uniform(0, restore_s)
         print(number, fault, delay_s)
         if fault == "dump":
-            kill_a_dump(program, line, draw.choice(["3 of 4", "4 of 4"]), 2 * delay_s)
+            kill_a_dump(program, line, draw.choice(["2 of 3", "3 of 3"]), 2 * delay_s)
         with states.get(fault, contextlib.nullcontext)():
             with losing_the_engine() if fault == "engine" else contextlib.nullcontext({}) as env:
-                container = wc("run", "--warm-snapshot", "-d", *line, env=env).stdout.strip()
+                container = snapshots.start_detached(program, *line, env=env)
                 time.sleep(delay_s)
             kill([pid for victims in kills.get(fault, ()) for pid in victims()])
             if fault == "stop":
                 docker("restart", "--time=60", container)
             snapshots.settle(store_path)
             check(container, may_refuse=fault in ("both", "stop"))
+            assert fault not in states or "starting" in logs(container), logs(container)
         docker("rm", "-f", container)
         wait_for(lambda: not helper_containers(store_path))
         (folder / "failures.json").unlink(missing_ok=True)
@@ -85,7 +86,9 @@ def helper_containers(store_path):
     ids = docker("ps", "-q", "--filter=label=io.warmcontainer.scratch").split()
     rows = json.loads(docker("inspect", *ids, check=False) or "[]") if ids else []
     return [
-        r for r in rows if "/helper/helper.py" in r["Args"] and str(store_path) in str(r["Mounts"])
+        r
+        for r in rows
+        if "warmcontainer.helper" in r["Args"] and str(store_path) in str(r["Mounts"])
     ]
 
 

@@ -1,30 +1,49 @@
 """A server to take snapshots of, and a helper image from Debian's packages."""
 
 import json
+import os
 import shutil
 import subprocess
+import threading
 
 from tests.support import images
 from tests.support.stand_in import built, helpers_of, wait_for
 
+HELPER_IMAGE = "warmcontainer-test/criu:2"
+
+
+def unpack_helper(root):
+    unpack = images.REPO / ".ci/debian-sid"
+    packages = ("criu", "python3", "busybox-static")
+    subprocess.run([unpack, root, "--with-dependencies", *packages], check=True)
+    shutil.rmtree(root / "usr/share")
+    for name in ("bin", "sbin", "lib", "lib64"):
+        if not (root / name).exists():
+            (root / name).symlink_to(f"usr/{name}")
+    (root / "tmp").mkdir(exist_ok=True)
+    (root / "tmp").chmod(0o1777)
+    root.chmod(0o755)
+    # Debian does this as it installs Python. Without it, each helper compiles its imports.
+    subprocess.run(["chroot", root, "/usr/bin/python3", "-m", "compileall", "-qq", "/usr/lib"])
+
 
 def helper_image():
     def build(root, tag):
-        packages = ("criu", "python3", "busybox-static")
-        unpack = images.REPO / ".ci/debian-sid"
-        subprocess.run([unpack, root, "--with-dependencies", *packages], check=True)
-        shutil.rmtree(root / "usr/share")
-        for name in ("bin", "sbin", "lib", "lib64"):
-            if not (root / name).exists():
-                (root / name).symlink_to(f"usr/{name}")
-        (root / "tmp").mkdir(exist_ok=True)
-        root.chmod(0o755)
+        unpack_helper(root)
         images.import_folder(root, tag)
 
-    return images.built_once("warmcontainer-test/criu:1", build)
+    return images.built_once(HELPER_IMAGE, build)
 
 
-# Only its second start is slow, which is the one that a restore must beat.
+def use_helper(monkeypatch):
+    """Keep any snapshot, however slow its restore. A release without that setting needs DELAY."""
+    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_IMAGE", helper_image())
+    if not os.environ.get("TEST_RELEASE"):
+        monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_SPEEDUP", "0")
+
+
+DELAY_S = 6 if os.environ.get("TEST_RELEASE") else 0
+# Only its second start can be slow, which is the one that a restore must beat.
 SERVER = """
 import http.server, json, mmap, os, random, signal, sys, threading, time
 cache = os.environ["TRITON_CACHE_DIR"]
@@ -32,7 +51,7 @@ os.makedirs(cache, exist_ok=True)
 starts = len([name for name in os.listdir(cache) if name.startswith("start-")])
 open(f"{cache}/start-{os.urandom(4).hex()}", "w").close()
 if starts == 1 or os.environ.get("ALWAYS_SLOW"):
-    time.sleep(float(os.environ.get("DELAY", 8)))
+    time.sleep(float(os.environ.get("DELAY", DELAY_S)))
 print("starting", flush=True)
 state = {"boot": os.urandom(8).hex(), "seed": 0}
 state["weights"] = open("/model/weights").read() if os.path.exists("/model") else ""
@@ -68,7 +87,7 @@ HELD_HOOK = (
 
 
 def server_image(tag, folder, files=(), changes=()):
-    files = {"server.py": SERVER, **dict(files)}
+    files = {"server.py": f"DELAY_S = {DELAY_S}{SERVER}", **dict(files)}
     command = 'CMD ["python3", "/server.py"]'
     return images.derived(images.python_image("python"), tag, folder, files, command, *changes)
 
@@ -94,6 +113,23 @@ def logs(container):
 def settle(store_path):
     """Wait for the restorer."""
     wait_for(lambda: not helpers_of(store_path, rb"snapshot"), 200)
+
+
+def await_outcome(store_path, said):
+    """Wait for the restorer, unless `run` has said how it went."""
+    if "resumed in" not in said and "starting from the caches" not in said:
+        settle(store_path)
+
+
+def start_detached(program, *words, env=None):
+    """Return the ID of a container as soon as it runs, while `run` waits for its restore."""
+    line, env = [*program, "run", "--warm-snapshot", "-d", *words], {**os.environ, **(env or {})}
+    process = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
+    threading.Thread(target=process.wait, daemon=True).start()
+    with process.stdout:
+        container = process.stdout.readline().decode().strip()
+    wait_for(lambda: images.docker("inspect", "-f", "{{.State.Status}}", container) != "created")
+    return container
 
 
 def driver_flags(folder):

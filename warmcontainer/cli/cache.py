@@ -1,5 +1,6 @@
 """`cache ls`, `dir`, `rm` and `prune`."""
 
+import textwrap
 import time
 from datetime import datetime, timezone
 from typing import Annotated, Any
@@ -9,13 +10,16 @@ import typer
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.config.settings import parsed
+from warmcontainer.errors import StoreError
 from warmcontainer.gpu import detect
+from warmcontainer.housekeeping import prune_snapshots
 from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.outdated import RENEWAL, outdated
 from warmcontainer.housekeeping.prune import prune as prune_store
 from warmcontainer.housekeeping.prune import remove
 from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
 from warmcontainer.prepare.setup import Setup, find_cache
+from warmcontainer.snapshot import fit
 from warmcontainer.store import snapshots
 from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
@@ -30,21 +34,28 @@ def ls(as_json: AsJson = False) -> None:
     setup = Setup.load()
     # A cache with neither runs nor entries is only the mount points of a stopped container.
     caches = [cache for cache in measure_store(setup) if cache.runs or cache.size_bytes]
-    kept = snapshots.all_in(setup.store)
+    kept = fit.problems(setup)
     driver = detect.machine(setup.store).driver if caches else ""
     if useless := outdated(setup.store, driver):
         say.warn(f"the driver is now {driver}, but {'; '.join(useless)}. {RENEWAL}")
     if as_json:
-        print_json(
-            {"caches": list(map(_record, caches)), "snapshots": list(map(_snapshot_record, kept))}
-        )
+        records = [_snapshot_record(*pair) for pair in kept]
+        print_json({"caches": list(map(_record, caches)), "snapshots": records})
         return
     print_table(("CACHE", "SIZE", "RUNS", "LAST USED", "LAST RUN", "KINDS"), map(_row, caches))
     if kept:
         print()
-        print_table(
-            ("SNAPSHOT OF", "SIZE", "RESTORES", "LAST USED", "STATE"), map(_snapshot_row, kept)
+        columns = (
+            "ID",
+            "SNAPSHOT OF",
+            "COMMAND",
+            "SIZE",
+            "RESTORES",
+            "AFRESH",
+            "LAST USED",
+            "STATE",
         )
+        print_table(columns, (_snapshot_row(*pair) for pair in kept))
     for cache in caches:
         if cache.grows_every_run:
             say.warn(
@@ -91,26 +102,38 @@ def _record(cache: CacheUsage) -> dict[str, Any]:
     }
 
 
-def _snapshot_row(snapshot: Snapshot) -> list[str]:
+def _snapshot_row(snapshot: Snapshot, problem: str) -> list[str]:
     record = snapshot.record
     times = f"resumes in {record.restored_s:.1f} s, against {record.cached_s:.1f} s"
+    if snapshot.failures:
+        times = f"its last restore failed: {[*snapshot.failures.values()][-1]}"
     return [
+        snapshot.id,
         record.image,
+        textwrap.shorten(record.command, 50, placeholder="...") or "-",
         format_size(snapshot.size_bytes),
         str(snapshot.restores),
+        str(snapshot.afresh_starts),
         f"{format_duration(time.time() - snapshot.last_used)} ago",
-        f"set aside: {snapshot.failures[-1]}" if snapshot.is_set_aside else times,
+        problem or times,
     ]
 
 
-def _snapshot_record(snapshot: Snapshot) -> dict[str, Any]:
+def _snapshot_record(snapshot: Snapshot, problem: str) -> dict[str, Any]:
     return {
+        "id": snapshot.id,
         "cache": snapshot.record.cache,
         "image": snapshot.record.image,
+        "command": snapshot.record.command,
         "size_bytes": snapshot.size_bytes,
         "restores": snapshot.restores,
+        "afresh_starts": snapshot.afresh_starts,
+        "last_afresh_reason": snapshot.last_afresh.reason or None,
         "last_used": _timestamp(snapshot.last_used),
         "set_aside": snapshot.is_set_aside,
+        "stale": bool(problem),
+        "problem": problem or None,
+        "made_by": snapshot.record.made_by._asdict(),
     }
 
 
@@ -128,12 +151,20 @@ def dir_(
 
 @app.command()
 def rm(
-    names: Annotated[list[str], typer.Argument(metavar="IMAGE...", help="Name images or caches.")],
+    names: Annotated[
+        list[str], typer.Argument(metavar="IMAGE...", help="Name images, caches or snapshots' IDs.")
+    ],
 ) -> None:
-    """Remove the cache and snapshots of an image's repository, unless a container is using it."""
+    """Remove one snapshot, or the cache and snapshots of an image's repository, unless in use."""
 
     for name in names:
         setup = Setup.load(name)
+        if snapshot := next((s for s in snapshots.all_in(setup.store) if s.id == name), None):
+            if not snapshot.remove():
+                raise StoreError(f"the snapshot {name} is being restored", fix="try again")
+            prune_snapshots.clear_leftovers(setup)
+            print(f"removed the snapshot {name}")
+            continue
         cache = find_cache(setup, name)
         remove(setup, cache)
         print(f"removed {cache.name}")

@@ -31,8 +31,7 @@ def snapshot(
     """Save a ready server, or a job at its point, for `run --warm-snapshot` to resume.
 
     The snapshot is kept only if it answers as before and is faster than a start from the caches.
-    It holds the program's memory, so every restored copy repeats its random state: reseed with
-    --after-restore. `warmcontainer compose snapshot [OPTIONS] SERVICE` takes a service's.
+    `warmcontainer compose snapshot [OPTIONS] SERVICE` takes a service's.
     """
     from warmcontainer.launch import snapshot as taking
 
@@ -41,10 +40,13 @@ def snapshot(
     image, cached_s, restored_s = taken.record.image, taken.record.cached_s, taken.record.restored_s
     if as_json:
         seconds = {"cached_seconds": cached_s, "restored_seconds": restored_s}
-        print_json({"image": image, "size_bytes": taken.size_bytes, **seconds})
+        print_json({"id": taken.id, "image": image, "size_bytes": taken.size_bytes, **seconds})
     else:
         print(
-            f"kept a snapshot of {image} ({format_size(taken.size_bytes)}): it resumes in "
-            f"{restored_s:.1f} s, against {cached_s:.1f} s from the caches"
+            f"kept a snapshot of {image} ({taken.id}, {format_size(taken.size_bytes)}): "
+            f"it resumes in {restored_s:.1f} s, against {cached_s:.1f} s from the caches"
         )
-    say("each restored copy repeats the program's random state, unless --after-restore reseeds it")
+    say(
+        "each copy gets new TLS keys and secrets from OpenSSL and the kernel. What the program has "
+        "drawn already repeats, as do Python's, NumPy's and Torch's samples: see --after-restore"
+    )

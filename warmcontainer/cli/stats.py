@@ -12,8 +12,9 @@ from warmcontainer.housekeeping.measure import Meter
 from warmcontainer.housekeeping.starts import starts_of
 from warmcontainer.planner.warmth import CacheState
 from warmcontainer.prepare.setup import Setup, find_cache
-from warmcontainer.store import snapshots
+from warmcontainer.snapshot import fit
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.units import format_duration, format_size
 
 _METRICS = (
@@ -22,13 +23,15 @@ _METRICS = (
     ("misses_total", "counter", "misses", "Those that did not, by reason."),
     ("unknown_starts_total", "counter", "unknown_starts", "Those of which neither is known."),
     ("restores_total", "counter", "restores", "Those that resumed one of its present snapshots."),
+    ("afresh_starts_total", "counter", "afresh_starts", "Those that asked for one in vain."),
+    ("stale_snapshots", "gauge", "stale_snapshots", "Its snapshots that cannot be resumed now."),
     ("snapshot_size_bytes", "gauge", "snapshot_bytes", "What its snapshots hold."),
     ("cache_size_bytes", "gauge", "size_bytes", "What the cache holds."),
     (
         "saved_seconds",
         "gauge",
         "saved_seconds",
-        "Warm starts times the saving that bench measured.",
+        "The savings that bench and snapshot measured, times the starts.",
     ),
 )
 
@@ -48,7 +51,8 @@ def stats(
     setup = Setup.load(image)
     caches = [find_cache(setup, image)] if image else list(CacheFolder.all_in(setup.store))
     meter = Meter(setup)
-    records = [_record(cache, meter) for cache in caches]
+    problems = fit.problems(setup)
+    records = [_record(cache, meter, problems) for cache in caches]
     if as_json:
         print_json({"caches": records})
     elif prometheus:
@@ -60,9 +64,18 @@ def stats(
         )
 
 
-def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
+def _record(
+    cache: CacheFolder, meter: Meter, problems: list[tuple[Snapshot, str]]
+) -> dict[str, Any]:
     """Return a cache's counts as JSON."""
-    starts, kept = starts_of(cache), snapshots.all_in(cache.store, cache.name)
+    own = [(snapshot, why) for snapshot, why in problems if snapshot.record.cache == cache.name]
+    starts, kept = starts_of(cache), [snapshot for snapshot, _ in own]
+    saved_s, method = starts.saved_s, starts.method
+    if any(snapshot.restores for snapshot in kept):
+        by_snapshots = "each restore, what `snapshot` measured against a start from the caches"
+        method = by_snapshots if saved_s is None else f"{method}; {by_snapshots}"
+        saved_s = (saved_s or 0) + sum(snapshot.saved_s for snapshot in kept)
+    reasons = [snapshot.last_afresh.reason for snapshot in kept]
     return {
         "name": cache.name,
         "starts": sum(starts.counts.values()),
@@ -72,8 +85,11 @@ def _record(cache: CacheFolder, meter: Meter) -> dict[str, Any]:
         "size_bytes": meter.measure(cache).size_bytes,
         "restores": sum(snapshot.restores for snapshot in kept),
         "snapshot_bytes": sum(snapshot.size_bytes for snapshot in kept),
-        "saved_seconds": starts.saved_s,
-        "saved_method": starts.method,
+        "afresh_starts": sum(snapshot.afresh_starts for snapshot in kept),
+        "last_afresh_reason": next(filter(None, reasons), None),
+        "stale_snapshots": sum(bool(why) for _, why in own),
+        "saved_seconds": saved_s,
+        "saved_method": method,
     }
 
 
@@ -87,6 +103,12 @@ def _row(record: dict[str, Any]) -> list[str]:
         saved += (
             f"; {record['restores']} restores, {format_size(record['snapshot_bytes'])} of snapshots"
         )
+    if record["afresh_starts"]:
+        saved += f", {record['afresh_starts']} started afresh"
+    if record["last_afresh_reason"]:
+        saved += f" ({record['last_afresh_reason']})"
+    if record["stale_snapshots"]:
+        saved += f", {record['stale_snapshots']} stale"
     counts = (str(record["starts"]), str(record["warm_starts"]))
     return [
         record["name"],

@@ -131,7 +131,7 @@ RUN_HELP = {
     "--warm-timeout": ("DURATION", "Give up on the workload after this. A server gets 30m."),
     "--warm-snapshot": (
         "",
-        "Resume a snapshot if one fits. Each copy repeats the snapshot's random state.",
+        "Resume a snapshot if one fits.",
     ),
     "--warm-before-snapshot": ("REQUEST", "Send this just before the dump. Repeatable."),
     "--warm-after-restore": ("REQUEST", "Send this to each restored copy. Repeatable."),
@@ -172,6 +172,7 @@ class Settings:
     before_snapshot = Setting[list[str]](_read_requests, [])
     after_restore = Setting[list[str]](_read_requests, [])
     snapshot_image = Setting(_read_name, "")
+    snapshot_speedup = Setting(_read_count, 1)
     snapshot_max_size = Setting(parse_size, 100 << 30, per_image=False)
     precompile = Setting(read_switch, True, harmless=True)
     jobs = Setting(_read_count, 0, harmless=True)

@@ -1,5 +1,6 @@
 """`doctor` alone: check the engine, the toolkit, the driver and the store. Changes nothing."""
 
+import contextlib
 import glob
 import os
 import re
@@ -12,12 +13,13 @@ from typing import Any
 from warmcontainer.doctor.findings_host import EngineHealth, EngineState, Host, StoreHealth
 from warmcontainer.engine import endpoint, podman
 from warmcontainer.engine.client import Engine
-from warmcontainer.errors import EngineError, StoreError
+from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.gpu import detect
 from warmcontainer.housekeeping.outdated import outdated
-from warmcontainer.planner import snapshot_key
+from warmcontainer.planner import snapshot_obstacles
 from warmcontainer.precompile import split_compile
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.snapshot import fit
 from warmcontainer.store import mounts
 from warmcontainer.store.root import Store
 from warmcontainer.system import processes
@@ -45,8 +47,19 @@ def check_host() -> Host:
         host,
         split_faults=tuple(f"sm_{arch}: {fault}" for arch, fault in faults.items() if fault),
         outdated=() if host.store.error else tuple(outdated(store, machine.driver)),
+        stale_snapshots=() if host.store.error else tuple(_stale_snapshots()),
         failures=tuple(f"{time.ctime(at)}: {text}" for at, text in store.failures()),
     )
+
+
+def _stale_snapshots() -> Iterator[str]:
+    with contextlib.suppress(
+        WarmcontainerError
+    ):  # The engine and the store have their own findings.
+        for snapshot, problem in fit.problems(Setup.load(dry=True)):
+            failures = [f"its last restore failed: {why}" for why in snapshot.failures.values()]
+            if problem or failures:
+                yield f"{snapshot.id}, of {snapshot.record.image}: {problem or failures[-1]}"
 
 
 def _lacks_for_snapshots(host: Host, engine_details: dict[str, Any]) -> Iterator[str]:
@@ -58,8 +71,8 @@ def _lacks_for_snapshots(host: Host, engine_details: dict[str, Any]) -> Iterator
         yield "Linux 5.8 or later"
     if not os.path.exists("/proc/sys/kernel/ns_last_pid"):
         yield "a kernel with CONFIG_CHECKPOINT_RESTORE"
-    if host.machine.gpus and snapshot_key.driver_problem(host.machine.driver):
-        yield f"driver {snapshot_key.FIRST_DRIVER} or later"
+    if host.machine.gpus and snapshot_obstacles.driver_problem(host.machine.driver):
+        yield f"driver {snapshot_obstacles.FIRST_DRIVER} or later"
 
 
 def _engine_health() -> tuple[EngineHealth, dict[str, Any]]:

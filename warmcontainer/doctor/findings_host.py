@@ -62,6 +62,7 @@ class Host:
     lacks_for_gpus_flag: str = ""
     outdated: tuple[str, ...] = ()
     lacks_for_snapshots: tuple[str, ...] = ()
+    stale_snapshots: tuple[str, ...] = ()
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
@@ -79,6 +80,10 @@ def _precompiling(host: Host) -> Iterator[Finding]:
     if host.outdated:
         summary = f"The driver is now {host.machine.driver}, so some caches no longer apply."
         yield Finding("caches-outdated", Severity.WARNING, summary, host.outdated, f"{RENEWAL}.")
+    if host.stale_snapshots:
+        summary = "Some snapshots do not resume, so their containers start from the caches."
+        fix = "Take each again with `warmcontainer snapshot`, or `warmcontainer cache rm ID` it."
+        yield Finding("snapshots-stale", Severity.WARNING, summary, host.stale_snapshots, fix)
     if host.split_faults:
         yield Finding(
             "split-compile-off",

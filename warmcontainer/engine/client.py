@@ -198,7 +198,7 @@ class Engine(Connection):
         details = self.details()
         security = " ".join(details.get("SecurityOptions") or ())
         info = EngineInfo(
-            local=details.get("Name") == os.uname().nodename and self._is_a_visible_process(),
+            local=details.get("Name") == os.uname().nodename and bool(self.pid()),
             default_runtime=details.get("DefaultRuntime") or "",
             rootless="name=rootless" in security,
             selinux="name=selinux" in security,
@@ -209,12 +209,15 @@ class Engine(Connection):
         store.remember(key, _RememberedInfo(identity, time.time(), list(info)))
         return info
 
-    def _is_a_visible_process(self) -> bool:
-        """Return False also in a container that was lent the socket of an engine outside it."""
+    def pid(self) -> int:
+        """Return the engine's PID, or that of the systemd which listens for it.
+
+        It is 0 for a remote engine, and in a container that was lent the socket of one outside it.
+        """
         if not self.endpoint.socket_path:
-            return False
+            return 0
         with contextlib.ExitStack() as stack:
             connection = self._connect(stack)
             peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, _uid, _gid = struct.unpack("3i", peer)
-        return bool(pid)
+        return int(pid)

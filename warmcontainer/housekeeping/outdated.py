@@ -14,9 +14,11 @@ def outdated(store: Store, driver: str) -> list[str]:
         for cache in CacheFolder.all_in(store)
         if (old := cache.replaced_drivers(driver))
     ]
-    records = [snapshot.record for snapshot in snapshots.all_in(store) if driver]
+    made_for = [
+        (s.record.image, s.record.made_by.driver) for s in snapshots.all_in(store) if driver
+    ]
     return found + [
-        f"a snapshot of {record.image} is for driver {record.driver}"
-        for record in records
-        if record.driver not in ("", driver)
+        f"a snapshot of {image} is for driver {old}"
+        for image, old in made_for
+        if old not in ("", driver)
     ]

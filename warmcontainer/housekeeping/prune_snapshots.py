@@ -1,6 +1,7 @@
 """Remove snapshots: a cache's, the useless ones, or enough to fit their size limit."""
 
 import contextlib
+import glob
 import json
 import os
 from typing import NamedTuple
@@ -27,8 +28,13 @@ def choose(
     """Choose which snapshots go. `found` has the most recently used first."""
     chosen = []
     for snapshot in found:
-        made_for = snapshot.record.driver
-        if driver and made_for and made_for != driver:
+        made_for = snapshot.record.made_by.driver
+        if snapshot.unreadable and snapshot.unreadable.is_newer:
+            max_bytes -= snapshot.size_bytes
+            continue
+        if snapshot.unreadable:
+            reason = str(snapshot.unreadable)
+        elif driver and made_for and made_for != driver:
             reason = f"for the replaced driver {made_for}"
         elif snapshot.is_set_aside:
             reason = "set aside"
@@ -58,14 +64,22 @@ def with_snapshots(caches: list[CacheUsage], kept: list[Snapshot]) -> list[Cache
 
 
 def clear_leftovers(setup: Setup) -> None:
-    """Remove half-removed snapshots, and the `init` volumes that nothing needs."""
-    for path in snapshots.damaged_in(setup.store):
+    """Remove half-removed snapshots, and the volumes and helper images that no snapshot needs."""
+    store = setup.store
+    for path in snapshots.half_removed_in(store):
         tree.remove(path)
-    if not os.path.isdir(snapshots.folder_of(setup.store)) or os.listdir(setup.store.scratch_path):
+    if not os.path.isdir(snapshots.folder_of(store)) or os.listdir(store.scratch_path):
         return  # A snapshot that is being taken has no record yet.
-    needed = {snapshot.record.init_volume for snapshot in snapshots.all_in(setup.store)}
-    query = {"filters": json.dumps({"label": [f"{volumes.INIT_LABEL}={setup.store.root}"]})}
+    kept = snapshots.all_in(store)
+    if any(snapshot.unreadable for snapshot in kept):
+        return
+    copies = {snapshots.helper_copy(store, snapshot.record.helper_image) for snapshot in kept}
+    for path in set(glob.glob(f"{glob.escape(snapshots.helpers_folder(store))}/*")) - copies:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    needed = {snapshots.volume_prefix(store, snapshot.record) for snapshot in kept}
+    query = {"filters": json.dumps({"label": [f"{volumes.INIT_LABEL}={store.root}"]})}
     with contextlib.suppress(EngineError):
         for volume in (setup.engine.call("GET", "/volumes", query) or {}).get("Volumes") or ():
-            if volume["Name"] not in needed:
+            if not volume["Name"].startswith(tuple(needed)):
                 volumes.remove(setup.engine, volume["Name"])

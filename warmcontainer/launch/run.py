@@ -13,7 +13,7 @@ from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import UsageError
 from warmcontainer.launch import replay_recipe
-from warmcontainer.launch.before_start import Ready, ready_to_start
+from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.fallback import Fallback
 from warmcontainer.launch.launch import execute
 from warmcontainer.launch.publish_request import start_publisher
@@ -130,27 +130,25 @@ def _with_cache(
     args, settings = request.args, planned.setup.settings
     say, later = transcript.reporter(quiet=settings.quiet), request.verb == "create"
     detached = later or args.is_on("--detach")
+    line = None
+    if settings.snapshot and not later:
+        from warmcontainer.snapshot import run_line
+
+        line = run_line.to_restore(args, planned, say)
+        planned = line.planned if line else planned
     ready = held.enter_context(
         ready_to_start(planned, cli_runner(args), say, detached=detached, later=later)
     )
     label = start_publisher(ready.planned, say)
-    if settings.snapshot and not later:
-        request = _with_snapshot(request, ready, say)
+    if line:
+        line = line._replace(planned=ready.planned)
+        request = request._replace(args=run_line.restoring(args, line, say, ready.lock_fds))
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
     if request.replay_words and not label and not settings.snapshot:
         replay_recipe.record(
             ready, args, request.replay_words, launch["command"], transcript.said, request.began
         )
     return launch, ready.lock_fds
-
-
-def _with_snapshot(request: _Request, ready: Ready, say: Reporter) -> _Request:
-    """Return the request as one for a restore, if a snapshot fits."""
-    from warmcontainer.snapshot import run_line
-
-    args, watched_fds = run_line.restoring(request.args, ready.planned, say)
-    ready.lock_fds.extend(watched_fds)
-    return request._replace(args=args)
 
 
 def _unprepared_flags(request: _Request, planned: Planned, say: Reporter) -> list[str]:

@@ -3,6 +3,7 @@
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine import capture
 from warmcontainer.errors import UsageError
+from warmcontainer.helper.protocol import Obstacle
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
 from warmcontainer.launch.compose.line import ComposeLine
@@ -11,7 +12,8 @@ from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.snapshot import run_line
 from warmcontainer.snapshot.line import Line
-from warmcontainer.snapshot.take import NoSnapshot, refuse_early, take
+from warmcontainer.snapshot.refusal import NoSnapshot
+from warmcontainer.snapshot.take import refuse_early, take
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.reporter import Reporter
@@ -29,7 +31,7 @@ def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Snapshot:
     if args.options or args.command or not args.image:
         raise UsageError("name one service, and no flags of Docker's", fix="put those in its file")
     if not compose.engine.socket_path:
-        raise NoSnapshot("the engine is remote")
+        raise NoSnapshot(Obstacle("the engine is remote", "run this on its host"))
     # `run` asks for the container that `up` would, and touches none that exists.
     run = [*compose.words, "run", "--no-deps", "--interactive=false", "-T", args.image]
     compose = compose._replace(words=run, own=[*compose.own, *args.own])
@@ -44,7 +46,7 @@ def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Snapshot:
 
 
 def _take(line: Line, runner: Runner, say: Reporter) -> Snapshot:
-    refuse_early(line)
+    refuse_early(line, say)
     with ready_to_start(line.planned, runner, say, detached=False) as ready:
         ready.planned.cache.log(FILLS)
         return take(line._replace(planned=ready.planned), say)

@@ -72,6 +72,8 @@ class Image(NamedTuple):
     build: str = ""
     """A digest of its layers and configuration: the same on every engine that lists those."""
     volumes: tuple[str, ...] = ()
+    content: str = ""
+    """A digest of its files, user, working folder and volumes. Labels do not change it."""
 
     @classmethod
     def from_inspect(cls, details: Mapping[str, Any]) -> "Image":
@@ -83,9 +85,11 @@ class Image(NamedTuple):
             details.get("Architecture"),
             *(config.get(k) or "" for k in _CONFIGURATION),
         ]
+        seen = [*content[:2], *(config.get(k) or "" for k in ("User", "WorkingDir", "Volumes"))]
         health_check = (config.get("Healthcheck") or {}).get("Test") or ["NONE"]
         return cls(
             build=hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest(),
+            content=hashlib.sha256(json.dumps(seen, sort_keys=True).encode()).hexdigest(),
             id=details["Id"],
             tags=tuple(details.get("RepoTags") or ()),
             env=dict(line.split("=", 1) for line in config.get("Env") or () if "=" in line),

@@ -1,16 +1,46 @@
-"""Recognise the snapshots of release c591ac1, whose keys were made from a line as it was typed."""
+"""Recognise the snapshots of release c591ac1, whose keys hold a digest for each phrase.
+
+Such a key cannot be turned into today's, so a line is keyed once more as that release did it.
+"""
 
 import itertools
 import os
 
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.planner.container import parse_volume
+from warmcontainer.planner.facts import Facts, Machine
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.snapshot_key import UNORDERED, Flags, Key, without_gpu_choice
+from warmcontainer.planner.records import CachePlan
+from warmcontainer.planner.snapshot_key import (
+    UNORDERED,
+    Flags,
+    Host,
+    Key,
+    caches_of,
+    without_gpu_choice,
+)
 
 _IN_FACTS = ("--env", "--env-file", "--entrypoint", "--quiet", "--platform", "--expose")
 _NO_LONGER_COUNTED = tuple(f"the flag --{name}" for name in ("health-", "no-healthcheck"))
 _MAX_ORDERS = 50_000
+
+
+def former_key(flags: Flags, facts: Facts, plan: CachePlan, host: Host) -> Key:
+    values: dict[str, object] = {"the image's build": facts.image.build, "the command": facts.argv}
+    values |= {f"the variable {name}": value for name, value in facts.env.items()}
+    values |= {f"the flag {name}": given for name, given in flags.items()}
+    values["the set of caches"] = caches_of(plan)
+    return {name: digest(value) for name, value in values.items()} | host_key(facts.machine, host)
+
+
+def host_key(machine: Machine, host: Host) -> dict[str, str]:
+    return {
+        "the driver": digest(machine.driver),
+        "the GPU model": digest(machine.gpu_models),
+        "the CPU model": digest(machine.cpu_model),
+        "the CPU's features": digest(host.cpu_features),
+        "the kernel": digest(host.kernel),
+    }
 
 
 def typed_flags(args: RunArgs) -> Flags:

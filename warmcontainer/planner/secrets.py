@@ -62,7 +62,7 @@ def has_private_input(facts: Facts) -> bool:
         or container.volumes_from
         or container.interactive
         or container.secrets
-        or not all(_is_setting(name, value) for name, value in given)
+        or not all(is_setting(name, value) for name, value in given)
     )
 
 
@@ -77,18 +77,29 @@ def holds_program(part: Part, kind_name: str) -> bool:
 
 def is_harmless(name: str, value: str) -> bool:
     """Return whether a value is a setting, or too common a text to be searched for."""
-    if len(value) < _MIN_LENGTH or _is_setting(name, value):
+    if len(value) < _MIN_LENGTH or is_setting(name, value):
         return True
     return not _names_a_secret(name) and bool(_COMMON_TEXT.fullmatch(value))
 
 
-def _is_setting(name: str, value: str) -> bool:
+def is_setting(name: str, value: str) -> bool:
     """Return whether a value is a switch, a small number, a path or an option of the GPU stack."""
     if _SWITCH.fullmatch(value):
         return True
     is_path = all(_PATH.fullmatch(path) for path in value.split(":") if path)
     is_known = is_path or _NUMERIC.fullmatch(value) or _SETTING_NAME.fullmatch(name.upper())
     return bool(is_known) and not _names_a_secret(name)
+
+
+def masked(command: str) -> str:
+    """Return a command line without the values of its options and variables that name a secret."""
+
+    def mask(match: re.Match[str]) -> str:
+        is_secret = _names_a_secret(match[1].strip("-= ").replace("-", "_"))
+        return f"{match[1]}***" if is_secret else match[0]
+
+    command = _URL_PASSWORD.sub(lambda match: match[0].replace(f":{match[1]}@", ":***@"), command)
+    return re.sub(r"(?<![\w-])(--?[\w-]+ |[\w-]+=)(?!-)('[^']*'|\S+)", mask, command)
 
 
 def _names_a_secret(name: str) -> bool:

@@ -1,21 +1,34 @@
-"""What a snapshot fits, and what keeps a container from having one."""
+"""What a snapshot fits: each thing that its program could observe, by a name that never changes."""
 
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from warmcontainer.planner.container import is_gpu_device, is_within
+from warmcontainer.planner import secrets
+from warmcontainer.planner.container import is_gpu_device
 from warmcontainer.planner.create_request import CreateRequest
-from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.facts import Facts, Machine
 from warmcontainer.planner.keys import digest
 from warmcontainer.planner.records import CachePlan
-from warmcontainer.text.units import version_tuple
 
-FIRST_DRIVER = 580
 Key = Mapping[str, str]
-"""A digest of each thing that must be the same, by its name in a message."""
+"""A value that may be secret, or is long, is a digest behind `sha256:`."""
+IMAGE, CACHES = "image", "caches"
+_DIGEST = "sha256:"
+_LONGEST_FLAG = 200
+_PHRASES = {
+    IMAGE: "the image's files",
+    "command": "the command",
+    "driver": "the driver",
+    "gpu_model": "the GPU model",
+    "cpu_model": "the CPU model",
+    "cpu_features": "the CPU's features",
+    "kernel": "the kernel",
+    CACHES: "the set of caches",
+    "env": "the variable",
+    "flag": "the flag",
+}
 Flags = Mapping[str, list[str]]
 """A container's settings, each under the name of the `docker run` flag that makes it."""
 
@@ -38,36 +51,48 @@ _FLAG_NAMES = {
     "ReadonlyRootfs": "--read-only",
     "Sysctls": "--sysctl",
 }
-_SHARED_NAMESPACES = {
-    "IpcMode": "--ipc",
-    "PidMode": "--pid",
-    "NetworkMode": "--network",
-    "UsernsMode": "--userns",
-    "CgroupnsMode": "--cgroupns",
-}
-# With these, the program could take over CRIU, which runs beside it.
-_UNSAFE_CAPABILITIES = ("ALL", "SYS_ADMIN", "SYS_PTRACE")
 UNORDERED = ("--volume", "--tmpfs", "--ulimit", "--device", "--add-host", "--cap-add", "--cap-drop")
 
 
-def snapshot_key(flags: Flags, facts: Facts, plan: CachePlan, host: Mapping[str, str]) -> Key:
-    """Return the key of a container. `host` has the kernel and the CPU's features."""
-    machine = facts.machine
-    values: dict[str, object] = {
-        "the image's build": facts.image.build,
-        "the command": facts.argv,
-        "the driver": machine.driver,
-        "the GPU model": machine.gpu_models,
-        "the CPU model": machine.cpu_model,
-        **host,
+class Host(NamedTuple):
+    kernel: str
+    cpu_features: str
+    """The whole line of /proc/cpuinfo."""
+
+
+def snapshot_key(flags: Flags, facts: Facts, plan: CachePlan, host: Host) -> dict[str, str]:
+    """Return the key of a container."""
+    key = {IMAGE: _DIGEST + facts.image.content, "command": _hidden(facts.argv)}
+    key |= host_key(facts.machine, host)
+    for name, value in facts.env.items():
+        key[f"env.{name}"] = value if secrets.is_setting(name, value) else _hidden(value)
+    for name, given in flags.items():
+        text = json.dumps(given) if given[1:] else given[0]
+        # The options of a volume's driver can hold a password.
+        is_plain = len(text) <= _LONGEST_FLAG and "DriverConfig" not in text
+        key[f"flag.{name}"] = text if is_plain else _hidden(given)
+    key[CACHES] = _hidden([plan.name, *caches_of(plan)])
+    return key
+
+
+def host_key(machine: Machine, host: Host) -> dict[str, str]:
+    """Return the part of a key that is the same for all containers of a host."""
+    return {
+        "driver": machine.driver,
+        "gpu_model": machine.gpu_models,
+        "cpu_model": machine.cpu_model,
+        "cpu_features": host.cpu_features.partition(":")[2].strip(),
+        "kernel": host.kernel,
     }
-    values |= {f"the variable {name}": value for name, value in facts.env.items()}
-    values |= {f"the flag {name}": given for name, given in flags.items()}
-    values["the set of caches"] = [
-        sorted(plan.environment.items()),
-        sorted((target, part.folder_name) for target, part in plan.mounts.items()),
-    ]
-    return {name: digest(value) for name, value in values.items()}
+
+
+def caches_of(plan: CachePlan) -> list[object]:
+    folders = sorted((target, part.folder_name) for target, part in plan.mounts.items())
+    return [sorted(plan.environment.items()), folders]
+
+
+def _hidden(value: object) -> str:
+    return _DIGEST + digest(value)
 
 
 def flags_of(request: CreateRequest) -> Flags:
@@ -135,47 +160,15 @@ def without_gpu_choice(name: str, value: str) -> str:
     return value
 
 
-def differences(key: Key, other: Key) -> list[str]:
-    """Name what differs between two keys."""
-    return [name for name in dict.fromkeys([*key, *other]) if key.get(name) != other.get(name)]
+def differences(key: Key, stored: Key) -> list[str]:
+    """Return the names of the fields that differ."""
+    return [name for name in {**key, **stored} if key.get(name) != stored.get(name)]
 
 
-def obstacles(
-    request: CreateRequest, facts: Facts, has_gpu: bool, store_root: str
-) -> Iterator[str]:
-    """Yield each thing in the request or the host that rules a snapshot out."""
-    host = request.host
-    if request.body.get("Tty"):
-        yield "--tty gives it a terminal"
-    if request.body.get("OpenStdin"):
-        yield "--interactive gives it stdin"
-    if host.get("Privileged"):
-        yield "--privileged would let it take over the helper"
-    for name in flags_of(request).get("--cap-add", ()):
-        if name in _UNSAFE_CAPABILITIES:
-            yield f"--cap-add={name} would let it take over the helper"
-    for field, name in _SHARED_NAMESPACES.items():
-        if re.match("host$|container:", value := host.get(field) or ""):
-            yield f"{name}={value} shares a namespace"
-    if host.get("VolumesFrom"):
-        yield "--volumes-from ties it to another container"
-    for mount in facts.container.mounts:
-        if mount.target == "/dev/shm" and mount.source:
-            yield "its /dev/shm is shared, by a mount"
-        if mount.source.startswith(("configs:", "secrets:")):
-            yield f"Compose copies {mount.target} in, since it has no file"
-        if "/" in mount.source and is_within(store_root, os.path.abspath(mount.source)):
-            yield f"the mount at {mount.target} would let it read the snapshot"
-    if has_gpu and (problem := driver_problem(facts.machine.driver)):
-        yield problem
-    if facts.container.asks_for_amd:
-        yield "it has an AMD GPU"
-    if not facts.argv:
-        yield "it has no command"
-
-
-def driver_problem(driver: str) -> str:
-    """Return why a driver cannot take a process off the GPU, if it cannot."""
-    if version_tuple(driver) < (FIRST_DRIVER,):
-        return f"the driver is {driver or 'missing'}, and must be {FIRST_DRIVER} or later"
-    return ""
+def in_words(name: str, key: Key, stored: Key) -> str:
+    """Say what a differing field is, with both its values if they are short and readable."""
+    group, _, member = name.partition(".")
+    phrase = f"{_PHRASES.get(group, group)} {member}".strip()
+    was, now = (each.get(name, "none") for each in (stored, key))
+    is_shown = all(0 < len(value) <= 40 and not value.startswith(_DIGEST) for value in (was, now))
+    return f"{phrase} ({was} then, {now} now)" if is_shown else phrase

@@ -24,7 +24,7 @@ from warmcontainer.prepare import (
 )
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.storage import Storage
-from warmcontainer.store import driver_cache, merge, snapshots
+from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
 from warmcontainer.store.paths import has_room
@@ -110,6 +110,8 @@ def _drop_old_variants(planned: Planned) -> None:
     variants = [part for part in parts if part.field("sources") or part.field("line")]
     if len(variants) <= 2 * _KEPT_VARIANTS:
         return
+    from warmcontainer.store import snapshots  # Slow to import, and seldom needed.
+
     with contextlib.suppress(OSError):
         users = cache_users.find(planned.setup.engine, cache.store)
         if users.stopped is None:

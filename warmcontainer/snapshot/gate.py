@@ -1,4 +1,4 @@
-"""The gate at which a new container's `init` waits until its restore has an outcome.
+"""The gate at which a new container's init waits until its restore has an outcome.
 
 It is a named pipe, which reads as ended once its last writer has gone. So the container goes on
 however we end, and after a restart it does not wait at all.

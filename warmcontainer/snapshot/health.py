@@ -8,19 +8,24 @@ import shlex
 from collections.abc import Sequence
 
 from warmcontainer.engine.image_files import files_of
+from warmcontainer.helper.protocol import TOOLS
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot.line import INIT
 
 
-def held(check: Sequence[str], gate_name: str) -> list[str]:
-    """Return a check, in the form of Docker's `Test`, that waits at the gate. Empty if none."""
-    wait = [f"{INIT}/init", "check", gate_name]
+def held(check: Sequence[str], has_shell: bool) -> list[str]:
+    """Return a check, in the form of Docker's `Test`, that waits at the gate. Empty if none.
+
+    With a shell, it also works in an image that is committed from the container.
+    """
+    wait = [f"{TOOLS}/pid1", "check"]
     match check:
-        case ["CMD", *words] if words:
+        case ["CMD", *words] if words and not has_shell:
             return ["CMD", *wait, *words]
+        case ["CMD", *words] if words:
+            return held(["CMD-SHELL", f"exec {shlex.join(words)}"], has_shell)
         case ["CMD-SHELL", text]:
-            return ["CMD-SHELL", f"{shlex.join(wait)}; {text}"]
+            return ["CMD-SHELL", f"{shlex.join(wait)} 2>/dev/null; {text}"]
     return []
 
 

@@ -1,51 +1,46 @@
-"""Look at a running container from the host: could it be dumped, and is there room?"""
+"""Look at a running container from the host: its ports, its signals, and the room that it needs."""
 
-import contextlib
-import ipaddress
-import os
 import shutil
-import struct
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from warmcontainer.gpu.detect import GpuMemory
+from warmcontainer.helper import proc
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.paths import ROOM_BYTES
 from warmcontainer.system import resources
 from warmcontainer.text.units import format_size
 
-_LISTENING, _TIME_WAIT, _CLOSED = "0A", "06", "07"
+_LISTENING = "0A"
+_ENGINES_RESOLVER = "0B00007F"
+"""127.0.0.11, as the kernel prints it."""
 
 
-def outside_connection(pid: int) -> str:
-    """Name the peer of a connection that the container has opened to another host, if any."""
+def listeners(pid: int) -> dict[int, int]:
+    """Return how many connections wait at each TCP port that a container listens on."""
+    found: dict[int, int] = {}
     for table in ("tcp", "tcp6"):
-        with contextlib.suppress(OSError):
-            for row in Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]:
-                _, _, remote, state, *_, inode = row.split()[:10]
-                if state not in (_LISTENING, _TIME_WAIT, _CLOSED) and inode != "0":
-                    address, port = _endpoint(remote)
-                    if not address.is_loopback:
-                        return f"{address}, port {port}"
-    return ""
+        for row in proc.text(pid, f"net/{table}").splitlines()[1:]:
+            _, local, _, state, queues = row.split()[:5]
+            address, port = local.split(":")
+            if state == _LISTENING and address != _ENGINES_RESOLVER:
+                found[int(port, 16)] = found.get(int(port, 16), 0) + int(queues.split(":")[1], 16)
+    return found
 
 
-def _endpoint(text: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
-    """Read an address and port as the kernel prints them: in hex, by words in host order."""
-    digits, _, port = text.partition(":")
-    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
-    address = ipaddress.ip_address(struct.pack(f"{len(words)}I", *words))
-    return getattr(address, "ipv4_mapped", None) or address, int(port, 16)
+def cpu_ticks(pid: int) -> int:
+    """Return the hundredths of a second for which a process and all below it have run."""
+    return sum(int(ticks) for each in _tree(pid) for ticks in proc.stat(each)[11:15])
+
+
+def catches(pid: int, signal_number: int) -> bool:
+    return bool(int(proc.status(pid).get("SigCgt", "0"), 16) >> (signal_number - 1) & 1)
 
 
 def memory_bytes(pid: int) -> int:
     """Return the memory that a process and all below it hold, apart from mapped files."""
-    total_kib = 0
-    for each in _tree(pid):
-        for row in resources.read_text(f"/proc/{each}/status").splitlines():
-            if row.startswith(("RssAnon:", "RssShmem:")):
-                total_kib += int(row.split()[1])
-    return total_kib << 10
+    statuses = [proc.status(each) for each in _tree(pid)]
+    sizes = (status.get(name, "0") for status in statuses for name in ("RssAnon", "RssShmem"))
+    return sum(int(size.split()[0]) for size in sizes) << 10
 
 
 def gpu_bytes(pid: int, now: Sequence[GpuMemory], before: Sequence[GpuMemory] = ()) -> int:
@@ -59,12 +54,14 @@ def gpu_bytes(pid: int, now: Sequence[GpuMemory], before: Sequence[GpuMemory] = 
     return own_bytes or max(0, taken_bytes)
 
 
-def _tree(pid: int) -> Iterator[int]:
-    yield pid
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            for child in resources.read_text(f"/proc/{pid}/task/{thread}/children").split():
-                yield from _tree(int(child))
+def _tree(pid: int) -> list[int]:
+    return [pid, *proc.descendants(pid)]
+
+
+def room_bytes(setup: Setup) -> int:
+    """Return how large a new snapshot may be."""
+    free_bytes = shutil.disk_usage(setup.store.root).free
+    return min(setup.settings.snapshot_max_size, free_bytes - ROOM_BYTES)
 
 
 def lack_of_room(setup: Setup, size_bytes: int, more_memory_bytes: int) -> str:

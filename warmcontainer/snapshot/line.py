@@ -4,54 +4,49 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from warmcontainer.planner import snapshot_key
+from warmcontainer.helper import proc
+from warmcontainer.helper.protocol import GATES, STATE, TOOLS, Obstacle
+from warmcontainer.planner import snapshot_key, snapshot_obstacles
 from warmcontainer.planner.container import VISIBLE_DEVICES, is_gpu_device, is_within
 from warmcontainer.planner.create_request import CreateRequest
-from warmcontainer.planner.kind import ROOT
+from warmcontainer.planner.facts import Facts
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.planned import Planned
+from warmcontainer.snapshot.helper import HelperNeeds
+from warmcontainer.snapshot.tools import Tools
 from warmcontainer.system.resources import read_text
 from warmcontainer.text.enums import TextEnum
 
-INIT, STATE, GATES = (f"{ROOT}/.{name}" for name in ("init", "state", "gates"))
-POINT_VARIABLE = "WARMCONTAINER_POINT"
+INIT_VARIABLE, POINT_VARIABLE = "WARMCONTAINER_INIT", "WARMCONTAINER_POINT"
 POINT_LINE = "warmcontainer: the job has reached its snapshot point"
+_ENGINES_INIT = "/sbin/docker-init"
 _DRIVER_BY_HAND = "/usr/local/nvidia"
-# Inductor's forked workers would hold the GPU's device files, io_uring cannot be dumped, and a
-# restored container has another address.
-FOR_A_DUMP = {
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+# io_uring cannot be dumped, and a restored container has another address.
+_FOR_PRIVATE_STARTS = {
+    POINT_VARIABLE: f"{TOOLS}/point",
     "UV_USE_IO_URING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "NCCL_IB_DISABLE": "1",
 }
+# Inductor's forked workers would hold the GPU's device files. The trial needs them, to compile.
+_FOR_A_DUMP = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+# A low value of the other limits would hamper the helper.
+_LIMITS_TO_SHARE = ("memlock", "rtprio", "nice", "msgqueue", "core")
+_MANY = 4096
 
 
 class Mode(TextEnum):
-    """What templates/snapshot/init does with the program."""
+    """What helper/scripts/pid1 does with the program."""
 
     TRIAL = "trial"
-    """Start it as usual, but hold a job at its point."""
+    """Start it as usual."""
     DUMP = "dump"
     PROVE = "prove"
     """Wait for a restore, and exit if that fails."""
     RESTORE = "restore"
     """Wait for a restore, and start the program afresh if that fails."""
-
-
-class HelperNeeds(NamedTuple):
-    """What the helper must know of a container. It crosses to the restorer as JSON."""
-
-    host: dict[str, Any]
-    env: list[str]
-    """These two give the helper the container's GPUs and capabilities."""
-    has_gpu: bool
-    inputs: list[str]
-    """The user's mounts, whose files must not change."""
-    own_folders: list[str]
-    """The mounts that end with the container, whose files belong to the snapshot."""
 
 
 class Line(NamedTuple):
@@ -63,60 +58,58 @@ class Line(NamedTuple):
     """Those of a `docker run` line, by which an earlier release may have keyed its snapshot."""
 
     @property
-    def key(self) -> snapshot_key.Key:
-        return self.key_with(snapshot_key.flags_of(self.request))
-
-    def key_with(self, flags: snapshot_key.Flags) -> snapshot_key.Key:
-        features = re.search(r"(?m)^(flags|Features)\s*:.*", read_text("/proc/cpuinfo"))
-        host = {
-            "the kernel": os.uname().release,
-            "the CPU's features": features[0] if features else "",
-        }
-        # The CLI adds the HTTP proxies of its config to the line's own variables.
+    def facts(self) -> Facts:
+        """The plan's, with the HTTP proxies that the CLI adds from its config."""
         facts = self.planned.facts
-        facts = facts._replace(container=facts.container._replace(env=self.request.env))
-        return snapshot_key.snapshot_key(flags, facts, self.planned.plan, host)
+        return facts._replace(container=facts.container._replace(env=self.request.env))
 
-    def obstacle(self) -> str:
-        """Return what rules a snapshot out, if anything does."""
-        planned = self.planned
-        if not planned.info.local or planned.info.rootless:
-            return "the engine is remote or rootless"
+    @property
+    def key(self) -> dict[str, str]:
+        flags, host = snapshot_key.flags_of(self.request), this_host()
+        return snapshot_key.snapshot_key(flags, self.facts, self.planned.plan, host)
+
+    def obstacles(self) -> list[Obstacle]:
+        """Return all that rules a snapshot out."""
+        planned, info = self.planned, self.planned.info
+        if not info.local or info.rootless or info.is_podman:
+            cure = "use a Docker engine that runs as root on this host"
+            return [Obstacle("the engine is remote, rootless or Podman", cure)]
         root = planned.setup.store.root
-        return next(snapshot_key.obstacles(self.request, planned.facts, planned.has_gpu, root), "")
+        return [*snapshot_obstacles.obstacles(self.request, planned.facts, planned.has_gpu, root)]
 
-    def init_command(self, mode: Mode, gate_name: str = "-") -> list[str]:
-        """Return the whole command: our `init`, with the program as its arguments."""
-        return [f"{INIT}/init", mode.value, gate_name, *self.planned.facts.argv]
+    def init_variable(self, mode: Mode, gate_name: str = "-") -> str:
+        """Return the value of INIT_VARIABLE, which tells our init what to do."""
+        return f"{mode} {gate_name}" + (" init" if self.request.host.get("Init") else "")
 
-    def init_mounts(self, volume: str) -> list[Mount]:
+    def init_mounts(self, tools: Tools) -> list[Mount]:
+        """Return our mounts. With `--init`, the last one makes our script the first process."""
         uid = self.planned.facts.account.uid
         return [
-            Mount(INIT, volume, read_only=True),
+            Mount(TOOLS, tools.volume, read_only=True),
             Mount(STATE, owner=uid if uid.isdigit() else ""),
             Mount(GATES, gates_folder(self.planned), read_only=True),
+            Mount(_ENGINES_INIT, f"{tools.folder}/pid1", read_only=True),
         ]
 
-    def under_init(self, mode: Mode, volume: str, gate_name: str = "-") -> CreateRequest:
-        """Return the request with its caches, and with `init` in front of the program."""
-        program, *words = self.init_command(mode, gate_name)
-        request = self.planned.applied_to(self.request).changed(Entrypoint=[program], Cmd=words)
-        for mount in self.init_mounts(volume):
+    def under_init(self, mode: Mode, tools: Tools, gate_name: str = "-") -> CreateRequest:
+        """Return the request with its caches, and with our init in front of the program."""
+        request = self.planned.applied_to(self.request).changed({"Init": True})
+        for mount in self.init_mounts(tools):
             request = mount.added_to(request, selinux=self.planned.info.selinux)
-        variables = dict(FOR_A_DUMP) if mode == Mode.DUMP else {}
-        if mode in (Mode.TRIAL, Mode.DUMP):
-            variables[POINT_VARIABLE] = f"{INIT}/point"
-        facts = self.planned.facts
-        return request.with_variables({k: v for k, v in variables.items() if not facts.decides(k)})
+        offered = {Mode.TRIAL: _FOR_PRIVATE_STARTS, Mode.DUMP: _FOR_PRIVATE_STARTS | _FOR_A_DUMP}
+        variables = {k: v for k, v in offered.get(mode, {}).items() if not self.facts.decides(k)}
+        return request.with_variables(
+            variables | {INIT_VARIABLE: self.init_variable(mode, gate_name)}
+        )
 
     def helper_needs(self) -> HelperNeeds:
         facts = self.planned.facts
         mounts = facts.container.mounts
-        unseen = ("/dev", "/proc", "/sys", _DRIVER_BY_HAND)
         inputs = [
             mount.target
             for mount in mounts
-            if mount.source and not any(is_within(mount.target, top) for top in unseen)
+            if mount.source and mount.target != "/dev"
+            if not any(is_within(mount.target, top) for top in ("/proc", "/sys", _DRIVER_BY_HAND))
         ]
         own_folders = ["/dev/shm", *self.planned.plan.throwaway, *self.image_volumes()]
         own_folders += [mount.target for mount in mounts if not mount.source]
@@ -132,8 +125,16 @@ class Line(NamedTuple):
     def _helper_host(self) -> dict[str, Any]:
         """Return a HostConfig for the same GPUs. CRIU can give only the capabilities it has."""
         facts, theirs = self.planned.facts, self.request.host
-        for_limits = [] if facts.account.uid == "0" else ["SYS_RESOURCE"]  # Of another user.
-        helper = CreateRequest({}).changed({"CapAdd": [*(theirs.get("CapAdd") or ()), *for_limits]})
+        capabilities, limits = list(theirs.get("CapAdd") or ()), []
+        if proc.may_set_limits(self.planned.setup.engine.pid()):
+            capabilities.append("SYS_RESOURCE")
+        else:  # Then CRIU cannot raise a hard limit above its own.
+            for limit in theirs.get("Ulimits") or ():
+                hard = limit.get("Hard", 0)
+                is_high = hard == -1 or (limit["Name"] == "nofile" and hard >= _MANY)
+                if is_high or limit["Name"] in _LIMITS_TO_SHARE:
+                    limits.append(limit)
+        helper = CreateRequest({}).changed({"CapAdd": capabilities, "Ulimits": limits})
         if not self.planned.has_gpu:
             return dict(helper.host)
         for mount in facts.container.mounts:
@@ -155,6 +156,11 @@ class Line(NamedTuple):
         if VISIBLE_DEVICES in visible and not self.request.gpu_requests():
             env.append(f"{VISIBLE_DEVICES}={visible[VISIBLE_DEVICES]}")
         return env
+
+
+def this_host() -> snapshot_key.Host:
+    features = re.search(r"(?m)^(flags|Features)\s*:.*", read_text("/proc/cpuinfo"))
+    return snapshot_key.Host(os.uname().release, features[0] if features else "")
 
 
 def gates_folder(planned: Planned) -> str:

@@ -14,15 +14,24 @@ from typing import Any
 _DAY_S = 86400
 
 
+def stable_values(answers: Sequence[str]) -> dict[str, str]:
+    """Return the values that all these answers have at the same place, by that place."""
+    samples = [_values(answer) for answer in answers]
+    is_aligned = all(sample.keys() == samples[0].keys() for sample in samples)
+    stable = {}
+    for place, value in samples[0].items():
+        if all(sample.get(place) == value for sample in samples):
+            stable[place] = value
+        elif not is_aligned and place.startswith("word "):
+            break  # From here on, words could agree only by chance.
+    return {place: value for place, value in stable.items() if not _is_a_time(value)}
+
+
 def first_difference(earlier: Sequence[str], restored: str) -> str:
     """Describe one stable value that the restored answer lacks, or return nothing."""
-    samples = [_values(answer) for answer in earlier]
-    if any(sample.keys() != samples[0].keys() for sample in samples):
-        return ""  # Not even the shape is stable.
     now = _values(restored)
-    for place, value in samples[0].items():
-        is_stable = all(sample[place] == value for sample in samples) and not _is_a_time(value)
-        if is_stable and now.get(place) != value:
+    for place, value in stable_values(earlier).items():
+        if now.get(place) != value:
             return f"{place} is {now.get(place, 'missing')[:80]}, and was {value[:80]}"
     return ""
 

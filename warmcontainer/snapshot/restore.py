@@ -1,24 +1,27 @@
-"""Restore a snapshot into a container whose `init` is waiting at a gate."""
+"""Restore a snapshot into a container whose init is waiting at a gate."""
 
 import base64
 import contextlib
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from warmcontainer.config.server_options import parse_request
 from warmcontainer.engine.scratch import Scratch
 from warmcontainer.errors import WorkloadFailed
+from warmcontainer.helper import protocol
+from warmcontainer.helper.format import Hook
+from warmcontainer.helper.protocol import Failure, Obstacle
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.snapshot import helper
 from warmcontainer.snapshot.gate import Gate
-from warmcontainer.snapshot.helper import Helper, StepFailed
-from warmcontainer.snapshot.line import HelperNeeds
+from warmcontainer.snapshot.helper import Helper, HelperNeeds
 from warmcontainer.store.snapshots import Snapshot
-from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient
+from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient, with_bodies
 
 _SLOWEST_BYTES_PER_S = 20 << 20
+_SHORT_REQUEST_S = 120
 
 
 class Restore(NamedTuple):
@@ -39,57 +42,40 @@ class Restore(NamedTuple):
         image = self.snapshot.record.helper_image
         return helper.create(self.setup, space, image, self._mounts(), self.needs)
 
-    def run(
-        self, started: Helper, container: str, prove: Callable[[ServerClient], None] | None = None
-    ) -> None:
-        """Resume the program, and send it the snapshot's `--after-restore` requests.
+    def run(self, started: Helper, client: ServerClient, releases_job: bool = True) -> float:
+        """Resume the program, send it the `--after-restore` requests, and commit. Raises Failure.
 
-        With `prove`, the program is shown to that and never let go. Raises StepFailed.
+        Return the seconds that only a proof takes.
         """
         hooks = self.snapshot.record.after_restore
         timeout_s = self.setup.settings.timeout or DEFAULT_TIMEOUT_S
-
-        def confirm() -> bool:
-            with ServerClient(self.setup, container, list) as client:
-                for number, (text, body) in enumerate(hooks, 1):
-                    try:
-                        client.send(parse_request(text), base64.b64decode(body), timeout_s)
-                    except WorkloadFailed as failure:
-                        raise StepFailed(f"--after-restore {number} {failure}") from failure
-                if prove:
-                    prove(client)
-            return not prove
-
-        asks = bool(hooks or prove)
-        limit_s = 60 + self.snapshot.size_bytes / _SLOWEST_BYTES_PER_S + (timeout_s if asks else 0)
-        request = self._request("restore", container) | {"asks": asks, "has_hooks": bool(hooks)}
-        started.step(request, limit_s, {"confirm": confirm})
+        limit_s = _SHORT_REQUEST_S + self.snapshot.size_bytes / _SLOWEST_BYTES_PER_S
+        target, gate = self.needs.target(self.setup, client.container), f"/gates/{self.gate.name}"
+        request = protocol.Resume(target, gate, bool(hooks), self.is_proof)
+        done = started.ask(request, max(limit_s, timeout_s) if self.is_proof else limit_s)
+        for number, hook in enumerate(hooks, 1):
+            try:
+                client.send(parse_request(hook.request), base64.b64decode(hook.body), timeout_s)
+            except WorkloadFailed as failure:
+                problem = f"--after-restore {number} {failure}"
+                raise Failure([Obstacle(problem, "correct that request")]) from failure
+        started.ask(protocol.Commit(releases_job), _SHORT_REQUEST_S)
+        return done.proving_s
 
     def undo(self, container: str) -> bool:
         """Take back what a killed helper left. Return True if the program had resumed by then."""
         with self.helper() as started:
-            return bool(started.step(self._request("undo", container), 120))
+            request = protocol.Undo(self.needs.target(self.setup, container))
+            return started.ask(request, _SHORT_REQUEST_S).was_committed
 
     def _mounts(self) -> list[Mount]:
         return [
-            Mount("/snapshot", self.snapshot.path, read_only=not self.is_proof),
+            Mount(protocol.SNAPSHOT, self.snapshot.path, read_only=not self.is_proof),
             Mount("/gates", os.path.dirname(self.gate.path), read_only=True),
         ]
 
-    def _request(self, step: str, container: str) -> dict[str, Any]:
-        gate = f"/gates/{self.gate.name}"
-        return step_request(self.setup, step, container, self.needs) | {"gate": gate}
 
-
-def step_request(setup: Setup, step: str, container: str, needs: HelperNeeds) -> dict[str, Any]:
-    """Return what the helper needs for a step on a running container."""
-    pid = pid_of(setup, container)
-    if not pid:
-        raise StepFailed("the container has ended")
-    folders = {"inputs": needs.inputs, "own_folders": needs.own_folders}
-    return {"step": step, "container": container, "pid": pid, **folders}
-
-
-def pid_of(setup: Setup, container: str) -> int:
-    """Return the host's PID of a container's first process, or 0 if it does not run."""
-    return int(setup.engine.container(container).get("State", {}).get("Pid", 0))
+def hooks_of(texts: Sequence[str]) -> list[Hook]:
+    """Return requests as a snapshot stores them, with their bodies."""
+    bodies = (base64.b64encode(body).decode() for _, body in with_bodies(texts))
+    return list(map(Hook, texts, bodies))

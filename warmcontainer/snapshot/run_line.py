@@ -1,15 +1,21 @@
 """Snapshots for a `docker run` line, which we start with flags and not with a request."""
 
-import shlex
+import os
+import select
+import signal
+import time
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine import capture
 from warmcontainer.planner import former_snapshot_keys
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import health, start
-from warmcontainer.snapshot.line import Line, Mode
+from warmcontainer.snapshot import fit, health, start
+from warmcontainer.snapshot.line import INIT_VARIABLE, Line, Mode
+from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
+
+_LONGEST_WAIT_S = 20
 
 
 def line_of(args: RunArgs, planned: Planned) -> Line:
@@ -20,25 +26,60 @@ def line_of(args: RunArgs, planned: Planned) -> Line:
     return Line(request, planned, former_snapshot_keys.typed_flags(args))
 
 
-def restoring(args: RunArgs, planned: Planned, say: Reporter) -> tuple[RunArgs, list[int]]:
-    """Begin a restore if a snapshot fits. Return the line to run, and descriptors to keep open."""
+def to_restore(args: RunArgs, planned: Planned, say: Reporter) -> Line | None:
+    """Return the line with the caches that its snapshot needs, or warn and return None."""
     with start.or_from_the_caches(say):
-        line = line_of(args, planned)
-        if choice := start.choose(line, say, "snapshot"):
-            program, *words = line.init_command(Mode.RESTORE, choice.token)
-            args = args.with_flags([*args.flags, *_flags(line, choice)])
-            return args.with_command(words, program), [choice.watched_fd]
-    return args, []
+        return fit.with_snapshots_caches(line_of(args, planned))
+    return None
+
+
+def restoring(args: RunArgs, line: Line, say: Reporter, held_fds: list[int]) -> RunArgs:
+    """Begin a restore if a snapshot fits, and return the line to run.
+
+    That must keep `held_fds` open, which gains one. A detached line is run by a child, to which
+    this returns: we stay behind to say how the restore went.
+    """
+    reader, writer = os.pipe()
+    with open(reader, "rb", 0) as outcome, open(writer, "wb"), start.or_from_the_caches(say):
+        outcome_fd = processes.duplicate_to_give(writer)
+        try:
+            choice = start.choose(line, say, "snapshot", outcome_fd)
+        finally:
+            os.close(outcome_fd)
+        if choice:
+            held_fds.append(choice.watched_fd)
+            if args.is_on("--detach") and (child := os.fork()):
+                for fd in (writer, *held_fds):
+                    os.close(fd)
+                os._exit(_await_outcome(child, outcome.fileno(), say))
+            return args.with_flags([*args.flags, *_flags(line, choice)])
+    return args
+
+
+def _await_outcome(cli: int, outcome_fd: int, say: Reporter) -> int:
+    """Wait for `docker run --detach`, and then a while for the restore. Return the exit status."""
+    began = time.monotonic()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    status = os.waitstatus_to_exitcode(os.waitpid(cli, 0)[1])
+    if status:
+        return status if status > 0 else 128 - status
+    if not select.select([outcome_fd], [], [], _LONGEST_WAIT_S)[0]:
+        say("the restore goes on; the container's log will say so if it starts afresh")
+    elif (outcome := os.read(outcome_fd, 1 << 16).decode(errors="replace")) == "\n":
+        say(f"resumed in {time.monotonic() - began:.1f} s")
+    elif outcome:
+        say.warn(outcome.strip())
+    return 0
 
 
 def _flags(line: Line, choice: start.Choice) -> list[Flag]:
-    """Return the flags for the container's label, our `init`, and a health check that waits."""
-    flags = [Flag("--label", f"{start.LABEL}={choice.token}")]
-    for mount in line.init_mounts(choice.record.init_volume):
+    """Return the flags for the container's label, our init, and a health check that waits."""
+    flags = [Flag("--label", f"{start.LABEL}={choice.token}"), Flag("--init")]
+    flags.append(Flag("--env", f"{INIT_VARIABLE}={line.init_variable(Mode.RESTORE, choice.token)}"))
+    for mount in line.init_mounts(choice.tools):
         flags.append(Flag(*mount.docker_flags(selinux=line.planned.info.selinux)))
     # Docker gives `--health-cmd` to /bin/sh, so an image without that keeps its check as it is.
-    check = health.held(line.request.health_check(line.planned.facts.image), choice.token)
-    if check and choice.record.has_shell:
-        text = check[1] if check[0] == "CMD-SHELL" else shlex.join(check[1:])
-        flags.append(Flag("--health-cmd", text))
+    check = line.request.health_check(line.planned.facts.image)
+    if choice.record.has_shell and (held := health.held(check, has_shell=True)):
+        flags.append(Flag("--health-cmd", held[1]))
     return flags

@@ -2,9 +2,13 @@
 
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import health, start
+from warmcontainer.snapshot import fit, health, start
 from warmcontainer.snapshot.line import Line, Mode
 from warmcontainer.text.reporter import Reporter
+
+
+def with_snapshots_caches(request: CreateRequest, planned: Planned) -> Planned:
+    return fit.with_snapshots_caches(Line(request, planned)).planned
 
 
 def restoring(request: CreateRequest, planned: Planned, say: Reporter) -> CreateRequest | None:
@@ -12,8 +16,10 @@ def restoring(request: CreateRequest, planned: Planned, say: Reporter) -> Create
     line = Line(request, planned)
     with start.or_from_the_caches(say):
         if choice := start.choose(line, say, "compose snapshot SERVICE"):
-            changed = line.under_init(Mode.RESTORE, choice.record.init_volume, choice.token)
-            if check := health.held(request.health_check(planned.facts.image), choice.token):
+            changed = line.under_init(Mode.RESTORE, choice.tools, choice.token)
+            if check := health.held(
+                request.health_check(planned.facts.image), choice.record.has_shell
+            ):
                 own = request.body.get("Healthcheck") or {}
                 changed = changed.changed(Healthcheck={**own, "Test": check})
             return changed.with_labels({start.LABEL: choice.token})

@@ -2,25 +2,29 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypedDict
 
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.reservation import reserving
 from warmcontainer.errors import WarmcontainerError
-from warmcontainer.planner import former_snapshot_keys, snapshot_key
+from warmcontainer.helper.format import Record
+from warmcontainer.helper.protocol import Failure
 from warmcontainer.prepare.setup import SetupMessage
-from warmcontainer.snapshot import helper
+from warmcontainer.snapshot import fit, helper_image, tools
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.line import Line, gates_folder
 from warmcontainer.snapshot.restore import Restore
-from warmcontainer.store import snapshots
-from warmcontainer.store.snapshots import Record, Snapshot
+from warmcontainer.snapshot.tools import Tools
+from warmcontainer.store.snapshots import Afresh, Snapshot
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
 
 LABEL = "io.warmcontainer.snapshot"
+_ATTEMPT = os.urandom(8).hex()
+"""All the restores of one command count as one attempt."""
 
 
 class RestorerRequest(TypedDict):
@@ -32,6 +36,9 @@ class RestorerRequest(TypedDict):
     gate: tuple[str, int]
     reservation: list[Any]
     """Its container is the helper."""
+    attempt: str
+    outcome_fd: int | None
+    """A pipe for the outcome: one line that says why the program starts afresh, or is empty."""
 
 
 class Choice(NamedTuple):
@@ -40,6 +47,7 @@ class Choice(NamedTuple):
     token: str
     """The value of the container's LABEL, and the name of its gate."""
     record: Record
+    tools: Tools
     watched_fd: int
     """The command that starts the container must keep this open."""
 
@@ -49,23 +57,30 @@ def or_from_the_caches(say: Reporter) -> Iterator[None]:
     """End the block with a warning if a restore cannot begin."""
     try:
         yield
-    except (OSError, WarmcontainerError, helper.StepFailed) as error:
+    except (OSError, WarmcontainerError, Failure) as error:
         trace.failure(error)
         say.warn(f"starting from the caches, since the restore could not begin: {error}")
 
 
-def choose(line: Line, say: Reporter, how_to_take: str) -> Choice | None:
+def choose(
+    line: Line, say: Reporter, how_to_take: str, outcome_fd: int | None = None
+) -> Choice | None:
     """Start the restorer if a snapshot fits. Otherwise say why the start is from the caches."""
-    if obstacle := line.obstacle():
-        say.warn(f"starting from the caches, since no snapshot can work: {obstacle}")
+    if obstacles := line.obstacles():
+        say.warn(f"starting from the caches, since no snapshot can work: {Failure(obstacles)}")
         return None
     planned, setup = line.planned, line.planned.setup
-    snapshot, miss = _find(line)
-    if snapshot is None:
+    snapshot, differing = fit.nearest(line)
+    miss = _why_not(line, snapshot, differing) if snapshot else "there is no snapshot yet"
+    if miss or not snapshot:
         say(f"starting from the caches: {miss}; `warmcontainer {how_to_take}` takes one")
+        if snapshot:
+            snapshot.note_afresh(Afresh(miss))
         return None
+
     record = snapshot.record
-    helper.install_init(setup, record.helper_image, record.init_volume, snapshot.path)
+    helper_image.load_if_missing(setup, record.helper_image, say)
+    installed = tools.install(setup, record, snapshot.path)
     folder = gates_folder(planned)
     gate = reclaiming(setup.engine, setup.store, folder, lambda: Gate.shut(folder))
     restore = Restore(setup, snapshot, line.helper_needs(), gate)
@@ -79,37 +94,24 @@ def choose(line: Line, say: Reporter, how_to_take: str) -> Choice | None:
             needs=list(restore.needs),
             gate=gate,
             reservation=list(reservation),
+            attempt=_ATTEMPT,
+            outcome_fd=outcome_fd,
         )
         module, message = "warmcontainer.snapshot.restorer", json.dumps(request).encode()
-        fd = processes.start_background(module, message, [gate.fd, lock_fd])
-    say(f"restoring the snapshot of {record.image} ({format_size(snapshot.size_bytes)})")
-    return Choice(gate.name, record, fd)
+        given = [gate.fd, lock_fd, *filter(None, [outcome_fd])]
+        fd = processes.start_background(module, message, given)
+    size = format_size(snapshot.size_bytes)
+    say(f"restoring the snapshot {snapshot.id} of {record.image} ({size})")
+    return Choice(gate.name, record, installed, fd)
 
 
-def _find(line: Line) -> tuple[Snapshot | None, str]:
-    """Return the snapshot that fits the line, or else why there is none."""
-    setup, name, key = line.planned.setup, line.planned.plan.name, line.key
-    snapshot = snapshots.read(snapshots.path_for(setup.store, name, key))
-    if snapshot is None:
-        others = [(_differences(line, each), each) for each in snapshots.all_in(setup.store, name)]
-        if not others:
-            return None, "there is no snapshot yet"
-        differing, snapshot = min(others, key=lambda pair: len(pair[0]))
-        if differing:
-            return None, f"the nearest snapshot differs in {', '.join(differing[:3])}"
-    if snapshot.is_set_aside:
-        return None, f"its snapshot is set aside, having failed again ({snapshot.failures[-1]})"
-    if name := snapshot.cut_file():
-        return None, f"its snapshot is damaged (the file {name})"
-    if setup.engine.image(snapshot.record.helper_image) is None:
-        return None, f"its snapshot's helper image {snapshot.record.helper_image} is gone"
-    return snapshot, ""
-
-
-def _differences(line: Line, snapshot: Snapshot) -> list[str]:
-    """Name what keeps a snapshot from fitting. It may have an earlier release's key."""
-    stored = snapshot.record.key
-    if line.typed_flags is not None and stored == line.key_with(line.typed_flags):
-        return []
-    flags = snapshot_key.flags_of(line.request)
-    return snapshot_key.differences(line.key, former_snapshot_keys.in_todays_order(stored, flags))
+def _why_not(line: Line, snapshot: Snapshot, differing: list[str]) -> str:
+    """Say why the nearest snapshot is not tried, or return nothing."""
+    if differing:
+        return f"the nearest snapshot differs in {', '.join(differing[:3])}"
+    if problem := fit.why_unusable(line.planned.setup, snapshot):
+        return f"its snapshot is {problem}"
+    # The helper looks in any case, so we look too only when it has found a change before.
+    if snapshot.last_afresh.is_stale and (change := fit.change_in_binds(snapshot)):
+        return f"its snapshot is stale: {change}"
+    return ""

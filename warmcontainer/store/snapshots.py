@@ -1,43 +1,33 @@
-"""The store's snapshots. Each is a private folder outside `caches/`, so nothing exports it."""
+"""The store's snapshots, and how their restores went.
+
+Each is a private folder outside `caches/`, so nothing exports it. `helper/format.py` has its files.
+"""
 
 import contextlib
 import glob
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from warmcontainer.helper import format
+from warmcontainer.helper.format import Record, Unreadable
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.snapshot_key import Key
 from warmcontainer.store import paths
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
 from warmcontainer.system.small_files import read_json, write_json
 
-FORMAT_VERSION = 1
 MAX_FAILURES = 3
-_RECORD, _FAILURES, _RESTORES, _LOCK = "snapshot.json", "failures.json", "restores", "lock"
+_LOCK, _CHECKED = "lock", "checked.json"
+_RESTORES, _AFRESH, _LAST_AFRESH, _FAILURES = "restores", "afresh", "afresh.json", "failures.json"
 
 
-class Record(NamedTuple):
-    """What snapshot.json says."""
+class Afresh(NamedTuple):
+    """Why a container has started from the caches in place of a snapshot."""
 
-    cache: str
-    image: str
-    key: Key
-    driver: str
-    """Empty for a container without a GPU."""
-    parts: list[str]
-    """The folders of the cache whose files it may have mapped."""
-    helper_image: str
-    init_volume: str
-    has_shell: bool
-    """Whether the image has /bin/sh."""
-    after_restore: list[list[str]]
-    """Each request's text, and its body in Base64."""
-    sizes: dict[str, int] = {}  # noqa: RUF012
-    """The bytes of each of its files."""
-    cached_s: float = 0
-    restored_s: float = 0
+    reason: str = ""
+    is_stale: bool = False
+    """Whether that was a change which any other container of the same line will meet."""
 
 
 class Snapshot(NamedTuple):
@@ -45,55 +35,110 @@ class Snapshot(NamedTuple):
 
     path: str
     record: Record
+    unreadable: Unreadable | None = None
+    """Why the record is only a stand-in."""
+
+    @property
+    def id(self) -> str:
+        return os.path.basename(self.path)
 
     @property
     def size_bytes(self) -> int:
-        return sum(self.record.sizes.values())
+        if self.unreadable:
+            return sum(status.st_size for status in _statuses(self.path).values())
+        return sum(file.size_bytes for file in self.record.files.values())
 
     @property
     def lock_path(self) -> str:
         """Shared by restores, and exclusive for removal."""
-        return os.path.join(self.path, _LOCK)
+        return self._file(_LOCK)
 
     @property
     def last_used(self) -> float:
         with contextlib.suppress(OSError):
-            return os.stat(os.path.join(self.path, _RECORD)).st_mtime
+            return os.stat(self._file(format.RECORD)).st_mtime
         return 0
 
     @property
     def restores(self) -> int:
-        with contextlib.suppress(OSError):
-            return paths.read_count(os.path.join(self.path, _RESTORES))
-        return 0
+        return self._count(_RESTORES)
 
     @property
-    def failures(self) -> list[str]:
-        """Why each restore since the last good one has failed."""
-        found = read_json(os.path.join(self.path, _FAILURES))
-        return list(map(str, found)) if isinstance(found, list) else []
+    def afresh_starts(self) -> int:
+        return self._count(_AFRESH)
+
+    @property
+    def saved_s(self) -> float:
+        """What its restores have saved, by the times that `snapshot` measured."""
+        return self.restores * (self.record.cached_s - self.record.restored_s)
+
+    @property
+    def last_afresh(self) -> Afresh:
+        """Empty if it has been resumed since."""
+        found = read_json(self._file(_LAST_AFRESH))
+        return Afresh(*found[:2]) if isinstance(found, list) else Afresh()
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each command's restores have failed since the last good one, by that command."""
+        found = read_json(self._file(_FAILURES))
+        if isinstance(found, list):  # Of version 1.
+            return {str(number): str(reason) for number, reason in enumerate(found)}
+        return found if isinstance(found, dict) else {}
 
     @property
     def is_set_aside(self) -> bool:
         return len(self.failures) >= MAX_FAILURES
 
-    def cut_file(self) -> str:
-        """Name a file that is missing or has another size than it was written with, if one is."""
-        sizes = file_sizes(self.path)
-        return next((n for n, size in self.record.sizes.items() if sizes.get(n) != size), "")
+    def sealed(self) -> "Snapshot":
+        """Write the record of a new snapshot, with the checksum of each file in its folder."""
+        statuses = _statuses(self.path)
+        files = format.checksums({name: self._file(name) for name in statuses})
+        record = self.record._replace(files=files)
+        format.write(self.path, format.RECORD, record)
+        self._note_checked(statuses)
+        return self._replace(record=record)
 
-    def write(self) -> None:
-        record = {"format": FORMAT_VERSION, **self.record._asdict()}
-        write_json(os.path.join(self.path, _RECORD), record)
+    def damaged_file(self) -> str:
+        """Name a file that is not as it was written, if there is one.
 
-    def note_restore(self, failure: str = "") -> None:
-        """Record how a restore went. A full disk must not matter to it."""
+        A file is read only if its change time or inode is not that of its last check.
+        """
+        statuses, checked = _statuses(self.path), read_json(self._file(_CHECKED))
+        doubtful = {}
+        for name, file in self.record.files.items():
+            if name not in statuses or statuses[name].st_size != file.size_bytes:
+                return name
+            is_checked = isinstance(checked, dict) and checked.get(name) == format.identity(
+                statuses[name]
+            )
+            if file.sha256 and not is_checked:
+                doubtful[name] = self._file(name)
+        if doubtful:
+            for name, found in format.checksums(doubtful).items():
+                if found != self.record.files[name]:
+                    return name
+            self._note_checked(statuses)
+        return ""
+
+    def note_restore(self) -> None:
+        """Record a good restore. A full disk must not matter to this, or to the next two."""
         with contextlib.suppress(OSError):
-            failures = [*self.failures, failure] if failure else []
-            write_json(os.path.join(self.path, _FAILURES), failures)
-            if not failure:
-                paths.count_one(os.path.join(self.path, _RESTORES))
-                os.utime(os.path.join(self.path, _RECORD))
+            paths.count_one(self._file(_RESTORES))
+            os.utime(self._file(format.RECORD))
+        self._forget(_FAILURES, _LAST_AFRESH)
+
+    def note_afresh(self, afresh: Afresh) -> None:
+        with contextlib.suppress(OSError):
+            paths.count_one(self._file(_AFRESH))
+            if afresh.is_stale or not self.last_afresh.is_stale:
+                write_json(self._file(_LAST_AFRESH), afresh)
+
+    def note_failure(self, attempt: str, reason: str) -> None:
+        """Record a failed restore. Before the next, every file's checksum is checked."""
+        with contextlib.suppress(OSError):
+            write_json(self._file(_FAILURES), {**self.failures, attempt: reason})
+        self._forget(_CHECKED)
 
     def remove(self) -> bool:
         """Remove it. Return False if it is being restored."""
@@ -104,32 +149,58 @@ class Snapshot(NamedTuple):
             if not free:
                 return False
             # Without its record it is no snapshot, however far the rest gets.
-            os.unlink(os.path.join(self.path, _RECORD))
+            os.unlink(self._file(format.RECORD))
             tree.remove(self.path)
         return True
+
+    def _file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def _count(self, name: str) -> int:
+        with contextlib.suppress(OSError):
+            return paths.read_count(self._file(name))
+        return 0
+
+    def _note_checked(self, statuses: dict[str, os.stat_result]) -> None:
+        with contextlib.suppress(OSError):
+            write_json(self._file(_CHECKED), {n: format.identity(s) for n, s in statuses.items()})
+
+    def _forget(self, *names: str) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.unlink(self._file(name))
 
 
 def folder_of(store: Store) -> str:
     return os.path.join(store.root, "snapshots")
 
 
-def path_for(store: Store, cache_name: str, key: Key) -> str:
-    return os.path.join(folder_of(store), digest([cache_name, sorted(key.items())]))
+def helpers_folder(store: Store) -> str:
+    """Return the folder that holds a copy of each helper image that a snapshot needs."""
+    return os.path.join(folder_of(store), "helpers")
 
 
-def file_sizes(folder: str) -> dict[str, int]:
-    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-        return {entry.name: entry.stat().st_size for entry in entries}
-    return {}
+def helper_copy(store: Store, image_name: str) -> str:
+    return os.path.join(helpers_folder(store), f"{digest(image_name)}.tar")
+
+
+def volume_prefix(store: Store, record: Record) -> str:
+    """Return how the volumes that hold a snapshot's tools are named. Each release may add one."""
+    return f"warmcontainer-init-{digest([store.root, record.tools])}-"
+
+
+def new_path(store: Store) -> str:
+    return os.path.join(folder_of(store), os.urandom(8).hex())
 
 
 def read(path: str) -> Snapshot | None:
-    """Return the snapshot in a folder, or None if it has no whole record of our format."""
-    data: Any = read_json(os.path.join(path, _RECORD))
-    if isinstance(data, dict) and data.pop("format", None) == FORMAT_VERSION:
-        with contextlib.suppress(TypeError):
-            return Snapshot(path, Record(**data))
-    return None
+    """Return the snapshot in a folder, or None if that has no record."""
+    try:
+        return Snapshot(path, format.read_record(path))
+    except Unreadable as problem:
+        return Snapshot(path, Record(cache="", image="unknown"), problem)
+    except OSError:
+        return None
 
 
 def all_in(store: Store, cache_name: str | None = None) -> list[Snapshot]:
@@ -138,14 +209,19 @@ def all_in(store: Store, cache_name: str | None = None) -> list[Snapshot]:
     return sorted(found, key=lambda snapshot: -snapshot.last_used)
 
 
-def damaged_in(store: Store) -> Iterator[str]:
-    """Yield the folders that hold no snapshot. One of a newer format is not among them."""
-    for path in _folders(store):
-        data = read_json(os.path.join(path, _RECORD))
-        is_newer = isinstance(data, dict) and data.get("format", FORMAT_VERSION) != FORMAT_VERSION
-        if not is_newer and read(path) is None:
-            yield path
+def half_removed_in(store: Store) -> Iterator[str]:
+    """Yield the folders whose record is gone."""
+    return (path for path in _folders(store) if not os.path.lexists(f"{path}/{format.RECORD}"))
 
 
 def _folders(store: Store) -> list[str]:
     return glob.glob(f"{glob.escape(folder_of(store))}/{'[0-9a-f]' * 16}")
+
+
+def _statuses(folder: str) -> dict[str, os.stat_result]:
+    found = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):  # Another command's temporary file.
+                found[entry.name] = entry.stat()
+    return found

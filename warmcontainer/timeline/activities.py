@@ -43,6 +43,10 @@ BY_FINDING = {
     "graph-capture": Activity("capturing graphs", "no cache: capture fewer batch sizes"),
 }
 """By the code of the finding that `doctor --log` gives for the same messages."""
+SKIPPED_BY_A_SNAPSHOT = (
+    *(IMPORTS, _TRACING, _AUTOTUNING),
+    *(BY_FINDING["loading-weights"], BY_FINDING["graph-capture"]),
+)
 
 
 def compiling(kind: str) -> Activity:

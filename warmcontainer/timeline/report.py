@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from warmcontainer.text.printable import printable
-from warmcontainer.timeline.activities import cure_for
+from warmcontainer.timeline.activities import SKIPPED_BY_A_SNAPSHOT, UNATTRIBUTED, cure_for
 from warmcontainer.timeline.attribute import Span
 from warmcontainer.timeline.observe import Observation
 
 _WIDTH = 40
+_RESTORE_S = 3
 
 
 class PhaseTotal(NamedTuple):
@@ -32,7 +33,18 @@ def totals(spans: Sequence[Span], seen: Observation) -> list[PhaseTotal]:
         phase.spans.append(span)
         if cure != span.activity.cure:  # This one is particular to the plan, and says more.
             found[phase.name] = phase._replace(cure=cure)
-    return list(found.values())
+    return _with_snapshot_advice(list(found.values()), seen)
+
+
+def _with_snapshot_advice(phases: list[PhaseTotal], seen: Observation) -> list[PhaseTotal]:
+    """Name a snapshot beside the phases that no cache removes, if they outlast a restore."""
+    names = {activity.name for activity in SKIPPED_BY_A_SNAPSHOT}
+    if seen.evidence.ready_s is not None:  # A server's start is skipped, whatever it does.
+        names.add(UNATTRIBUTED.name)
+    if sum(phase.seconds for phase in phases if phase.name in names) < _RESTORE_S:
+        return phases
+    advice = "`warmcontainer snapshot` skips it"
+    return [p._replace(cure=f"{p.cure}; {advice}") if p.name in names else p for p in phases]
 
 
 def as_text(phases: Sequence[PhaseTotal], seen: Observation, block: str) -> Iterator[str]:

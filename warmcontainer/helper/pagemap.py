@@ -3,6 +3,9 @@
 `pagemap-PID.img` lists runs of pages, whose bytes follow one another in `pages-ID.img`, and
 `mm-PID.img` lists the mappings. An image is 8 bytes of magic, then protobuf messages, each after
 its length.
+
+CRIU's own `pycriu` is not used. It is slow, as docs/architecture.md shows, and a user's helper
+image need not have it.
 """
 
 import functools
@@ -104,7 +107,7 @@ def _numbers_by_field(message: bytes) -> dict[int, int]:
     """Read a message of numbers. A field that is no number comes out as -1."""
     numbers = numbers_in(message)
     fields = [-1 if key & 7 else key >> 3 for key in numbers[::2]]
-    return dict(zip(fields, numbers[1::2]))
+    return dict(zip(fields, numbers[1::2], strict=False))
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, bytes]]:

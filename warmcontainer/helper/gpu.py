@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import threads
-from container import Failure, mapped_paths
+from warmcontainer.helper import proc, threads
+from warmcontainer.helper.protocol import Failure
 
 _LOCK_TIMEOUT_MS = 60_000
 _ARGUMENT_BYTES = 64
@@ -24,7 +24,7 @@ class Gpu:
 
     def __init__(self) -> None:
         self._worker = subprocess.Popen(
-            [sys.executable, "-B", "-S", __file__],
+            [sys.executable, "-B", "-S", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -32,8 +32,9 @@ class Gpu:
             env={"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64:/usr/local/nvidia/lib"},
         )
 
-    def checkpoint(self, pids: Sequence[int]) -> Any:
-        return self._call("checkpoint", pids)
+    def checkpoint(self, pids: Sequence[int]) -> tuple[list[int], list[str]]:
+        on_gpu, uuids = self._call("checkpoint", pids)
+        return on_gpu, uuids
 
     def restore(self, pids: Sequence[int], old_uuids: Sequence[str]) -> None:
         self._call("restore", pids, old_uuids)
@@ -78,7 +79,7 @@ class Driver:
         """Move processes back, onto this container's GPUs if those are others."""
         if len(old_uuids) != len(self._uuids):
             raise Failure(f"it had {len(old_uuids)} GPUs, and this container {len(self._uuids)}")
-        pairs = "".join(old + new for old, new in zip(old_uuids, self._uuids))
+        pairs = "".join(old + new for old, new in zip(old_uuids, self._uuids, strict=True))
         table = ctypes.create_string_buffer(bytes.fromhex(pairs))
         remap = struct.pack("PI", ctypes.addressof(table), len(old_uuids))
         with threads.running_alone(self._driver_threads(pids), pids):
@@ -105,7 +106,7 @@ class Driver:
 
 def _driver_names(pid: int) -> set[str]:
     """Return the file names, which hold the version, of the libcuda that a process has loaded."""
-    names = map(os.path.basename, mapped_paths(pid))
+    names = map(os.path.basename, proc.mapped_paths(pid))
     return {name for name in names if name.startswith("libcuda.so")}
 
 

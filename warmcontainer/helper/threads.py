@@ -11,12 +11,13 @@ import signal
 import time
 from collections.abc import Collection, Iterator
 
-from container import Failure, is_alive, state_of
+from warmcontainer.helper import proc
+from warmcontainer.helper.linux import libc
+from warmcontainer.helper.protocol import Failure
 
-_DETACH, _SEIZE, _INTERRUPT = 17, 0x4206, 0x4207
+_DETACH, _SEIZE, _INTERRUPT, _GET_MASK = 17, 0x4206, 0x4207, 0x420A
 _KILLED_IF_WE_END = 0x100000
 _ANY_THREAD = 0x40000000
-_libc = ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def running_alone(runners: Collection[int], pids: Collection[int]) -> Iterator[N
     held: dict[int, int] = {}
     # Until it is held, a thread may start another.
     while loose := _threads_of(pids) - {*held, *runners}:
-        held |= _hold(loose)
+        held |= _hold(loose, _KILLED_IF_WE_END)
     for pid in pids:
         os.kill(pid, signal.SIGCONT)
     yield
@@ -36,20 +37,39 @@ def running_alone(runners: Collection[int], pids: Collection[int]) -> Iterator[N
         os.kill(pid, signal.SIGSTOP)
     for thread, its_signal in held.items():
         _ptrace(_DETACH, thread, its_signal)
-    while any(state_of(thread) != "T" for thread in _threads_of(pids)):
+    while any(proc.state_of(thread) != "T" for thread in _threads_of(pids)):
         time.sleep(0.001)
 
 
-def _hold(threads: set[int]) -> dict[int, int]:
+@contextlib.contextmanager
+def holding(thread: int) -> Iterator[None]:
+    """Hold one thread during the block, as its tracer."""
+    held = _hold({thread}, 0)
+    try:
+        yield
+    finally:
+        _ptrace(_DETACH, thread, held.get(thread, 0))
+
+
+def blocked_signals(thread: int) -> int:
+    """Return a thread's own mask. During a call such as `ppoll`, /proc shows that call's."""
+    mask = ctypes.c_uint64()
+    with holding(thread):
+        libc.ptrace(_GET_MASK, thread, ctypes.c_long(ctypes.sizeof(mask)), ctypes.byref(mask))
+    return mask.value
+
+
+def _hold(threads: set[int], options: int) -> dict[int, int]:
     """Hold those that have not ended. Return the signal that each was about to handle, or 0."""
-    awaited = {thread for thread in threads if _ptrace(_SEIZE, thread, _KILLED_IF_WE_END)}
-    if any(map(is_alive, threads - awaited)):
+    awaited = {thread for thread in threads if _ptrace(_SEIZE, thread, options)}
+    if any(map(proc.is_alive, threads - awaited)):
         raise Failure("a thread of the program could not be held; is a debugger attached?")
     for thread in awaited:
         _ptrace(_INTERRUPT, thread)
     signals = {}
     while awaited:
-        thread, status = os.waitpid(-1, _ANY_THREAD)
+        # Waiting for any thread could also reap a child of ours.
+        thread, status = os.waitpid(-1 if len(threads) > 1 else min(threads), _ANY_THREAD)
         awaited.discard(thread)
         if os.WIFSTOPPED(status):
             is_our_stop = status >> 16
@@ -58,9 +78,8 @@ def _hold(threads: set[int]) -> dict[int, int]:
 
 
 def _threads_of(pids: Collection[int]) -> set[int]:
-    threads = (int(name) for pid in pids for name in os.listdir(f"/proc/{pid}/task"))
-    return set(filter(is_alive, threads))
+    return {thread for pid in pids for thread in proc.threads_of(pid) if proc.is_alive(thread)}
 
 
 def _ptrace(request: int, thread: int, data: int = 0) -> bool:
-    return bool(_libc.ptrace(request, thread, None, ctypes.c_long(data)) == 0)
+    return bool(libc.ptrace(request, thread, None, ctypes.c_long(data)) == 0)

@@ -15,9 +15,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pagemap
-from container import Failure
-from pagemap import PAGE_BYTES, Pagemap, Run
+from warmcontainer.helper import pagemap, proc
+from warmcontainer.helper.pagemap import PAGE_BYTES, Pagemap, Run
+from warmcontainer.helper.protocol import Failure
 
 BLOCK_BYTES = 2 << 20
 """A huge page, so that CRIU's writes beside a block never bring a part of it into memory."""
@@ -28,9 +28,6 @@ _NEARLY_FULL = 0.9
 _SIGNAL_FRAME_BYTES = 64 << 10
 # Of /proc/PID/smaps. Any other flag, such as that of locked memory, leaves a mapping to CRIU.
 _ORDINARY_FLAGS = {"rd", "wr", "mr", "mw", "me", "ac", "nr", "sd", "hg", "nh", "dc", "dd", "mg"}
-_ANONYMOUS_MAPPING = re.compile(
-    r"(?m)^(\w+)-(\w+) rw-p \w+ 00:00 0 *(?:\[heap\]|\[anon:.*\])?\n(?:.*\n)*?VmFlags:(.*)"
-)
 _IN_MEMORY_OR_SWAP = 0x40
 """The least value of the last byte of such a page's entry in /proc/PID/pagemap."""
 
@@ -124,17 +121,17 @@ def _ask_for_huge_pages(image: Path, mappings: Sequence[range], blocks: set[int]
 
 def _ordinary_mappings(pid: int) -> dict[range, list[str]]:
     """Return the flags of each private, anonymous, writable mapping, by its addresses."""
-    text = os.fsdecode(Path(f"/proc/{pid}/smaps").read_bytes())
     return {
-        range(int(start, 16), int(end, 16)): flags.split()
-        for start, end, flags in _ANONYMOUS_MAPPING.findall(text)
-        if set(flags.split()) <= _ORDINARY_FLAGS
+        addresses: flags
+        for addresses, permissions, name, flags in proc.mappings(pid)
+        if permissions == "rw-p" and re.fullmatch(r"|\[heap\]|\[anon:.*", name)
+        if set(flags) <= _ORDINARY_FLAGS
     }
 
 
-def _memory_nodes(pid: int) -> list[bytes]:
+def _memory_nodes(pid: int) -> str | None:
     """Return the NUMA nodes that a process may use. What we fill lands on ours."""
-    return re.findall(rb"Mems_allowed_list:.*", Path(f"/proc/{pid}/status").read_bytes())
+    return proc.status(pid).get("Mems_allowed_list")
 
 
 def _blocks_that_the_kernel_may_touch(folder: Path) -> set[int]:

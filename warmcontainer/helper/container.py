@@ -1,0 +1,148 @@
+"""The workload's container, as the helper sees it from the host's PID namespace."""
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, TypeVar
+
+from warmcontainer.helper import linux, proc
+from warmcontainer.helper.protocol import Failure, Target
+
+FIRST_PID = 1000
+"""The program's processes have higher numbers than this, which a new container still has free."""
+_STOP_TIMEOUT_S = 60
+_T = TypeVar("_T")
+
+
+class Mount(NamedTuple):
+    filesystem: str
+    root: str
+    """The folder of that filesystem which is mounted."""
+
+    @property
+    def ends_with_container(self) -> bool:
+        is_memory = self.filesystem == "tmpfs" and self.root == "/"
+        return is_memory or bool(re.search(r"/[0-9a-f]{64}/_data$", self.root))
+
+
+class Container:
+    """A running container."""
+
+    def __init__(self, target: Target) -> None:
+        self.pid, self.pidfd = target.pid, os.pidfd_open(target.pid)
+        self.cgroups = proc.text(self.pid, "cgroup")
+        if target.container not in self.cgroups:
+            raise Failure("the container has ended")
+        self.mounts = self.read_mounts()
+        self.inputs, folders = self.inside(
+            lambda: [list(map(os.path.realpath, p)) for p in (target.inputs, target.own_folders)]
+        )
+        # A restore empties these, so the host's word alone is not enough.
+        ending = {path for path, mount in self.mounts.items() if mount.ends_with_container}
+        self.own_folders = sorted(ending.intersection(folders).difference(self.inputs))
+
+    def read_mounts(self) -> dict[str, Mount]:
+        """Return what is mounted at each path."""
+        found = {}
+        for line in proc.text(self.pid, "mountinfo").splitlines():
+            fields, _, rest = line.partition(" - ")
+            root, point = fields.split(" ")[3:5]
+            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
+            found[point] = Mount(rest.split()[0], root)
+        return found
+
+    def outputs(self) -> list[str]:
+        """Return the paths of its stdout and stderr. PID 1 never redirects these copies."""
+        return [f"/proc/{self.pid}/fd/{fd}" for fd in (4, 5)]
+
+    def program_pids(self) -> dict[int, int]:
+        """Return the host's PID for each process of the program, by its PID in the container."""
+        found = {proc.inner_pid(pid): pid for pid in proc.descendants(self.pid)}
+        return {inner: pid for inner, pid in found.items() if inner > FIRST_PID}
+
+    def signal_program(self, number: int, but: Collection[int] = ()) -> None:
+        """Send a signal to the program's processes, apart from those with these inner PIDs."""
+        for inner, pid in self.program_pids().items():
+            if inner not in but:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def stop_program(self) -> None:
+        """Stop the program's processes, and wait until every thread has stopped."""
+        deadline = time.monotonic() + _STOP_TIMEOUT_S
+        while running := [pid for pid in self.program_pids().values() if _runs(pid)]:
+            if time.monotonic() > deadline:
+                raise Failure(f"the process {proc.name_of(running[0])} could not be stopped")
+            # One at a time, and the parent first, so that none sees its child stop.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(running[0], signal.SIGSTOP)
+            time.sleep(0.001)
+
+    def kill_program(self) -> None:
+        """Kill the program's processes, and wait until they have let go of their files."""
+        while any(map(proc.is_alive, self.program_pids().values())):
+            self.signal_program(signal.SIGKILL)
+            time.sleep(0.01)
+
+    def open(self, path: str, flags: int = os.O_RDONLY) -> int:
+        """Open one of its files. No link of the container's can lead out of it."""
+        root = os.open(f"/proc/{self.pid}/root", os.O_PATH)
+        try:
+            return linux.open_below(root, path, flags | os.O_NOCTTY | os.O_NONBLOCK)
+        finally:
+            os.close(root)
+
+    @contextlib.contextmanager
+    def joined(self, namespace: str) -> Iterator[None]:
+        """Be in one of its namespaces during the block. For `pid`, new children are."""
+        with open(f"/proc/self/ns/{namespace}") as own:
+            linux.enter(self.pidfd, namespace)
+            try:
+                yield
+            finally:
+                linux.enter(own.fileno(), namespace)
+
+    def inside(self, work: Callable[[], _T]) -> _T:
+        """Return `work()`, done by a child that sees only the container's files.
+
+        So no link of the container's can lead out of it. The container cannot see that child.
+        """
+
+        def entered() -> _T:
+            sys.meta_path.clear()  # An import would come from the container.
+            linux.enter(self.pidfd, "mnt")
+            return work()
+
+        return in_a_child(entered)
+
+
+def in_a_child(work: Callable[[], _T]) -> _T:
+    """Return `work()`, done by a child process, or raise what it has raised."""
+    reader, writer = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            linux.libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+            with open(writer, "wb") as pipe:
+                try:
+                    pipe.write(pickle.dumps(work()))
+                except Exception as error:
+                    pipe.write(pickle.dumps(error))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as answer:
+        data = answer.read()
+    os.waitpid(child, 0)
+    result: _T = pickle.loads(data) if data else Failure("a part of the helper was killed")  # type: ignore[assignment]
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _runs(pid: int) -> bool:
+    return any(proc.state_of(thread) not in "TZX" for thread in proc.threads_of(pid))

@@ -1,0 +1,272 @@
+"""The files of a snapshot's folder. docs/formats.md lists them.
+
+The host writes the `Record`, and the helper the `Contents` and the `Proof`. A field keeps its name
+for good. One that is added has a default, and needs no new version.
+"""
+
+# ruff: noqa: RUF012
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from warmcontainer.helper import codec
+
+VERSION = 2
+RECORD, CONTENTS, PROOF = "snapshot.json", "contents.json", "proof.json"
+FILES_DATA, ORIGINALS_DATA = "files.data", "originals.data"
+TOOL_PREFIX = "init-"
+"""Of the programs that the dumped processes have open, and so must get again as they were."""
+_PIECE_BYTES = 64 << 20
+_T = TypeVar("_T")
+
+
+class MadeBy(NamedTuple):
+    """What made a snapshot. A field is empty if it is not known, or there was no GPU."""
+
+    release: str = ""
+    criu: str = ""
+    kernel: str = ""
+    driver: str = ""
+    packages: str = ""
+    """Where the helper image's packages came from."""
+
+
+class Checksum(NamedTuple):
+    size_bytes: int
+    sha256: str = ""
+    """As `checksum` makes it. Empty in a snapshot of version 1."""
+
+
+class Hook(NamedTuple):
+    request: str
+    body: str
+    """In Base64."""
+
+
+class Record(NamedTuple):
+    """What the host knows of a snapshot."""
+
+    cache: str
+    image: str
+    """As it was named then."""
+    format: int = VERSION
+    image_build: str = ""
+    command: str = ""
+    """For showing, with what looks like a secret left out."""
+    key: dict[str, str] = {}
+    made_by: MadeBy = MadeBy()
+    parts: list[str] = []
+    """The folders of the cache whose files it may have mapped."""
+    binds: dict[str, str] = {}
+    """The host's path of each mount that has one, by its path in the container."""
+    helper_image: str = ""
+    tools: str = ""
+    """A digest of its files with the TOOL_PREFIX."""
+    has_shell: bool = False
+    """Whether the image has /bin/sh."""
+    before_snapshot: list[Hook] = []
+    after_restore: list[Hook] = []
+    files: dict[str, Checksum] = {}
+    cached_s: float = 0
+    restored_s: float = 0
+
+
+class File(NamedTuple):
+    """One of the container's own files."""
+
+    path: str
+    mode: int
+    """With its type."""
+    uid: int
+    gid: int
+    mtime_ns: int
+    size_bytes: int = 0
+    device: int = 0
+    link: str = ""
+    """Where a symbolic link leads."""
+    same_as: str = ""
+    """An earlier file that this is a hard link to."""
+    attributes: dict[str, str] = {}
+    """The extended ones, in hex."""
+    pieces: list[list[int]] = []
+    """Each stretch between holes: its offset, its length, and its offset in the data file."""
+
+
+class FileSet(NamedTuple):
+    """A state of some of the container's own files."""
+
+    data_name: str = ""
+    files: list[File] = []
+    absent: list[str] = []
+
+
+class Survey(NamedTuple):
+    """The files in the user's mounts."""
+
+    files: dict[str, list[int]] = {}
+    """By path: the mode, uid and gid, and for a file its size, mtime, change time and inode."""
+    checksums: dict[str, str] = {}
+    """Of the files in memory, whose change time misses a write through mmap."""
+    left_out: list[str] = []
+    """Mounts within those that are not the user's files."""
+
+
+class CacheFile(NamedTuple):
+    """A file of our caches that the program has mapped or open."""
+
+    identity: list[int]
+    blake2b: str
+
+
+class Lookup(NamedTuple):
+    """A name that the program asked a DNS server for."""
+
+    server: str
+    name: str
+    addresses: list[str]
+    """Those on the container's own networks. Empty if the name had no address at all."""
+
+
+class SemaphoreSet(NamedTuple):
+    id: int
+    key: int
+    mode: int
+    uid: int
+    gid: int
+    values: list[int]
+
+
+class Contents(NamedTuple):
+    """What the helper needs beside CRIU's images. A PID is the one in the container."""
+
+    parent_pid: int
+    program_pid: int
+    pipes: list[str]
+    """CRIU's names for the old stdout and stderr."""
+    blocked_signals: int = -1
+    """The mask of the signals that the program waits for without a handler."""
+    stopped_pids: list[int] = []
+    """The processes that the program had stopped itself."""
+    gpu_pids: list[int] = []
+    gpu_uuids: list[str] = []
+    gpu_devices: list[str] = []
+    memory: dict[str, list[int]] = {}
+    """The address of each block in the file memory-PID, by that PID."""
+    own_files: FileSet = FileSet()
+    network_files: dict[str, str] = {}
+    """Those that the program has edited, as `network_files.neutral` gives them."""
+    hostname: str = ""
+    semaphores: list[SemaphoreSet] = []
+    sandbox: dict[str, str] = {}
+    """What the engine gave the container, whether the line asked for it or not."""
+    mounts: Survey = Survey()
+    cache_files: dict[str, CacheFile] = {}
+    lookups: list[Lookup] = []
+
+
+class Fact(NamedTuple):
+    """One thing that the kernel shows of a process."""
+
+    pid: int
+    topic: str
+    number: int
+    """Of the thread, descriptor or limit, if the topic has such."""
+    name: str
+    value: str
+
+
+class Proof(NamedTuple):
+    """What the first restore has found."""
+
+    repairs: list[Fact] = []
+    """What CRIU leaves different, and each restore must set."""
+    originals: FileSet = FileSet()
+    """What a new container has where the snapshot's files go."""
+
+
+class Unreadable(ValueError):
+    """A folder's record is damaged, or is of a newer version."""
+
+    def __init__(self, is_newer: bool = False) -> None:
+        super().__init__("a newer release made it" if is_newer else "its record is damaged")
+        self.is_newer = is_newer
+
+
+def read_record(folder: str) -> Record:
+    """Return a snapshot's record. Raises OSError or Unreadable."""
+    try:
+        data = read_json(folder, RECORD)
+        if data["format"] == 1:
+            from warmcontainer.helper import format_1
+
+            return format_1.record(data)
+        if data["format"] <= VERSION:
+            return codec.decode(Record, data)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise Unreadable from error
+    raise Unreadable(is_newer=True)
+
+
+def read_for_restore(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
+    """Return a snapshot's contents, and its proof if it has had that."""
+    names = os.listdir(folder)
+    if CONTENTS not in names:
+        from warmcontainer.helper import format_1
+
+        return format_1.contents(folder, own_folders)
+    proof = read(folder, PROOF, Proof) if PROOF in names else Proof()
+    return read(folder, CONTENTS, Contents), proof
+
+
+def read(folder: str, name: str, kind: type[_T]) -> _T:
+    return codec.decode(kind, read_json(folder, name))
+
+
+def read_json(folder: str, name: str) -> Any:
+    with open(os.path.join(folder, name), "rb") as file:
+        return json.load(file)
+
+
+def write(folder: str, name: str, value: object) -> None:
+    """Write one file of a snapshot that is not in the store yet."""
+    with open(os.path.join(folder, name), "w", opener=_private) as file:
+        file.write(json.dumps(codec.encode(value), indent=1 if name == RECORD else None))
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def identity(status: os.stat_result) -> list[int]:
+    """Return what changes with any write to a file. No program can set a change time."""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def checksums(paths: Mapping[str, str]) -> dict[str, Checksum]:
+    """Return the checksum of each of these files, by its name.
+
+    That is the SHA-256 of the SHA-256 of each 64 MiB, so that every core can help.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    sizes = {name: os.path.getsize(path) for name, path in paths.items()}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        pieces = {
+            name: [pool.submit(_hash_piece, paths[name], at) for at in range(0, size, _PIECE_BYTES)]
+            for name, size in sizes.items()
+        }
+    joined = {name: b"".join(piece.result() for piece in pieces[name]) for name in paths}
+    return {name: Checksum(sizes[name], hashlib.sha256(joined[name]).hexdigest()) for name in paths}
+
+
+def _hash_piece(path: str, offset: int) -> bytes:
+    digest, step = hashlib.sha256(), 1 << 20
+    with open(path, "rb", 0) as file:
+        for at in range(offset, offset + _PIECE_BYTES, step):
+            if not (data := os.pread(file.fileno(), step, at)):
+                break
+            digest.update(data)
+    return digest.digest()

@@ -1,0 +1,40 @@
+"""Fill the volume from which a container gets its first process."""
+
+import os
+import shutil
+from pathlib import Path
+
+from warmcontainer.helper import criu, format
+from warmcontainer.helper.protocol import SNAPSHOT, VOLUME
+
+_SCRIPTS = Path(__file__).with_name("scripts")
+_KEPT = {
+    "busybox": Path("/usr/bin/busybox"),
+    "parent": _SCRIPTS / "parent",
+    "point": _SCRIPTS / "point",
+}
+_PACKAGES_NOTE = Path("/etc/packages-from")
+
+
+def install() -> dict[str, str]:
+    """Give a new snapshot its own tools, and copy those to the volume. Return our versions."""
+    folder = Path(SNAPSHOT)
+    if not any(folder.iterdir()):
+        for name, source in _KEPT.items():
+            shutil.copyfile(source, folder / f"{format.TOOL_PREFIX}{name}")
+    tools = {
+        p.name.removeprefix(format.TOOL_PREFIX): p for p in folder.glob(f"{format.TOOL_PREFIX}*")
+    }
+    # No dumped process has these two open, so they are always today's.
+    tools |= {"pid1": _SCRIPTS / "pid1", "docker-init": Path("/sbin/docker-init")}
+    for name, source in tools.items():
+        installed = Path(VOLUME, name)
+        if not installed.is_file():
+            if installed.is_dir():  # The engine has made it, while the file was missing.
+                installed.rmdir()
+            partial = installed.with_suffix(f".{os.urandom(4).hex()}")
+            shutil.copyfile(source, partial)
+            partial.chmod(0o755)
+            partial.rename(installed)
+    packages = _PACKAGES_NOTE.read_text().strip() if _PACKAGES_NOTE.exists() else ""
+    return {"criu": criu.version(), "packages": packages}

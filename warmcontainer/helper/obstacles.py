@@ -1,0 +1,160 @@
+"""Find what a program has that cannot be saved, and name it with its cure."""
+
+import contextlib
+import fcntl
+import ipaddress
+import os
+import re
+import socket
+import stat
+import struct
+from collections.abc import Collection, Iterator
+
+from warmcontainer.helper import kernel_view, proc, semaphores, sockets
+from warmcontainer.helper.container import Container
+from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+
+_SAVED_KINDS = re.compile(r"eventfd|eventpoll|signalfd|timerfd|pidfd|inotify")
+_SAVED_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*|nvidia.*)")
+_SAVED_FAMILIES = (socket.AF_UNIX, socket.AF_NETLINK, socket.AF_PACKET)
+_MULTIPATH_TCP, _SIOCUNIXFILE = 262, 0x89E0
+_DO_WITHOUT = "have the program close it first, as by --before-snapshot"
+_CURES = {"io_uring": "have it use epoll, as Docker 25's default seccomp filter makes it do"}
+
+
+def refuse_any(
+    container: Container, pids: Collection[int], more: Collection[Obstacle] = ()
+) -> None:
+    """Fail with all the obstacles in these processes and their container, if there are any."""
+    found = [*more, *_in_container(container)]
+    for pid in pids:
+        name = proc.name_of(pid)
+        own = [*_in_process(container, pid), *_in_descriptors(container, pid)]
+        own += [found for _, each in sockets.all_of(pid) for found in _in_socket(container, each)]
+        found += [obstacle._replace(problem=f"{name} {obstacle.problem}") for obstacle in own]
+    if found:
+        raise Failure(list(dict.fromkeys(found)), Cause.PROGRAM)
+
+
+def daemons(pids: Collection[int], tree: Collection[int]) -> list[Obstacle]:
+    """Name those of the processes that are not in the program's tree."""
+    cure = "start it in the foreground, or with `&` from a shell that stays"
+    return [
+        Obstacle(
+            f"the process {proc.name_of(pid)} has left the program's tree, as daemons do", cure
+        )
+        for pid in filter(proc.is_alive, set(pids) - set(tree))
+    ]
+
+
+def _in_container(container: Container) -> Iterator[Obstacle]:
+    for kind, name in (("msg", "message queue"), ("shm", "shared memory segment")):
+        if semaphores.table(container, kind):
+            yield Obstacle(f"it has a System V {name}", "have it use a socket, or /dev/shm")
+    if "/dev/mqueue" in container.mounts:
+        for name in container.inside(lambda: os.listdir("/dev/mqueue")):
+            yield Obstacle(f"it has the POSIX message queue {name}", "have it use a socket")
+
+
+def _in_process(container: Container, pid: int) -> Iterator[Obstacle]:
+    status = proc.status(pid)
+    ids = {*status.get("Uid", "0").split()[:3], *status.get("Gid", "0").split()[:3]}
+    if ids != {"0"} and not proc.may_set_limits("self"):
+        problem = "is not root's, and this host gives no container the capability SYS_RESOURCE"
+        yield Obstacle(problem, "run it as root, or on an ordinary host")
+    if names := kernel_view.own_namespaces(container, pid):
+        yield Obstacle(f"has namespaces of its own ({', '.join(names)})", "turn its sandbox off")
+    if status.get("TracerPid", "0") != "0":
+        yield Obstacle("is being traced", "end the debugger")
+    if "anon_inode:[io_uring]" in proc.text(pid, "maps"):
+        yield Obstacle("uses io_uring", _CURES["io_uring"])
+
+
+def _in_descriptors(container: Container, pid: int) -> Iterator[Obstacle]:
+    for fd, target in proc.descriptors(pid).items():
+        kind = target.removeprefix("anon_inode:").strip("[]")
+        if target.startswith("anon_inode:") and not _SAVED_KINDS.fullmatch(kind):
+            yield Obstacle(f"uses {kind}", _CURES.get(kind, _DO_WITHOUT))
+        elif kind == "inotify" and _watches_own_files(container, proc.text(pid, f"fdinfo/{fd}")):
+            cure = "turn off its reloading on changes, or have it poll"
+            yield Obstacle("watches the container's own files with inotify", cure)
+        elif target.startswith("/") and not _SAVED_DEVICES.fullmatch(target):
+            with contextlib.suppress(OSError):
+                status = os.stat(f"/proc/{pid}/fd/{fd}")
+                is_memory_device = os.major(status.st_rdev) == 1
+                if (
+                    stat.S_IFMT(status.st_mode) in (stat.S_IFCHR, stat.S_IFBLK)
+                    and not is_memory_device
+                ):
+                    yield Obstacle(f"has the device {target} open", _DO_WITHOUT)
+
+
+def _watches_own_files(container: Container, fdinfo: str) -> bool:
+    """CRIU saves a watch by its file's inode, which only a file of the host's keeps."""
+    watched = {int(inode, 16) for inode in re.findall(r"(?m)^inotify wd:\w+ ino:(\w+)", fdinfo)}
+    if not watched:
+        return False
+
+    def mounted_inodes() -> set[int]:
+        found = {os.stat(top).st_ino for top in container.inputs}
+        for top in container.inputs:
+            for folder, folders, files in os.walk(top):
+                found |= {os.lstat(f"{folder}/{name}").st_ino for name in folders + files}
+        return found
+
+    return not watched <= container.inside(mounted_inodes)
+
+
+def _in_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
+    if each.family in sockets.INTERNET:
+        yield from _in_internet_socket(each)
+    elif each.family == socket.AF_UNIX:
+        yield from _in_unix_socket(container, each)
+    elif each.family not in _SAVED_FAMILIES:
+        name = getattr(each.family, "name", each.family)
+        yield Obstacle(f"has a socket of the family {name}", _DO_WITHOUT)
+
+
+def _in_internet_socket(each: socket.socket) -> Iterator[Obstacle]:
+    own, peer = sockets.own_address(each), sockets.peer_address(each)
+    assert isinstance(own, tuple)
+    if each.proto == _MULTIPATH_TCP:
+        yield Obstacle("uses Multipath TCP", "for a Go program, add -e GODEBUG=multipathtcp=0")
+    elif isinstance(peer, tuple) and not _is_local(peer[0]) and peer[0] != own[0]:
+        cure = "have the program close it, as by HF_HUB_OFFLINE=1 or --before-snapshot"
+        yield Obstacle(f"has a connection to {peer[0]}, port {peer[1]}", cure)
+    elif not _is_local(own[0]):
+        problem = f"has a socket bound to the container's address {own[0]}, which will be another"
+        yield Obstacle(problem, "have it use 0.0.0.0 or 127.0.0.1")
+    elif sockets.is_listening(each) and sockets.queue_of(each)[0]:
+        problem = f"has not accepted a connection that waits at port {own[1]}"
+        yield Obstacle(problem, "give a --ready or --request that it answers when it is ready")
+
+
+def _is_local(text: str) -> bool:
+    """Return whether an address means the same in every container."""
+    address = ipaddress.ip_address(text.partition("%")[0])
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def _in_unix_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
+    own, peer = sockets.own_address(each), sockets.peer_address(each)
+    if each.type != socket.SOCK_DGRAM and peer is not None and not sockets.is_listening(each):
+        (other,) = struct.unpack_from(
+            "i", each.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        if proc.link(other, "ns/pid") not in ("", proc.link(container.pid, "ns/pid")):
+            yield Obstacle(
+                f"is connected to the socket {peer!r}, outside its container", _DO_WITHOUT
+            )
+    elif own and isinstance(own, str):
+        with open(fcntl.ioctl(each, _SIOCUNIXFILE), "rb", 0) as file:
+            names, path = (
+                os.fstat(file.fileno()).st_nlink,
+                proc.link(os.getpid(), f"fd/{file.fileno()}"),
+            )
+        is_as_bound = os.path.basename(path) == os.path.basename(own) and names == 1
+        if names and not is_as_bound:
+            cure = "have it bind the name that clients use, or use a TCP port"
+            yield Obstacle(f"has moved or linked its Unix socket {own} to another name", cure)

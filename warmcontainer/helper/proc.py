@@ -1,0 +1,96 @@
+"""Read /proc. A PID is the host's, and a process that has gone shows nothing."""
+
+import contextlib
+import os
+import re
+
+_SYS_RESOURCE = 24
+
+
+def text(pid: int | str, name: str) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
+        return os.fsdecode(file.read())
+    return ""
+
+
+def link(pid: int, name: str) -> str:
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/{name}")
+    return ""
+
+
+def _numbers(pid: int, folder: str) -> list[int]:
+    with contextlib.suppress(OSError):
+        return sorted(map(int, os.listdir(f"/proc/{pid}/{folder}")))
+    return []
+
+
+def status(pid: int | str) -> dict[str, str]:
+    pairs = (line.partition(":") for line in text(pid, "status").splitlines())
+    return {name: " ".join(value.split()) for name, _, value in pairs}
+
+
+def stat(pid: int) -> list[str]:
+    """Return the fields of `stat` from the third on, which is the state."""
+    return text(pid, "stat").rpartition(")")[2].split()
+
+
+def state_of(pid: int) -> str:
+    """Return the kernel's letter for the state of a process or thread."""
+    return "".join(stat(pid)[:1])
+
+
+def is_alive(pid: int) -> bool:
+    """Return False also for a zombie."""
+    return state_of(pid) not in ("", "Z", "X")
+
+
+def name_of(pid: int) -> str:
+    return text(pid, "comm").strip()
+
+
+def inner_pid(pid: int) -> int:
+    """Return the number that a process or thread has in its own PID namespace, or 0."""
+    found = re.search(r"(?m)^NSpid:.*\s(\d+)$", text(pid, "status"))
+    return int(found[1]) if found else 0
+
+
+def threads_of(pid: int) -> list[int]:
+    return _numbers(pid, "task")
+
+
+def descendants(pid: int) -> list[int]:
+    """Return all processes below one, each before its children."""
+    lists = (text(pid, f"task/{thread}/children") for thread in threads_of(pid))
+    children = map(int, " ".join(lists).split())
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    """Return what each descriptor leads to."""
+    return {fd: target for fd in _numbers(pid, "fd") if (target := link(pid, f"fd/{fd}"))}
+
+
+def mapped_paths(pid: int) -> set[str]:
+    """Return the files that a process has mapped, without the deleted ones."""
+    paths = re.findall(r"(?m)^(?:\S+ +){5}(/.*)$", text(pid, "maps"))
+    return {path for path in paths if not path.endswith(" (deleted)")}
+
+
+def mappings(pid: int) -> list[tuple[range, str, str, list[str]]]:
+    """Return the addresses, the permissions, the name and the flags of each mapping."""
+    pattern = r"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(.*)\n(?:.*\n)*?VmFlags:(.*)"
+    return [
+        (range(int(start, 16), int(end, 16)), permissions, name, flags.split())
+        for start, end, permissions, name, flags in re.findall(pattern, text(pid, "smaps"))
+    ]
+
+
+def security_label(pid: int) -> str:
+    """Return the AppArmor profile or SELinux context, as `docker-default (enforce)`."""
+    return (text(pid, "attr/apparmor/current") or text(pid, "attr/current")).strip("\0\n")
+
+
+def may_set_limits(pid: int | str) -> bool:
+    """Return whether a process, or a container that it starts, can have CAP_SYS_RESOURCE."""
+    return bool(int(status(pid).get("CapBnd", "0"), 16) >> _SYS_RESOURCE & 1)

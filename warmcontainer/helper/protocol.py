@@ -1,0 +1,142 @@
+"""What the host and the helper say to each other, as a line of JSON each.
+
+The host sends a request. The helper answers with any number of `Progress`, and then with `Done` or
+`Failed`. When its input ends, it takes back a restore that has not been committed, and exits.
+"""
+
+import json
+from enum import Enum
+from typing import NamedTuple
+
+from warmcontainer.helper import codec
+
+SNAPSHOT = "/snapshot"
+"""Where the helper has the snapshot's folder."""
+VOLUME = "/volume"
+"""Where it has the volume that `Install` fills."""
+ROOT = "/var/cache/warmcontainer"
+"""Where the workload has its caches, and the folders below."""
+TOOLS, STATE, GATES = (f"{ROOT}/.{name}" for name in ("init", "state", "gates"))
+
+
+class Obstacle(NamedTuple):
+    """One thing that keeps a snapshot from being taken or resumed."""
+
+    problem: str
+    cure: str = "start it from the caches"
+
+
+class Cause(Enum):
+    """Whose fault a failure is."""
+
+    PROGRAM = "program"
+    """The program has state that cannot be saved."""
+    STALE = "stale"
+    """The snapshot is sound, but something that it depends on has changed."""
+    FAULT = "fault"
+
+
+class Failure(Exception):
+    """Why a request cannot be done. Both sides raise it."""
+
+    def __init__(self, obstacles: str | list[Obstacle], cause: Cause = Cause.FAULT) -> None:
+        super().__init__(obstacles, cause)
+        self.obstacles = [Obstacle(obstacles)] if isinstance(obstacles, str) else obstacles
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return "; ".join(obstacle.problem for obstacle in self.obstacles)
+
+
+class Target(NamedTuple):
+    """A running container, whose first process is scripts/pid1."""
+
+    container: str
+    """Its ID, which is part of the name of its cgroup."""
+    pid: int
+    """The host's PID of its first process."""
+    inputs: list[str]
+    """The user's mounts, whose files must not change."""
+    own_folders: list[str]
+    """The mounts that end with the container, whose files belong to the snapshot."""
+
+
+class Install(NamedTuple):
+    """Fill the volume with the programs that a container needs. Answered with the versions."""
+
+
+class Examine(NamedTuple):
+    """Fail with all that would keep a running program from being dumped."""
+
+    target: Target
+
+
+class Watch(NamedTuple):
+    """Note what a waiting container holds, and let it start its program."""
+
+    target: Target
+
+
+class Dump(NamedTuple):
+    """Save the watched program, and end it. Answered with notes for the user."""
+
+    room_bytes: int
+    """What the snapshot may take of its disk."""
+
+
+class Resume(NamedTuple):
+    """Restore the program in a waiting container. With hooks, only they can reach it."""
+
+    target: Target
+    gate: str
+    has_hooks: bool
+    is_proof: bool = False
+    """Compare it with the dumped one, and add what a later restore needs to the snapshot."""
+
+
+class Commit(NamedTuple):
+    """Give the container to the resumed program for good."""
+
+    releases_job: bool = True
+
+
+class Undo(NamedTuple):
+    """Take back what a killed helper has left. Answered with whether it had committed."""
+
+    target: Target
+
+
+class Progress(NamedTuple):
+    """A part of a request is done."""
+
+    part: str
+
+
+class Done(NamedTuple):
+    """A request's answer. Each request says which field it fills."""
+
+    versions: dict[str, str] = {}  # noqa: RUF012
+    notes: list[str] = []  # noqa: RUF012
+    was_committed: bool = False
+    proving_s: float = 0
+    """The part of a proof's `Resume` that no other restore takes."""
+
+
+class Failed(NamedTuple):
+    obstacles: list[Obstacle]
+    cause: Cause
+
+
+Request = Install | Examine | Watch | Dump | Resume | Commit | Undo
+Message = Request | Progress | Done | Failed
+_BY_NAME = {kind.__name__: kind for kind in Message.__args__}
+
+
+def to_line(message: Message) -> str:
+    return json.dumps({type(message).__name__: codec.encode(message)}) + "\n"
+
+
+def from_line(line: str) -> Message:
+    ((name, fields),) = json.loads(line).items()
+    message: Message = codec.decode(_BY_NAME[name], fields)
+    return message

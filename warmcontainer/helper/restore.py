@@ -1,0 +1,165 @@
+"""Resume a snapshot in a waiting container, and take that back if it is not committed."""
+
+import contextlib
+import glob
+import json
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from warmcontainer.helper import (
+    format,
+    listeners,
+    lookups,
+    memory,
+    mounts,
+    network_files,
+    repairs,
+    sandbox,
+    semaphores,
+    state,
+)
+from warmcontainer.helper.container import Container
+from warmcontainer.helper.criu import Criu
+from warmcontainer.helper.files import Files
+from warmcontainer.helper.format import FileSet
+from warmcontainer.helper.gpu import Gpu
+from warmcontainer.helper.network_files import NetworkFiles
+from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Resume, Target
+from warmcontainer.helper.state import State
+
+_AS_MADE = "network-files.json"
+
+
+class Restore:
+    """One snapshot, and the container that it goes into."""
+
+    def __init__(self, target: Target) -> None:
+        self._container = container = Container(target)
+        self._contents, self._proof = format.read_for_restore(SNAPSHOT, container.own_folders)
+        self._files, self._guard = Files(container), contextlib.ExitStack()
+        self.proving_s = 0.0
+
+    def resume(
+        self, request: Resume, criu: Criu, gpu: Gpu | None, report: Callable[[str], None]
+    ) -> None:
+        """Bring the program back. It stays stopped until the commit, unless it has hooks."""
+        container, contents = self._container, self._contents
+        # While this is open, the container's PID 1 waits for the outcome.
+        os.open(request.gate, os.O_RDWR)
+        state.claim(container)
+        network = NetworkFiles(container)
+        if change := self._first_change(network):
+            raise Failure(change, Cause.STALE)
+        if request.is_proof:
+            self._save_originals()
+        report("checks")
+
+        container.inside(lambda: state.write(_AS_MADE, json.dumps(network.as_made)))
+        state.enter(container, State.CHANGING)
+        self._put_back(contents.own_files)
+        network.apply(contents.network_files, contents.hostname)
+        semaphores.create(container, contents.semaphores)
+        report("files")
+        criu.restore(container, contents.pipes)
+        container.inside(lambda: self._files.finish(contents.own_files))
+        if request.is_proof:
+            self._compare()
+        else:
+            repairs.make(container, self._proof.repairs)
+        report("processes")
+
+        pids = container.program_pids()
+        # Without hooks, a client that comes early can simply wait in the port's queue.
+        guarded = pids.values() if request.has_hooks else []
+        ports = self._guard.enter_context(listeners.on_loopback_only(guarded))
+        memory.fill(Path(SNAPSHOT), contents.memory, pids)
+        report("memory")
+        if gpu and contents.gpu_pids:
+            container.inside(lambda: _alias_gpu_devices(contents.gpu_devices))
+            gpu.restore([pids[inner] for inner in contents.gpu_pids], contents.gpu_uuids)
+            report("gpu")
+        if request.has_hooks:
+            listeners.drop_queued(ports)
+            container.signal_program(signal.SIGCONT, but=contents.stopped_pids)
+
+    def commit(self, releases_job: bool) -> None:
+        """From here on the container is the program's, and never starts it afresh."""
+        contents = self._contents
+        self._guard.close()
+
+        def write() -> None:
+            state.write("parent", str(contents.parent_pid))
+            state.write("program", str(contents.program_pid))
+            state.write("blocked", f"{contents.blocked_signals % (1 << 64):x}")
+            state.write("state", State.RESUMED.value)
+
+        self._container.inside(write)
+        self._let_go(releases_job)
+
+    def undo(self) -> bool:
+        """Take back a restore that has not been committed. Return whether it had been."""
+        container = self._container
+        found = state.read(container)
+        if found == State.RESUMED:
+            self._let_go(releases_job=True)
+        elif found == State.CHANGING:
+            container.kill_program()
+            self._guard.close()
+            self._put_back(self._proof.originals)
+            as_made = container.inside((state.FOLDER / _AS_MADE).read_text)
+            network_files.write(container, json.loads(as_made))
+            semaphores.remove_all(container)
+            container.inside(lambda: (state.FOLDER / "status").unlink(missing_ok=True))
+            state.enter(container, State.AFRESH)
+        return found == State.RESUMED
+
+    def _first_change(self, network: NetworkFiles) -> str:
+        """Say what the snapshot depends on that has changed, or return nothing."""
+        container, contents = self._container, self._contents
+        return (
+            sandbox.first_difference(contents.sandbox, sandbox.read(container, network))
+            or mounts.first_change(container, contents.mounts)
+            or container.inside(lambda: mounts.first_replaced(contents.cache_files))
+            or lookups.first_change(container, contents.lookups)
+        )
+
+    def _put_back(self, saved: FileSet) -> None:
+        with open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data:
+            self._container.inside(lambda: self._files.put_back(saved, data.fileno()))
+
+    def _let_go(self, releases_job: bool) -> None:
+        """Let the program go on. It may end the container at once."""
+        self._container.signal_program(signal.SIGCONT, but=self._contents.stopped_pids)
+        if releases_job:
+            with contextlib.suppress(OSError, Failure):
+                self._container.inside(lambda: state.write("released", ""))
+
+    def _save_originals(self) -> None:
+        with self._proving():
+            from warmcontainer.helper import proof
+
+            originals = proof.save_originals(self._container, self._contents.own_files)
+            self._proof = self._proof._replace(originals=originals)
+
+    def _compare(self) -> None:
+        with self._proving():
+            from warmcontainer.helper import proof
+
+            made = proof.compare(self._container, self._contents)
+            format.write(SNAPSHOT, format.PROOF, self._proof._replace(repairs=made))
+
+    @contextlib.contextmanager
+    def _proving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.proving_s += time.monotonic() - began
+
+
+def _alias_gpu_devices(old: list[str]) -> None:
+    """Give this container's GPUs the file names that the program knows, too."""
+    for name, device in zip(old, sorted(glob.glob("/dev/nvidia[0-9]*")), strict=False):
+        if not os.path.lexists(name):
+            os.symlink(device, name)

@@ -1,0 +1,86 @@
+"""What the engine has given a container, as the kernel shows it.
+
+A line does not say all of that. The engine's default limits and seccomp filter, the host's AppArmor
+and its DNS servers can all change while a snapshot lies in the store.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import re
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+
+from warmcontainer.helper import kernel_view, proc, threads
+from warmcontainer.helper.container import Container
+from warmcontainer.helper.linux import libc
+from warmcontainer.helper.network_files import NetworkFiles
+
+_FIELDS = ("Uid", "Gid", "Groups", "CapBnd", "CapEff", "NoNewPrivs", "Umask", "Cpus_allowed_list")
+# The kernel sizes these by the memory that is free as it boots.
+_UNSTEADY_LIMITS = ("Max processes", "Max pending signals")
+_SECCOMP_GET_FILTER, _JUMP = 0x420C, 5
+_NETLINK_NETFILTER, _NFT_GET_GENERATION = 12, 10 << 8 | 16
+
+
+def read(container: Container, network_files: NetworkFiles) -> dict[str, str]:
+    """Describe a container whose first process is still waiting."""
+    status = proc.status(container.pid)
+    found = {name: status.get(name, "") for name in _FIELDS}
+    limits = kernel_view.limits(container.pid)
+    found |= {name: value for _, name, value in limits if name not in _UNSTEADY_LIMITS}
+    # SELinux gives each container two categories of its own.
+    found["security label"] = re.sub(r":c\d+,c\d+$", "", proc.security_label(container.pid))
+    found["seccomp filter"] = _seccomp_digest(container.pid)
+    return found | network_files.settings()
+
+
+def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    for name, value in before.items():
+        if now.get(name) != value:
+            return f"the container's '{name}' is {now.get(name, '')[:99]!r}, and was {value[:99]!r}"
+    return ""
+
+
+def _seccomp_digest(pid: int) -> str:
+    """Return a digest of a process's filters. runc writes their steps in no fixed order."""
+    steps: list[tuple[int, ...]] = []
+    buffer = ctypes.create_string_buffer(8 << 12)
+    with threads.holding(pid):
+        number = 0
+        while (count := libc.ptrace(_SECCOMP_GET_FILTER, pid, ctypes.c_long(number), buffer)) > 0:
+            steps += struct.iter_unpack("HxxI", buffer.raw[: 8 * count])
+            number += 1
+    tests = sorted({step for step in steps if step[0] != _JUMP})
+    return hashlib.sha256(repr(tests).encode()).hexdigest()[:16] if steps else "none"
+
+
+def shared_settings(container: Container) -> dict[str, object]:
+    """Return what belongs to the whole container, and not to a process that CRIU would save."""
+
+    def rows(name: str) -> Iterator[list[str]]:
+        return map(str.split, proc.text(container.pid, f"net/{name}").splitlines())
+
+    groups = re.findall(r"(?m)^\t+(\w{8})", proc.text(container.pid, "net/igmp"))
+    with container.joined("uts"):
+        hostname = socket.gethostname()
+    return {
+        "mounts": container.read_mounts(),
+        "host name": hostname,
+        "network interfaces": [row[0] for row in rows("dev")],
+        "addresses and routes": [list(rows("fib_trie")), [row[:3] for row in rows("route")]],
+        "multicast groups": sorted(groups),
+        "firewall": [list(rows("ip_tables_names")), _firewall_generation(container)],
+    }
+
+
+def _firewall_generation(container: Container) -> bytes:
+    """Return the number that nftables counts up with each change of its rules."""
+    with contextlib.suppress(OSError):
+        with container.joined("net"):
+            link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
+        with link:
+            link.send(struct.pack("IHHII4x", 20, _NFT_GET_GENERATION, 1, 0, 0))
+            return link.recv(4096, socket.MSG_DONTWAIT)[24:28]
+    return b""

@@ -1,0 +1,73 @@
+"""What in a container's request, or in its host, rules a snapshot out."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from warmcontainer.helper.protocol import Obstacle
+from warmcontainer.planner.container import is_within
+from warmcontainer.planner.create_request import CreateRequest
+from warmcontainer.planner.facts import Facts
+from warmcontainer.planner.snapshot_key import flags_of
+from warmcontainer.text.units import version_tuple
+
+FIRST_DRIVER = 580
+_SHARED_NAMESPACES = {
+    "IpcMode": ("--ipc", "use --shm-size in its place"),
+    "PidMode": ("--pid", "leave that out"),
+    "NetworkMode": ("--network", "publish its ports with -p"),
+    "UsernsMode": ("--userns", "leave that out"),
+    "CgroupnsMode": ("--cgroupns", "leave that out"),
+}
+# With these, the program could take over CRIU, which runs beside it.
+_UNSAFE_CAPABILITIES = ("ALL", "SYS_ADMIN", "SYS_PTRACE")
+
+
+def obstacles(
+    request: CreateRequest, facts: Facts, has_gpu: bool, store_root: str
+) -> Iterator[Obstacle]:
+    """Yield each of them, with its cure."""
+    host = request.host
+    if request.body.get("Tty"):
+        yield Obstacle("--tty gives it a terminal", "leave -t out")
+    if request.body.get("OpenStdin"):
+        yield Obstacle("--interactive gives it stdin", "leave -i out")
+    if host.get("Privileged"):
+        cure = "give it only the devices and capabilities that it needs"
+        yield Obstacle("--privileged would let it take over the helper", cure)
+    for name in flags_of(request).get("--cap-add", ()):
+        if name in _UNSAFE_CAPABILITIES:
+            yield Obstacle(f"--cap-add={name} would let it take over the helper", "leave that out")
+    for field, (name, cure) in _SHARED_NAMESPACES.items():
+        if re.match("host$|container:", value := host.get(field) or ""):
+            yield Obstacle(f"{name}={value} shares a namespace", cure)
+    if host.get("VolumesFrom"):
+        yield Obstacle("--volumes-from ties it to another container", "name the volumes with -v")
+    yield from _in_mounts(facts, store_root)
+    if has_gpu and (problem := driver_problem(facts.machine.driver)):
+        yield Obstacle(problem, "upgrade the driver")
+    if facts.container.asks_for_amd:
+        yield Obstacle("it has an AMD GPU")
+    if not facts.argv:
+        yield Obstacle("it has no command", "give one")
+
+
+def _in_mounts(facts: Facts, store_root: str) -> Iterator[Obstacle]:
+    for mount in facts.container.mounts:
+        if mount.target == "/dev/shm" and mount.source:
+            yield Obstacle("its /dev/shm is shared, by a mount", "use --shm-size in its place")
+        if mount.target in ("/sbin", "/usr/sbin", "/sbin/docker-init"):
+            yield Obstacle(f"the mount at {mount.target} is where our init goes", "leave that out")
+        if mount.source.startswith(("configs:", "secrets:")):
+            problem = f"Compose copies {mount.target} in, since it has no file"
+            yield Obstacle(problem, "give that config or secret a `file`")
+        if "/" in mount.source and is_within(store_root, os.path.abspath(mount.source)):
+            problem = f"the mount at {mount.target} would let it read the snapshot"
+            yield Obstacle(problem, "mount only the folders that it needs")
+
+
+def driver_problem(driver: str) -> str:
+    """Return why a driver cannot take a process off the GPU, if it cannot."""
+    if version_tuple(driver) < (FIRST_DRIVER,):
+        return f"the driver is {driver or 'missing'}, and must be {FIRST_DRIVER} or later"
+    return ""
