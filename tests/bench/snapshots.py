@@ -27,8 +27,11 @@ def answered(program, server, image, store, body=None):
     env, started = {**os.environ, "WARMCONTAINER_HOME": str(store)}, time.monotonic()
     flags = [flag for flag in server.flags if flag != "--rm"]
     line = [*program, "-d", *flags, image, *server.command, str(PORT)]
-    container = subprocess.check_output(line, env=env, text=True).strip()
+    run = subprocess.Popen(line, env=env, stdout=subprocess.PIPE, text=True)
+    container = run.stdout.readline().strip()  # `run` goes on waiting for the restore.
     setup = Setup.load()
+
+    wait_for(lambda: setup.engine.container(container)["State"]["Status"] != "created")
 
     def await_answer(ports):
         while setup.engine.container(container)["State"]["Running"]:
@@ -46,6 +49,7 @@ def answered(program, server, image, store, body=None):
         assert "starting from the caches" not in logs(container), logs(container)[:900]
     finally:
         docker("rm", "-f", container)
+        run.communicate()
 
 
 def first_answer(*arguments):

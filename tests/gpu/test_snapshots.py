@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -65,43 +66,52 @@ def is_wrong():
 ON_THE_GPU = {"SETUP": FILLS_GPU_MEMORY, "ANSWER": "is_wrong()"}
 
 
-@pytest.mark.parametrize("way", [(), ("--runtime=nvidia",)], ids=["as given", "nvidia runtime"])
-def test_a_compiled_server_answers_on_a_published_port(wc, way):
-    network = f"wc-{uuid.uuid4().hex[:8]}"
-    if way and "nvidia" not in docker("info", "-f", "{{json .Runtimes}}"):
-        pytest.skip("the engine lacks NVIDIA's runtime")
-    if not docker("network", "create", network, check=False):
-        pytest.skip("this host allows no bridge")
-    flags = " ".join(GPU_FLAGS).replace("--network none", f"--network={network}").split()
-    server, image = current_servers.torch_server([*flags, *way]), os.environ["VLLM_IMAGE"]
-    server.command[-1] = server.command[-1].replace("127.0.0.1", "0.0.0.0")
-    line = [*server.flags, image, *server.command, "8000"]
+def published_answer(wc, options, line, server):
+    """A server's answer on a published port, and the processes of its container."""
+    container = wc("run", *options, "-d", "-p127.0.0.1::8000", *line, env=HELPER).stdout.strip()
+    url = f"http://{docker('port', container, '8000')}{server.path}"
+    request = urllib.request.Request(url, server.body, {"Content-Type": "application/json"})
 
-    def answer(*options):
-        done = wc("run", *options, "-d", "-p127.0.0.1::8000", *line, env=HELPER)
-        url = f"http://{docker('port', done.stdout.strip(), '8000')}/"
-
-        def ask():
-            try:
-                return (
-                    urllib.request.build_opener(urllib.request.ProxyHandler({}))
-                    .open(url, b"[1]")
-                    .read()
-                )
-            except OSError:
-                return None
-
+    def ask():
         try:
-            return wait_for(ask, 600), docker("top", done.stdout.strip())
-        finally:
-            docker("rm", "-f", done.stdout.strip())
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).read()
+        except OSError:
+            return None
 
     try:
-        wc("snapshot", *server.asking(image, "body"), env=HELPER)
-        restored, processes = answer("--warm-snapshot")
-        assert "init parent" in processes and restored == answer()[0]
+        return wait_for(ask, 600), docker("top", container)
     finally:
-        docker("network", "rm", network)
+        docker("rm", "-f", container)
+
+
+@pytest.fixture
+def bridge_flags():
+    docker("network", "create", network := f"wc-{uuid.uuid4().hex[:8]}")
+    yield " ".join(GPU_FLAGS).replace("--network none", f"--network={network}").split()
+    docker("network", "rm", network)
+
+
+@pytest.mark.parametrize("way", [(), ("--runtime=nvidia",)], ids=["as given", "nvidia runtime"])
+def test_a_compiled_server_answers_on_a_published_port(wc, bridge_flags, way):
+    if way and "nvidia" not in docker("info", "-f", "{{json .Runtimes}}"):
+        pytest.skip("the engine lacks NVIDIA's runtime")
+    server, image = current_servers.torch_server([*bridge_flags, *way]), os.environ["VLLM_IMAGE"]
+    server.command[-1] = server.command[-1].replace("127.0.0.1", "0.0.0.0")
+    line = [*server.flags, image, *server.command, "8000"]
+    wc("snapshot", *server.asking(image, "body"), env=HELPER)
+    restored, processes = published_answer(wc, ["--warm-snapshot"], line, server)
+    assert ".init/parent" in processes and restored == published_answer(wc, [], line, server)[0]
+
+
+def test_vllm_needs_none_of_our_variables_on_a_bridge(wc, bridge_flags):
+    server = current_servers.repeatable_vllm(bridge_flags, os.environ["VLLM_MODEL"])
+    server.flags[:] = [flag for flag in server.flags if not re.search("_IFNAME|_HOST_IP", flag)]
+    server.command.remove("--host=127.0.0.1")
+    line = [*server.flags, image := os.environ["VLLM_IMAGE"], *server.command, "8000"]
+    wc("snapshot", *server.asking(image, "body"), env=HELPER)
+    restored, processes = published_answer(wc, ["--warm-snapshot"], line, server)
+    cached, _ = published_answer(wc, [], line, server)
+    assert ".init/parent" in processes and log_probabilities(restored) == log_probabilities(cached)
 
 
 def test_a_sleeping_vllm_is_woken_and_answers_a_request_that_came_early(program, store_path):
@@ -136,6 +146,7 @@ def cuda_server(new_tag, store_path, monkeypatch):
     """An image whose server needs nothing but the driver."""
     for name, value in HELPER.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("WARMCONTAINER_SNAPSHOT_SPEEDUP", "0")
     root = store_path.with_name("image")
     images.add_shared_libraries(root, Path(sys.executable).resolve())
     images.add_driver_needs(root)
@@ -146,7 +157,7 @@ def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(wc, cuda_serve
     check = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "200ms"}
     service = GPU_SERVICE | {"image": cuda_server, "stop_grace_period": "0s"}
     service["healthcheck"] = check | {"start_period": "60s"}
-    service["environment"] = service.get("environment", {}) | ON_THE_GPU | {"ALWAYS_SLOW": "1"}
+    service["environment"] = service.get("environment", {}) | ON_THE_GPU
     (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
     hooks = ["sleep 1", "http://localhost:8080/wake"]
     config = tmp_path / "warmcontainer.yaml"

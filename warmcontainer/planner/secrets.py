@@ -93,13 +93,10 @@ def is_setting(name: str, value: str) -> bool:
 
 def masked(command: str) -> str:
     """Return a command line without the values of its options and variables that name a secret."""
-
-    def mask(match: re.Match[str]) -> str:
-        is_secret = _names_a_secret(match[1].strip("-= ").replace("-", "_"))
-        return f"{match[1]}***" if is_secret else match[0]
-
-    command = _URL_PASSWORD.sub(lambda match: match[0].replace(f":{match[1]}@", ":***@"), command)
-    return re.sub(r"(?<![\w-])(--?[\w-]+ |[\w-]+=)(?!-)('[^']*'|\S+)", mask, command)
+    for name in re.findall(r"(?<![\w-])(--?[\w-]+ |[\w-]+=)", command):
+        if _names_a_secret(name.strip("-= ").replace("-", "_")):
+            command = re.sub(rf"({re.escape(name)})(?!-)('[^']*'|\S+)", r"\1***", command)
+    return _URL_PASSWORD.sub(lambda match: match[0].replace(f":{match[1]}@", ":***@"), command)
 
 
 def _names_a_secret(name: str) -> bool:

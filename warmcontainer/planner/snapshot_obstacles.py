@@ -56,7 +56,7 @@ def _in_mounts(facts: Facts, store_root: str) -> Iterator[Obstacle]:
     for mount in facts.container.mounts:
         if mount.target == "/dev/shm" and mount.source:
             yield Obstacle("its /dev/shm is shared, by a mount", "use --shm-size in its place")
-        if mount.target in ("/sbin", "/usr/sbin", "/sbin/docker-init"):
+        if mount.target in ("/usr", "/sbin", "/usr/sbin", "/sbin/docker-init"):
             yield Obstacle(f"the mount at {mount.target} is where our init goes", "leave that out")
         if mount.source.startswith(("configs:", "secrets:")):
             problem = f"Compose copies {mount.target} in, since it has no file"
