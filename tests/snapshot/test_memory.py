@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.images import docker
 from tests.support.snapshots import READY, ask, logs
-from warmcontainer.helper import memory, pagemap, protocol
+from warmcontainer.helper import images, memory, protocol
 
 MIB = 1 << 20
 # Each kind of memory has its own size, so the size of our file shows which were taken over.
@@ -86,12 +86,12 @@ def test_a_block_that_was_used_too_soon_fails_the_restore(tmp_path):
 
 def test_an_image_of_another_form_is_left_to_criu(tmp_path):
     path = tmp_path / "pagemap-7.img"
-    written = pagemap.Pagemap(path, b"8 bytes!", 3, [pagemap.Run(1 << 46, 8192, 6)])
+    written = images.Pagemap(path, b"8 bytes!", 3, [images.Run(1 << 46, 8192, 6)])
     written.write()
     written.pages_path.write_bytes(bytes(8192))
-    assert pagemap.read(path) == written
+    assert images.read_pagemap(path) == written
     written.pages_path.write_bytes(bytes(100))  # As if compressed.
-    assert pagemap.read(path) is None
+    assert images.read_pagemap(path) is None
     written.pages_path.write_bytes(bytes(8192))
-    written._replace(runs=[pagemap.Run(1 << 46, 8192, 1)]).write()  # In an earlier dump.
-    assert pagemap.read(path) is None
+    written._replace(runs=[images.Run(1 << 46, 8192, 1)]).write()  # In an earlier dump.
+    assert images.read_pagemap(path) is None

@@ -46,8 +46,7 @@ class Criu:
     def __init__(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self.has_apparmor = proc.security_label(os.getpid()) == "unconfined"
-        if self.has_apparmor:
+        if has_apparmor():
             linux.mount_memory("/sys/kernel/security")
             os.mkdir("/sys/kernel/security/apparmor")
         # Any command leaves the features in /run/criu.kdat.
@@ -59,10 +58,8 @@ class Criu:
         self._run(container, ["dump", f"--tree={pid}", "--ghost-limit=2000M"], "saved")
 
     def restore(self, container: Container, old_pipes: Sequence[str]) -> None:
-        """Bring the processes back, with this container's output and AppArmor profile."""
+        """Bring the processes back, with this container's stdout and stderr."""
         words = ["restore", "--restore-detached"]
-        if self.has_apparmor and (label := proc.security_label(container.pid)) != "unconfined":
-            words.append(f"--lsm-profile=apparmor:{label.rpartition(' (')[0]}")
         with contextlib.ExitStack() as stack:
             pipes = [os.open(path, os.O_WRONLY) for path in container.outputs()]
             for fd, old in zip(pipes, old_pipes, strict=True):
@@ -80,6 +77,10 @@ class Criu:
             raise Failure([Obstacle(f"CRIU does not work on this host (it says: {said})", cure)])
         if in_a_child(lambda: _run_in(container, words, fds)):
             raise Failure([_explained(verb)])
+
+
+def has_apparmor() -> bool:
+    return proc.security_label(os.getpid()) == "unconfined"
 
 
 def version() -> str:

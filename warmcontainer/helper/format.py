@@ -146,6 +146,7 @@ class Contents(NamedTuple):
     program_pid: int
     pipes: list[str]
     """CRIU's names for the old stdout and stderr."""
+    format: int = VERSION
     blocked_signals: int = -1
     """The mask of the signals that the program waits for without a handler."""
     stopped_pids: list[int] = []

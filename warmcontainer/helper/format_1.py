@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from warmcontainer.helper.format import (
@@ -51,6 +52,7 @@ def contents(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
     """That version saved the own folders whole, so they count as absent but for its files."""
     old, emptied = read_json(folder, "processes.json"), list(own_folders)
     found = Contents(
+        format=1,
         parent_pid=int(old["pid_files"]["parent"]),
         program_pid=int(old["pid_files"]["program"]),
         pipes=old["pipes"],
@@ -64,6 +66,16 @@ def contents(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
     )
     absent = emptied + read_json(folder, "originals.json")
     return found, Proof(originals=_file_set(folder, "originals.tar", absent))
+
+
+def confine(folder: str, label: str) -> None:
+    """Have CRIU see images in which each thread has this AppArmor label. Version 1 has none."""
+    from warmcontainer.helper import images, linux
+
+    for path in Path(folder).glob("core-*.img"):
+        changed = Path("/tmp", path.name)
+        changed.write_bytes(images.with_profile(path.read_bytes(), label.rpartition(" (")[0]))
+        linux.mount_over(str(changed), str(path))
 
 
 def _file_set(folder: str, name: str, absent: list[str]) -> FileSet:

@@ -15,7 +15,7 @@ NAMESPACES = {
 _IS_ARM = os.uname().machine == "aarch64"
 _IOPRIO_SET, _IOPRIO_GET = (30, 31) if _IS_ARM else (251, 252)
 _OPENAT2, _PIDFD_GETFD = 437, 438  # The same on every architecture.
-_RESOLVE_IN_ROOT = 0x10
+_RESOLVE_IN_ROOT, _MS_BIND = 0x10, 0x1000
 
 
 def checked(result: int) -> int:
@@ -53,6 +53,10 @@ def set_io_priority(thread: int, priority: int) -> None:
 
 def mount_memory(path: str) -> None:
     checked(libc.mount(b"tmpfs", path.encode(), b"tmpfs", ctypes.c_ulong(0), None))
+
+
+def mount_over(source: str, target: str) -> None:
+    checked(libc.mount(source.encode(), target.encode(), None, ctypes.c_ulong(_MS_BIND), None))
 
 
 def set_sysctl(name: str, value: int) -> None:

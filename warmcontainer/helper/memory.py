@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from warmcontainer.helper import pagemap, proc
-from warmcontainer.helper.pagemap import PAGE_BYTES, Pagemap, Run
+from warmcontainer.helper import images, proc
+from warmcontainer.helper.images import PAGE_BYTES, Pagemap, Run
 from warmcontainer.helper.protocol import Failure
 
 BLOCK_BYTES = 2 << 20
@@ -50,7 +50,7 @@ def take_over(folder: Path, pids: Mapping[int, int]) -> dict[str, list[int]]:
     taken = {}
     for inner, pid in pids.items():
         path = folder / f"pagemap-{inner}.img"
-        pages = pagemap.read(path) if path.exists() else None
+        pages = images.read_pagemap(path) if path.exists() else None
         if pages is None or _memory_nodes(pid) != _memory_nodes(os.getpid()):
             continue
         # A mapping that a fork has left in two processes stays CRIU's, which shares its pages.
@@ -116,7 +116,7 @@ def _ask_for_huge_pages(image: Path, mappings: Sequence[range], blocks: set[int]
     if _HUGE_PAGES_SETTING.exists() and "[madvise]" in _HUGE_PAGES_SETTING.read_text():
         full_bytes = {m: len(blocks.intersection(_blocks_of(m))) * BLOCK_BYTES for m in mappings}
         starts = {m.start for m in mappings if full_bytes[m] >= _NEARLY_FULL * len(m)}
-        pagemap.add_advice(image, starts, mmap.MADV_HUGEPAGE)
+        images.add_advice(image, starts, mmap.MADV_HUGEPAGE)
 
 
 def _ordinary_mappings(pid: int) -> dict[range, list[str]]:
@@ -139,7 +139,7 @@ def _blocks_that_the_kernel_may_touch(folder: Path) -> set[int]:
 
     Among those are its stacks and its rseq area, which the kernel writes as the thread is restored.
     """
-    numbers = pagemap.numbers_in(b"\0".join(map(Path.read_bytes, folder.glob("core-*.img"))))
+    numbers = images.numbers_in(b"\0".join(map(Path.read_bytes, folder.glob("core-*.img"))))
     distances = (-_SIGNAL_FRAME_BYTES, _SIGNAL_FRAME_BYTES)
     return {_block_of(number + distance) for number in set(numbers) for distance in distances}
 

@@ -16,13 +16,14 @@ from warmcontainer.helper import (
     memory,
     mounts,
     network_files,
+    proc,
     repairs,
     sandbox,
     semaphores,
     state,
 )
 from warmcontainer.helper.container import Container
-from warmcontainer.helper.criu import Criu
+from warmcontainer.helper.criu import Criu, has_apparmor
 from warmcontainer.helper.files import Files
 from warmcontainer.helper.format import FileSet
 from warmcontainer.helper.gpu import Gpu
@@ -63,7 +64,7 @@ class Restore:
         network.apply(contents.network_files, contents.hostname)
         semaphores.create(container, contents.semaphores)
         report("files")
-        criu.restore(container, contents.pipes)
+        self._restore_processes(criu)
         container.inside(lambda: self._files.finish(contents.own_files))
         if request.is_proof:
             self._compare()
@@ -125,6 +126,20 @@ class Restore:
             or container.inside(lambda: mounts.first_replaced(contents.cache_files))
             or lookups.first_change(container, contents.lookups)
         )
+
+    def _restore_processes(self, criu: Criu) -> None:
+        """Run CRIU. Whatever it does, no process may end up outside the container's sandbox."""
+        container, label = self._container, proc.security_label(self._container.pid)
+        if self._contents.format == 1 and has_apparmor() and label != "unconfined":
+            from warmcontainer.helper import format_1
+
+            format_1.confine(SNAPSHOT, label)
+        criu.restore(container, self._contents.pipes)
+        for pid in filter(proc.is_alive, container.program_pids().values()):
+            if (own := proc.security_label(pid)) != label:
+                raise Failure(
+                    f"restored, {proc.name_of(pid)} has the security label {own}, not {label}"
+                )
 
     def _put_back(self, saved: FileSet) -> None:
         with open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data:

@@ -1,8 +1,8 @@
-"""Read and write CRIU's images of a process's memory.
+"""Read and write the few of CRIU's images that we change.
 
 `pagemap-PID.img` lists runs of pages, whose bytes follow one another in `pages-ID.img`, and
-`mm-PID.img` lists the mappings. An image is 8 bytes of magic, then protobuf messages, each after
-its length.
+`mm-PID.img` lists the mappings. `core-TID.img` has a thread's state. An image is 8 bytes of magic,
+then protobuf messages, each after its length.
 
 CRIU's own `pycriu` is not used. It is slow, as docs/architecture.md shows, and a user's helper
 image need not have it.
@@ -11,7 +11,7 @@ image need not have it.
 import functools
 import re
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ _PAGES_ID = 1
 _ADDRESS, _OLD_COUNT, _FLAGS, _COUNT = 1, 2, 4, 5
 _PRESENT, _LAZY = 4, 2
 _MAPPINGS, _START, _ADVICE = 14, 1, 9
+_THREAD, _CREDENTIALS, _PROFILE = 5, 10, 15
 _VARINT = re.compile(rb"[\x80-\xff]{0,9}[\x00-\x7f]")
 _HAS_LENGTH = 2
 
@@ -55,7 +56,7 @@ class Pagemap(NamedTuple):
         self.path.write_bytes(self.magic + b"".join(_framed(_encode(m)) for m in messages))
 
 
-def read(path: Path) -> Pagemap | None:
+def read_pagemap(path: Path) -> Pagemap | None:
     """Return a pagemap, or None if it holds anything that CRIU 4.2 does not write."""
     data = path.read_bytes()
     head, *entries = _decode(data[_MAGIC_BYTES:])
@@ -75,13 +76,37 @@ def read(path: Path) -> Pagemap | None:
 
 def add_advice(path: Path, starts: Collection[int], advice: int) -> None:
     """Have CRIU call `madvise` on the mappings of an `mm` image that begin at these addresses."""
-    data, message = path.read_bytes(), bytearray()
-    for key, value in _fields(data[_MAGIC_BYTES + 4 :]):
-        if key >> 3 == _MAPPINGS and (mapping := _numbers_by_field(value))[_START] in starts:
-            value = _encode(mapping | {_ADVICE: mapping.get(_ADVICE, 0) | 1 << advice})
+
+    def advised(message: bytes) -> bytes:
+        mapping = _numbers_by_field(message)
+        if mapping[_START] not in starts:
+            return message
+        return _encode(mapping | {_ADVICE: mapping.get(_ADVICE, 0) | 1 << advice})
+
+    path.write_bytes(_changed_image(path.read_bytes(), _MAPPINGS, advised))
+
+
+def with_profile(core: bytes, profile: str) -> bytes:
+    """Return a `core` image whose thread has an AppArmor profile."""
+    field = _varint(_PROFILE << 3 | _HAS_LENGTH) + _varint(len(profile)) + profile.encode("ascii")
+    return _changed_image(
+        core, _THREAD, lambda thread: _changed(thread, _CREDENTIALS, lambda old: old + field)
+    )
+
+
+def _changed_image(image: bytes, field: int, change: Callable[[bytes], bytes]) -> bytes:
+    """Return an image of one message, with that changed as by `_changed`."""
+    return image[:_MAGIC_BYTES] + _framed(_changed(image[_MAGIC_BYTES + 4 :], field, change))
+
+
+def _changed(message: bytes, field: int, change: Callable[[bytes], bytes]) -> bytes:
+    """Return a message in which `change` has been applied to each value of one field."""
+    changed = bytearray()
+    for key, value in _fields(message):
+        value = change(value) if key >> 3 == field else value
         length = _varint(len(value)) if key & 7 == _HAS_LENGTH else b""
-        message += _varint(key) + length + value
-    path.write_bytes(data[:_MAGIC_BYTES] + _framed(bytes(message)))
+        changed += _varint(key) + length + value
+    return bytes(changed)
 
 
 def numbers_in(data: bytes) -> list[int]:
