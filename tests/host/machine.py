@@ -91,10 +91,11 @@ def pack_job(work, arguments):
 
 def boot(work):
     """Run the machine until it turns itself off. Return whether the tests have passed."""
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "4G"]
+    # With a thread for each core, the guest's kernel can crash as it patches its own code.
+    command = ["qemu-system-x86_64", "-accel", "tcg,thread=single", "-cpu", "max", "-m", "4G"]
     command += [
         "-smp",
-        str(min(4, os.cpu_count())),
+        "2",
         "-nic",
         "none",
         "-display",

@@ -24,7 +24,7 @@ class Gpu:
 
     def __init__(self) -> None:
         self._worker = subprocess.Popen(
-            [sys.executable, "-B", "-S", "-m", __name__],
+            [sys.executable, "-S", "-X", f"pycache_prefix={sys.pycache_prefix}", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -13,7 +13,7 @@ from warmcontainer.helper import codec
 SNAPSHOT = "/snapshot"
 """Where the helper has the snapshot's folder."""
 VOLUME = "/volume"
-"""Where it has the volume that `Install` fills."""
+"""Where it has the volume that `Install` fills, and that a container has at TOOLS."""
 ROOT = "/var/cache/warmcontainer"
 """Where the workload has its caches, and the folders below."""
 TOOLS, STATE, GATES = (f"{ROOT}/.{name}" for name in ("init", "state", "gates"))

@@ -7,7 +7,6 @@ then would send clients to a program that is still asleep, or is about to be sta
 import shlex
 from collections.abc import Sequence
 
-from warmcontainer.engine.image_files import files_of
 from warmcontainer.helper.protocol import TOOLS
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.setup import Setup
@@ -31,5 +30,7 @@ def held(check: Sequence[str], has_shell: bool) -> list[str]:
 
 def has_shell(setup: Setup, image: Image) -> bool:
     """Return whether the image has /bin/sh."""
+    from warmcontainer.engine.image_files import files_of  # `run` would wait for it.
+
     with files_of(setup.engine, setup.store, image.id) as files:
         return files.size_bytes("/bin/sh") > 0

@@ -39,7 +39,8 @@ _ENTERING = {
     "SecurityOpt": ["label=disable", "seccomp=unconfined", "apparmor=unconfined"],
 }
 _STREAMS = ("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr")
-_PROGRAM = ("/usr/bin/python3", "-B", "-S", "-m", "warmcontainer.helper")
+# A restore would wait a tenth of a second for Python to compile the program.
+_PYTHON = ("/usr/bin/python3", "-S", "-X", f"pycache_prefix={protocol.VOLUME}/bytecode")
 
 
 class HelperNeeds(NamedTuple):
@@ -101,7 +102,7 @@ def create(
     """Create a helper, and return its ID. With a container's `needs`, it can enter that."""
     request = CreateRequest({}).changed(_APART, User="0", Env=[f"{VISIBLE_DEVICES}=void"])
     mounts = [Mount("/program/warmcontainer/helper", PACKAGE_FOLDER, True), *mounts]
-    program = list(_PROGRAM)
+    program = [*_PYTHON, "-m", "warmcontainer.helper"]
     if needs:
         capabilities = {"CapAdd": [*_CAPABILITIES, *needs.host["CapAdd"]]}
         request = request.changed(needs.host | _ENTERING | capabilities, Env=needs.env)

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from warmcontainer.config.server_options import parse_request
 from warmcontainer.engine.scratch import Scratch
@@ -13,15 +13,30 @@ from warmcontainer.helper import protocol
 from warmcontainer.helper.format import Hook
 from warmcontainer.helper.protocol import Failure, Obstacle
 from warmcontainer.prepare.container_mounts import Mount
-from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import helper
+from warmcontainer.prepare.setup import Setup, SetupMessage
+from warmcontainer.snapshot import helper, tools
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import Helper, HelperNeeds
 from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient, with_bodies
 
+LABEL = "io.warmcontainer.snapshot"
 _SLOWEST_BYTES_PER_S = 20 << 20
 _SHORT_REQUEST_S = 120
+
+
+class RestorerRequest(TypedDict):
+    """A snapshot, and the gate of the container that waits for it."""
+
+    setup: SetupMessage
+    snapshot: str
+    needs: list[Any]
+    gate: tuple[str, int]
+    reservation: list[Any]
+    """Its container is the helper."""
+    attempt: str
+    outcome_fd: int | None
+    """A pipe for the outcome: one line that says why the program starts afresh, or is empty."""
 
 
 class Restore(NamedTuple):
@@ -71,6 +86,7 @@ class Restore(NamedTuple):
     def _mounts(self) -> list[Mount]:
         return [
             Mount(protocol.SNAPSHOT, self.snapshot.path, read_only=not self.is_proof),
+            tools.helpers_mount(self.setup, self.snapshot.record),
             Mount("/gates", os.path.dirname(self.gate.path), read_only=True),
         ]
 

@@ -11,10 +11,10 @@ from warmcontainer.engine.reservation import Reservation
 from warmcontainer.errors import in_words
 from warmcontainer.helper.protocol import Cause, Failure
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import helper, start
+from warmcontainer.snapshot import helper
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import HelperNeeds
-from warmcontainer.snapshot.restore import Restore
+from warmcontainer.snapshot.restore import LABEL, Restore, RestorerRequest
 from warmcontainer.store import snapshots
 from warmcontainer.store.snapshots import Afresh
 from warmcontainer.system import locks, processes, trace
@@ -26,7 +26,7 @@ _TIME_TO_READ_WARNING_S = 2
 
 def main() -> None:
     """Restore, then open the gate, whatever happens."""
-    request: start.RestorerRequest = json.loads(processes.read_request())
+    request: RestorerRequest = json.loads(processes.read_request())
     setup, gate = Setup.from_message(request["setup"]), Gate(*request["gate"])
     os.set_inheritable(gate.fd, False)
     with contextlib.ExitStack() as stack:
@@ -46,7 +46,7 @@ def main() -> None:
 
 
 def _restore(
-    setup: Setup, gate: Gate, request: start.RestorerRequest, stack: contextlib.ExitStack
+    setup: Setup, gate: Gate, request: RestorerRequest, stack: contextlib.ExitStack
 ) -> str | None:
     """Restore into the container of the gate.
 
@@ -86,7 +86,7 @@ def _await_container(setup: Setup, token: str, timeout_s: float) -> str | None:
     began = time.monotonic()
     while time.monotonic() - began < timeout_s:
         has_ended = processes.is_released(0.01 if time.monotonic() - began < 10 else 0.2)
-        found = setup.engine.containers(f"{start.LABEL}={token}")
+        found = setup.engine.containers(f"{LABEL}={token}")
         if found or has_ended:
             return str(found[0]["Id"]) if found else ""
     return None

@@ -12,6 +12,7 @@ from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.snapshot import fit, health, start
 from warmcontainer.snapshot.line import INIT_VARIABLE, Line, Mode
+from warmcontainer.snapshot.restore import LABEL
 from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
 
@@ -74,7 +75,7 @@ def _await_outcome(cli: int, outcome_fd: int, say: Reporter) -> int:
 
 def _flags(line: Line, choice: start.Choice) -> list[Flag]:
     """Return the flags for the container's label, our init, and a health check that waits."""
-    flags = [Flag("--label", f"{start.LABEL}={choice.token}"), Flag("--init")]
+    flags = [Flag("--label", f"{LABEL}={choice.token}"), Flag("--init")]
     flags.append(Flag("--env", f"{INIT_VARIABLE}={line.init_variable(Mode.RESTORE, choice.token)}"))
     for mount in line.init_mounts(choice.tools):
         flags.append(Flag(*mount.docker_flags(selinux=line.planned.info.selinux)))

@@ -4,6 +4,7 @@ from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.snapshot import fit, health, start
 from warmcontainer.snapshot.line import Line, Mode
+from warmcontainer.snapshot.restore import LABEL
 from warmcontainer.text.reporter import Reporter
 
 
@@ -22,5 +23,5 @@ def restoring(request: CreateRequest, planned: Planned, say: Reporter) -> Create
             ):
                 own = request.body.get("Healthcheck") or {}
                 changed = changed.changed(Healthcheck={**own, "Test": check})
-            return changed.with_labels({start.LABEL: choice.token})
+            return changed.with_labels({LABEL: choice.token})
     return None

@@ -4,48 +4,32 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple
 
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.engine.reservation import reserving
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.helper.format import Record
 from warmcontainer.helper.protocol import Failure
-from warmcontainer.prepare.setup import SetupMessage
 from warmcontainer.snapshot import fit, helper_image, tools
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.line import Line, gates_folder
-from warmcontainer.snapshot.restore import Restore
+from warmcontainer.snapshot.restore import Restore, RestorerRequest
 from warmcontainer.snapshot.tools import Tools
 from warmcontainer.store.snapshots import Afresh, Snapshot
 from warmcontainer.system import processes, trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
 
-LABEL = "io.warmcontainer.snapshot"
 _ATTEMPT = os.urandom(8).hex()
 """All the restores of one command count as one attempt."""
-
-
-class RestorerRequest(TypedDict):
-    """A snapshot, and the gate of the container that waits for it."""
-
-    setup: SetupMessage
-    snapshot: str
-    needs: list[Any]
-    gate: tuple[str, int]
-    reservation: list[Any]
-    """Its container is the helper."""
-    attempt: str
-    outcome_fd: int | None
-    """A pipe for the outcome: one line that says why the program starts afresh, or is empty."""
 
 
 class Choice(NamedTuple):
     """A restore that has begun, and that a container is to wait for."""
 
     token: str
-    """The value of the container's LABEL, and the name of its gate."""
+    """The value of the container's `restore.LABEL`, and the name of its gate."""
     record: Record
     tools: Tools
     watched_fd: int

@@ -86,7 +86,7 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, say: Reporter) -> Snapshot:
     """Do the three starts. Return the snapshot with its times and versions."""
     setup, record, starts = line.planned.setup, snapshot.record, Starts(line, say)
     installed, versions = tools.install_new(setup, record, snapshot.path)
-    mounts = [Mount(protocol.SNAPSHOT, snapshot.path)]
+    mounts = [Mount(protocol.SNAPSHOT, snapshot.path), tools.helpers_mount(setup, record)]
     with helper.started(setup, record.helper_image, mounts, line.helper_needs()) as dumper:
         say("start 1 of 3: filling the caches, and looking for obstacles")
         trial = starts.trial(installed, dumper)

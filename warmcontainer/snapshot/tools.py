@@ -29,6 +29,11 @@ def digest_for(helper_image: str) -> str:
     return digest([helper_image, _script("parent"), _script("point")])
 
 
+def helpers_mount(setup: Setup, record: Record) -> Mount:
+    """Return the volume as each helper gets it, which also keeps its own bytecode there."""
+    return Mount(protocol.VOLUME, volume_prefix(setup.store, record) + digest(_script("pid1"))[:8])
+
+
 def install_new(setup: Setup, record: Record, folder: str) -> tuple[Tools, dict[str, str]]:
     """Give a new snapshot its tools, and fill the volume. Also return the helper's versions."""
     tools, created_at = _create(setup, record)
@@ -44,7 +49,7 @@ def install(setup: Setup, record: Record, folder: str) -> Tools:
 
 
 def _create(setup: Setup, record: Record) -> tuple[Tools, str]:
-    name = volume_prefix(setup.store, record) + digest(_script("pid1"))[:8]
+    name = helpers_mount(setup, record).source
     body = {"Name": name, "Driver": "local", "Labels": {volumes.INIT_LABEL: setup.store.root}}
     made = setup.engine.call("POST", "/volumes/create", body=body)
     return Tools(made["Name"], made["Mountpoint"]), made["CreatedAt"]
@@ -53,7 +58,7 @@ def _create(setup: Setup, record: Record) -> tuple[Tools, str]:
 def _fill(
     setup: Setup, record: Record, snapshot: Mount, tools: Tools, created_at: str
 ) -> dict[str, str]:
-    mounts = [snapshot, Mount(protocol.VOLUME, tools.volume)]
+    mounts = [snapshot, helpers_mount(setup, record)]
     with helper.started(setup, record.helper_image, mounts, None) as started:
         versions = started.ask(protocol.Install(), 120).versions
     setup.store.remember(tools.volume, created_at)
