@@ -75,13 +75,15 @@ class Container:
     def stop_program(self) -> None:
         """Stop the program's processes, and wait until every thread has stopped."""
         deadline = time.monotonic() + _STOP_TIMEOUT_S
-        while running := [pid for pid in self.program_pids().values() if _runs(pid)]:
-            if time.monotonic() > deadline:
-                raise Failure(f"the process {proc.name_of(running[0])} could not be stopped")
-            # One at a time, and the parent first, so that none sees its child stop.
+        # One at a time, and the parent first, so that none sees its child stop.
+        while pid := next(filter(_runs, self.program_pids().values()), 0):
+            # Only once, since CRIU fails on a stopped process with another SIGSTOP pending.
             with contextlib.suppress(ProcessLookupError):
-                os.kill(running[0], signal.SIGSTOP)
-            time.sleep(0.001)
+                os.kill(pid, signal.SIGSTOP)
+            while _runs(pid):
+                if time.monotonic() > deadline:
+                    raise Failure(f"the process {proc.name_of(pid)} could not be stopped")
+                time.sleep(0.001)
 
     def kill_program(self) -> None:
         """Kill the program's processes, and wait until they have let go of their files."""
