@@ -271,3 +271,9 @@ def test_an_image_that_is_committed_from_it_starts(wc, server, start, new_tag):
     assert docker("run", "--rm", "--network=none", committed, "cat", "/tmp/starts") == "x"
     container = docker("run", "-d", "--network=none", committed)
     wait_for(lambda: docker("inspect", "-f", "{{.State.Health.Status}}", container) == "healthy")
+
+
+def test_a_server_that_sends_itself_its_stop_signal_is_kept(wc, server, start):
+    again = "signal.signal(15, signal.SIG_DFL), signal.raise_signal(15), os._exit(0)"
+    line = ["--network=none", f"-eSETUP=sys.exit = lambda _: ({again})", server]
+    assert "exits with 143 on its stop signal" in wc("snapshot", *READY, *line).stderr

@@ -105,12 +105,24 @@ def test_a_neighbour_that_was_looked_up_must_not_have_moved(wc, server, bridge, 
     assert "the name db gave" in wc("cache", "ls").stdout
 
 
-def test_own_and_outside_addresses_are_refused_by_name(wc, server, bridge, image):
-    docker("run", "-d", bridge, "--network-alias=db", image, "httpd", "-f")
+def test_its_own_address_and_a_busy_connection_are_refused_by_name(wc, server, bridge, image):
+    docker("run", "-d", bridge, "--network-alias=db", image, "nc", "-ll", "-p80", "-e", "cat")
     before = "own = socket.create_server((socket.gethostbyname(socket.gethostname()), 90))\n"
-    before += "other = socket.create_connection(('db', 80))"
+    before += "other = socket.create_connection(('db', 80))\n"
+    before += "if not os.fork():\n    while other.send(b'x'): other.recv(1)"
     said = wc("snapshot", bridge, server, *job(before), status=1).stderr
-    assert "bound to the container's address" in said and "port 80" in said
+    assert "bound to the container's address" in said and "port 80 in use" in said
+
+
+def test_an_idle_connection_comes_back_closed_and_is_listed(wc, server, bridge, image):
+    docker("run", "-d", bridge, "--network-alias=hub", image, "nc", "-ll", "-p80", "-e", "cat")
+    before = "import select; kept = socket.create_connection(('hub', 80)); kept.send(b'x')"
+    after = "print(bool(select.select([kept], [], [], 0)[0]))\n"
+    after += "try: kept.send(b'x')\nexcept ConnectionError: print('closed')\n"
+    after += "new = socket.create_connection(('hub', 80)); new.send(b'y'); print(new.recv(1))"
+    line = ["--rm", bridge, server, *job(before, after)]
+    assert "port 80. Each copy finds" in wc("snapshot", *line).stderr
+    assert wc("run", "--warm-snapshot", *line).stdout == "True\nclosed\nb'y'\n"
 
 
 def test_it_talks_to_itself_and_knows_its_old_name_at_a_new_address(wc, server, bridge):

@@ -234,12 +234,26 @@ RESTORED = {
         "socket.socket(socket.AF_UNIX).connect('/dev/shm/s'), attributes('/dev/shm/s'),"
         "echo(near, far)",
     ),
+    "connected Unix socket": Kind(
+        "server = socket.socket(socket.AF_UNIX); server.bind('/dev/shm/c'); server.listen()\n"
+        "near = socket.socket(socket.AF_UNIX); near.connect('/dev/shm/c')\n"
+        "far = server.accept()[0]",
+        "echo(near, far)",
+    ),
+    "named semaphore": Kind(
+        "libc.sem_open.restype = ctypes.c_void_p\n"
+        "made = ctypes.c_void_p(libc.sem_open(b'/s', os.O_CREAT, 0o600, 3))\n"
+        "file = open('/dev/shm/sem.s', 'r+b'); again = mmap.mmap(file.fileno(), 0)",
+        "libc.sem_post(made), again[0], attributes('/dev/shm/sem.s')",
+    ),
+    "inotify": Kind(
+        "os.mkdir('/dev/shm/watched'); fd = libc.inotify_init1(os.O_NONBLOCK)\n"
+        "for path in (b'/bin', b'/dev/shm/watched'): libc.inotify_add_watch(fd, path, 0x100)",
+        "Path('/dev/shm/watched/new').touch(), os.read(fd, 99)",
+    ),
     "pseudo-terminal": Kind("a, b = os.openpty()", "os.write(b, b'x'), os.read(a, 1)"),
 }
 REFUSED = {
-    "inotify": Kind(
-        "fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'/data', 0x100)", "0", "inotify"
-    ),
     "io_uring": Kind(
         "fd = libc.syscall(425, 8, ctypes.create_string_buffer(120))",
         "0",

@@ -23,6 +23,8 @@ class Mount(NamedTuple):
     filesystem: str
     root: str
     """The folder of that filesystem which is mounted."""
+    device: int
+    """As the kernel itself counts it."""
 
     @property
     def ends_with_container(self) -> bool:
@@ -51,9 +53,10 @@ class Container:
         found = {}
         for line in proc.text(self.pid, "mountinfo").splitlines():
             fields, _, rest = line.partition(" - ")
-            root, point = fields.split(" ")[3:5]
+            device, root, point = fields.split(" ")[2:5]
+            major, minor = map(int, device.split(":"))
             point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), point)
-            found[point] = Mount(rest.split()[0], root)
+            found[point] = Mount(rest.split()[0], root, major << 20 | minor)
         return found
 
     def outputs(self) -> list[str]:

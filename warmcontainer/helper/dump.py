@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from warmcontainer.helper import (
+    connections,
     files,
     format,
     kernel_view,
@@ -19,6 +20,7 @@ from warmcontainer.helper import (
     sandbox,
     semaphores,
     state,
+    watches,
 )
 from warmcontainer.helper.container import FIRST_PID, Container, in_a_child
 from warmcontainer.helper.criu import Criu
@@ -34,7 +36,9 @@ VIEW = "view.json"
 
 def examine(container: Container) -> None:
     """Fail with all that would keep an ordinary container's program from being dumped."""
-    obstacles.refuse_any(container, [container.pid, *proc.descendants(container.pid)])
+    pids = [container.pid, *proc.descendants(container.pid)]
+    connections.await_idle(pids)
+    obstacles.refuse_any(container, pids)
 
 
 class WatchedStart:
@@ -60,14 +64,17 @@ class WatchedStart:
             lambda: [int((state.FOLDER / name).read_text()) for name in ("parent", "program")]
         )
         stopped = [n for n, pid in container.program_pids().items() if proc.state_of(pid) == "T"]
+        connections.await_idle(container.program_pids().values())
         gpu_pids, gpu_uuids = self._leave_gpu(gpu)
         container.stop_program()
         pids = container.program_pids()
         if program not in pids:
             raise Failure("the program has ended")
+        taken_out = watches.take_out(container)
         self._refuse_obstacles(pids[parent])
 
         tree = list(pids.values())
+        notes = [*connections.close_outside(tree), *reseed.notes(tree)]
         reseed.wipe_as_a_fork_does(tree)
         format.write(SNAPSHOT, VIEW, kernel_view.view(container))
         contents = Contents(
@@ -82,6 +89,7 @@ class WatchedStart:
             network_files=self._network_files.edits(),
             hostname=self._network_files.hostname,
             semaphores=semaphores.read(container),
+            watches=taken_out,
             sandbox=self._sandbox,
             mounts=self._mounts,
             cache_files=mounts.cache_files_of(container, tree),
@@ -93,7 +101,6 @@ class WatchedStart:
         # Only now, since CRIU links a deleted file that is still open under a new name.
         room_bytes -= sum(path.stat().st_size for path in folder.iterdir())
         format.write(SNAPSHOT, format.CONTENTS, contents._replace(own_files=self._save(room_bytes)))
-        notes = reseed.notes(tree)
         state.enter(container, State.DUMPED)
         container.kill_program()
         return notes

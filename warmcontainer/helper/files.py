@@ -38,7 +38,7 @@ class Files:
         """Return the state of these paths, without any content."""
         files, absent = [], []
         first_names: dict[tuple[int, int], str] = {}
-        for path in sorted(set(paths)):
+        for path in sorted(set(paths), key=lambda path: (_is_crius(path), path)):
             if not (_is_direct(path) and os.path.lexists(path)):
                 absent.append(path)
             elif self._is_own(path):
@@ -128,7 +128,7 @@ def differences(saved: FileSet, now: FileSet) -> Iterator[str]:
             pairs = zip(File._fields, file._replace(pieces=[]), other, strict=True)
             if fields := [name for name, was, is_now in pairs if was != is_now]:
                 yield f"the file {file.path} differs in its {', '.join(fields)}"
-        elif not os.path.basename(file.path).startswith("link_remap."):  # CRIU's own.
+        elif not _is_crius(file.path):
             yield f"the file {file.path} is missing"
 
 
@@ -208,6 +208,11 @@ def _copy(source_fd: int, offset: int, length: int, target_fd: int) -> None:
         if not (count := os.sendfile(target_fd, source_fd, offset, end - offset)):
             raise OSError(errno.EIO, "a file is cut short")
         offset += count
+
+
+def _is_crius(path: str) -> bool:
+    """CRIU links a file that is open under a deleted name, and removes that link as it restores."""
+    return os.path.basename(path).startswith("link_remap.")
 
 
 def _is_direct(path: str) -> bool:

@@ -139,6 +139,16 @@ class SemaphoreSet(NamedTuple):
     values: list[int]
 
 
+class Watch(NamedTuple):
+    """One of inotify."""
+
+    pid: int
+    fd: int
+    number: int
+    path: str
+    mask: int
+
+
 class Contents(NamedTuple):
     """What the helper needs beside CRIU's images. A PID is the one in the container."""
 
@@ -161,6 +171,7 @@ class Contents(NamedTuple):
     """Those that the program has edited, as `network_files.neutral` gives them."""
     hostname: str = ""
     semaphores: list[SemaphoreSet] = []
+    watches: list[Watch] = []
     sandbox: dict[str, str] = {}
     """What the engine gave the container, whether the line asked for it or not."""
     mounts: Survey = Survey()

@@ -9,8 +9,6 @@ import fcntl
 import os
 import re
 import socket
-import struct
-import termios
 from collections.abc import Iterable, Iterator, Mapping
 
 from warmcontainer.helper import linux, proc, sockets, threads
@@ -33,17 +31,24 @@ _STAT_FIELDS = {"nice": 16, "exit signal": 35, "real-time priority": 37, "schedu
 _MEMORY_FLAGS = {"lo": "locked", "dd": "not dumped", "dc": "not forked", "wf": "wiped on fork"}
 _MEMORY_FLAGS |= {"sl": "sealed", "nh": "no huge pages"}
 _O_LARGEFILE = 0o400000 if os.uname().machine == "aarch64" else 0o100000
+_DELETED = " (deleted)"
 _ALWAYS_POLLED = 0x18
 """EPOLLERR and EPOLLHUP."""
 
 
 def view(container: Container) -> list[Fact]:
     """Return the facts of all the program's processes."""
-    facts, names = [], _Names(container)
-    for inner, pid in sorted(container.program_pids().items()):
+    facts, pids = [], container.program_pids()
+    mappings = {pid: proc.mappings(pid) for pid in pids.values()}
+    names = _Names(container, mappings)
+    for inner, pid in sorted(pids.items()):
         rows = [(PROCESS, 0, "state", "ended")]
         if living := list(filter(proc.is_alive, proc.threads_of(pid))):
-            rows = [*_process(container, pid), *_memory(pid), *_descriptors(pid, names)]
+            rows = [
+                *_process(container, pid),
+                *_memory(mappings[pid], names),
+                *_descriptors(pid, names),
+            ]
             rows += [row for thread in living for row in _thread(container, thread)]
         facts += [Fact(inner, *row) for row in rows]
     return facts
@@ -91,7 +96,8 @@ def limits(pid: int) -> Iterator[tuple[int, str, str]]:
 
 def _process(container: Container, pid: int) -> Iterator[tuple[str, int, str, str]]:
     found = {name: proc.text(pid, name).strip() for name in (*SETTING_FILES, "cmdline")}
-    found |= {name: _without_deleted(proc.link(pid, name)) for name in ("cwd", "root", "exe")}
+    for name in ("cwd", "root", "exe"):
+        found[name] = "deleted" if (path := proc.link(pid, name)).endswith(_DELETED) else path
     found["parent"] = str(proc.inner_pid(int(proc.stat(pid)[1])))
     found["is in the container's cgroups"] = str(proc.text(pid, "cgroup") == container.cgroups)
     found["own namespaces"] = " ".join(own_namespaces(container, pid))
@@ -112,13 +118,13 @@ def own_namespaces(container: Container, pid: int) -> list[str]:
     ]
 
 
-def _memory(pid: int) -> Iterator[tuple[str, int, str, str]]:
+def _memory(mappings: list[proc.Mapping], names: "_Names") -> Iterator[tuple[str, int, str, str]]:
     """Yield the mappings. Those that are alike and adjacent count as one."""
     joined: list[tuple[int, int, str]] = []
-    for addresses, permissions, name, flags in proc.mappings(pid):
+    for addresses, permissions, file, name, flags in mappings:
         if "gd" in flags:  # A stack grows.
             continue
-        path = _without_deleted(name) if name.startswith("/") else ""
+        path = names.of(name, file) if name.startswith("/") else ""
         marks = [_MEMORY_FLAGS[flag] for flag in flags if flag in _MEMORY_FLAGS]
         text, start = " ".join([permissions, path, *marks]), addresses.start
         if joined and joined[-1][1:] == (start, text):
@@ -127,30 +133,40 @@ def _memory(pid: int) -> Iterator[tuple[str, int, str, str]]:
     return ((MEMORY, 0, f"at {start:x}", f"{end - start} bytes {t}") for start, end, t in joined)
 
 
-class _Names(dict[str, str]):
-    """Names for pipes and sockets that do not depend on their inodes."""
+class _Names:
+    """Names for files, pipes and sockets that a restore does not change."""
 
-    def __init__(self, container: Container) -> None:
-        self.update(zip(map(os.readlink, container.outputs()), ("stdout", "stderr"), strict=True))
+    def __init__(self, container: Container, mappings: Mapping[int, list[proc.Mapping]]) -> None:
+        outputs = map(os.readlink, container.outputs())
+        self._nameless = dict(zip(outputs, ("stdout", "stderr"), strict=True))
+        # If a process has a file under a deleted name, CRIU gives all of them one of its own.
+        self._deleted = set()
+        for pid, found in mappings.items():
+            self._deleted |= {each.file for each in found if each.name.endswith(_DELETED)}
+            opened = proc.descriptors(pid).items()
+            self._deleted |= {proc.file_of(pid, fd) for fd, t in opened if t.endswith(_DELETED)}
 
-    def __missing__(self, target: str) -> str:
-        if not target.startswith(("pipe:", "socket:")):
-            return _without_deleted(target)
-        self[target] = f"{target.partition(':')[0]} {len(self)}"
-        return self[target]
+    def of(self, target: str, file: str) -> str:
+        if target.startswith(("pipe:", "socket:")):
+            name = f"{target.partition(':')[0]} {len(self._nameless)}"
+            return self._nameless.setdefault(target, name)
+        return "a deleted file" if file in self._deleted else target
 
 
-def _descriptors(pid: int, names: Mapping[str, str]) -> Iterator[tuple[str, int, str, str]]:
+def _descriptors(pid: int, names: _Names) -> Iterator[tuple[str, int, str, str]]:
     for fd, target in proc.descriptors(pid).items():
-        found = {"target": names[target], **_details(proc.text(pid, f"fdinfo/{fd}"))}
-        if names[target].startswith("pipe "):
+        found = _details(proc.text(pid, f"fdinfo/{fd}"))
+        found["target"] = names.of(target, proc.file_of(pid, fd))
+        if found["target"].startswith("pipe "):
             with open(linux.copy_descriptor(pid, fd), "rb", 0) as pipe:
                 found["size"] = str(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
-                found["unread bytes"] = _unread_bytes(pipe.fileno())
+                found["unread bytes"] = str(linux.unread_bytes(pipe.fileno()))
         yield from ((DESCRIPTOR, fd, *pair) for pair in found.items())
     for fd, each in sockets.all_of(pid):
         found = {"address": str(sockets.own_address(each)), "peer": str(sockets.peer_address(each))}
-        found["unread bytes"] = _unread_bytes(each.fileno())
+        if each.family == socket.AF_UNIX and sockets.peer_address(each) is not None:
+            found = {"peer": "connected"}  # CRIU makes a nameless pair of the two ends.
+        found["unread bytes"] = str(linux.unread_bytes(each.fileno()))
         if each.proto == socket.IPPROTO_TCP and sockets.is_listening(each):
             found["backlog"] = str(sockets.queue_of(each)[1])
         yield from ((DESCRIPTOR, fd, *pair) for pair in found.items())
@@ -178,16 +194,5 @@ def _details(fdinfo: str) -> dict[str, str]:
     return {name: " / ".join(sorted(values)) for name, values in rows.items()}
 
 
-def _unread_bytes(fd: int) -> str:
-    with contextlib.suppress(OSError):
-        return str(struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, bytes(4)))[0])
-    return ""
-
-
 def _as_inner_pid(match: re.Match[str]) -> str:
     return str(proc.inner_pid(int(match[0])))
-
-
-def _without_deleted(path: str) -> str:
-    """CRIU restores a deleted file under a name of its own."""
-    return "a deleted file" if path.endswith(" (deleted)") else path

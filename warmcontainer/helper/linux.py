@@ -1,7 +1,11 @@
 """The system calls that Python has no function for. Each raises OSError."""
 
+import contextlib
 import ctypes
+import fcntl
 import os
+import sys
+import termios
 
 libc = ctypes.CDLL(None, use_errno=True)
 NAMESPACES = {
@@ -41,6 +45,17 @@ def open_below(root_fd: int, path: str, flags: int) -> int:
     how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
     size = ctypes.c_size_t(ctypes.sizeof(how))
     return checked(libc.syscall(_OPENAT2, root_fd, os.fsencode(path), how, size))
+
+
+def unread_bytes(fd: int) -> int:
+    """Return how much waits to be read. A listener, which cannot say, has nothing."""
+    with contextlib.suppress(OSError):
+        return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return 0
+
+
+def add_watch(fd: int, path: str, mask: int) -> None:
+    checked(libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)))
 
 
 def io_priority(thread: int) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import ipaddress
 import os
 import re
 import socket
@@ -10,7 +9,7 @@ import stat
 import struct
 from collections.abc import Collection, Iterator
 
-from warmcontainer.helper import kernel_view, proc, semaphores, sockets
+from warmcontainer.helper import connections, kernel_view, proc, semaphores, sockets
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.protocol import Cause, Failure, Obstacle
 
@@ -29,7 +28,7 @@ def refuse_any(
     found = [*more, *_in_container(container)]
     for pid in pids:
         name = proc.name_of(pid)
-        own = [*_in_process(container, pid), *_in_descriptors(container, pid)]
+        own = [*_in_process(container, pid), *_in_descriptors(pid)]
         own += [found for _, each in sockets.all_of(pid) for found in _in_socket(container, each)]
         found += [obstacle._replace(problem=f"{name} {obstacle.problem}") for obstacle in own]
     if found:
@@ -70,14 +69,11 @@ def _in_process(container: Container, pid: int) -> Iterator[Obstacle]:
         yield Obstacle("uses io_uring", _CURES["io_uring"])
 
 
-def _in_descriptors(container: Container, pid: int) -> Iterator[Obstacle]:
+def _in_descriptors(pid: int) -> Iterator[Obstacle]:
     for fd, target in proc.descriptors(pid).items():
         kind = target.removeprefix("anon_inode:").strip("[]")
         if target.startswith("anon_inode:") and not _SAVED_KINDS.fullmatch(kind):
             yield Obstacle(f"uses {kind}", _CURES.get(kind, _DO_WITHOUT))
-        elif kind == "inotify" and _watches_own_files(container, proc.text(pid, f"fdinfo/{fd}")):
-            cure = "turn off its reloading on changes, or have it poll"
-            yield Obstacle("watches the container's own files with inotify", cure)
         elif target.startswith("/") and not _SAVED_DEVICES.fullmatch(target):
             with contextlib.suppress(OSError):
                 status = os.stat(f"/proc/{pid}/fd/{fd}")
@@ -87,22 +83,6 @@ def _in_descriptors(container: Container, pid: int) -> Iterator[Obstacle]:
                     and not is_memory_device
                 ):
                     yield Obstacle(f"has the device {target} open", _DO_WITHOUT)
-
-
-def _watches_own_files(container: Container, fdinfo: str) -> bool:
-    """CRIU saves a watch by its file's inode, which only a file of the host's keeps."""
-    watched = {int(inode, 16) for inode in re.findall(r"(?m)^inotify wd:\w+ ino:(\w+)", fdinfo)}
-    if not watched:
-        return False
-
-    def mounted_inodes() -> set[int]:
-        found = {os.stat(top).st_ino for top in container.inputs}
-        for top in container.inputs:
-            for folder, folders, files in os.walk(top):
-                found |= {os.lstat(f"{folder}/{name}").st_ino for name in folders + files}
-        return found
-
-    return not watched <= container.inside(mounted_inodes)
 
 
 def _in_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
@@ -116,26 +96,20 @@ def _in_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
 
 
 def _in_internet_socket(each: socket.socket) -> Iterator[Obstacle]:
-    own, peer = sockets.own_address(each), sockets.peer_address(each)
+    own = sockets.own_address(each)
     assert isinstance(own, tuple)
     if each.proto == _MULTIPATH_TCP:
-        yield Obstacle("uses Multipath TCP", "for a Go program, add -e GODEBUG=multipathtcp=0")
-    elif isinstance(peer, tuple) and not _is_local(peer[0]) and peer[0] != own[0]:
-        cure = "have the program close it, as by HF_HUB_OFFLINE=1 or --before-snapshot"
-        yield Obstacle(f"has a connection to {peer[0]}, port {peer[1]}", cure)
-    elif not _is_local(own[0]):
+        yield Obstacle("uses Multipath TCP", "for a Go program, add multipathtcp=0 to your GODEBUG")
+    elif peer := connections.outside_peer(each):
+        if not connections.can_be_closed(each):
+            cure = "have the program close it, as by HF_HUB_OFFLINE=1 or --before-snapshot"
+            yield Obstacle(f"has a connection to {peer} in use", cure)
+    elif not connections.is_local(own[0]):
         problem = f"has a socket bound to the container's address {own[0]}, which will be another"
         yield Obstacle(problem, "have it use 0.0.0.0 or 127.0.0.1")
     elif sockets.is_listening(each) and sockets.queue_of(each)[0]:
         problem = f"has not accepted a connection that waits at port {own[1]}"
         yield Obstacle(problem, "give a --ready or --request that it answers when it is ready")
-
-
-def _is_local(text: str) -> bool:
-    """Return whether an address means the same in every container."""
-    address = ipaddress.ip_address(text.partition("%")[0])
-    address = getattr(address, "ipv4_mapped", None) or address
-    return address.is_loopback or address.is_unspecified
 
 
 def _in_unix_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from typing import NamedTuple
 
 _SYS_RESOURCE = 24
 
@@ -77,13 +78,27 @@ def mapped_paths(pid: int) -> set[str]:
     return {path for path in paths if not path.endswith(" (deleted)")}
 
 
-def mappings(pid: int) -> list[tuple[range, str, str, list[str]]]:
-    """Return the addresses, the permissions, the name and the flags of each mapping."""
-    pattern = r"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(.*)\n(?:.*\n)*?VmFlags:(.*)"
+class Mapping(NamedTuple):
+    addresses: range
+    permissions: str
+    file: str
+    """Its device and inode, as `file_of` gives them."""
+    name: str
+    flags: list[str]
+
+
+def mappings(pid: int) -> list[Mapping]:
+    pattern = r"(?m)^(\w+)-(\w+) (\S+) \S+ (\S+ \S+) *(.*)\n(?:.*\n)*?VmFlags:(.*)"
     return [
-        (range(int(start, 16), int(end, 16)), permissions, name, flags.split())
-        for start, end, permissions, name, flags in re.findall(pattern, text(pid, "smaps"))
+        Mapping(range(int(start, 16), int(end, 16)), permissions, file, name, flags.split())
+        for start, end, permissions, file, name, flags in re.findall(pattern, text(pid, "smaps"))
     ]
+
+
+def file_of(pid: int, fd: int) -> str:
+    """Return the device and inode that a descriptor leads to."""
+    found = os.stat(f"/proc/{pid}/fd/{fd}")
+    return f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x} {found.st_ino}"
 
 
 def security_label(pid: int) -> str:

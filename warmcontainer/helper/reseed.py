@@ -36,7 +36,7 @@ _OUT_OF_REACH = {
 def wipe_as_a_fork_does(pids: Collection[int]) -> None:
     """Clear the page by which BoringSSL, AWS-LC and s2n notice that they run in a new process."""
     for pid in pids:
-        for addresses, _, _, flags in proc.mappings(pid):
+        for addresses, *_, flags in proc.mappings(pid):
             if "wf" in flags and len(addresses) == mmap.PAGESIZE:
                 with open(f"/proc/{pid}/mem", "r+b", 0) as memory:
                     os.pwrite(memory.fileno(), bytes(len(addresses)), addresses.start)

@@ -21,6 +21,7 @@ from warmcontainer.helper import (
     sandbox,
     semaphores,
     state,
+    watches,
 )
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu, has_apparmor
@@ -70,6 +71,7 @@ class Restore:
             self._compare()
         else:
             repairs.make(container, self._proof.repairs)
+        watches.put_back(container, contents.watches)
         report("processes")
 
         pids = container.program_pids()

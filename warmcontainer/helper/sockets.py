@@ -10,7 +10,7 @@ from warmcontainer.helper import linux, proc
 INTERNET = (socket.AF_INET, socket.AF_INET6)
 _LEVELS = {
     socket.SOL_SOCKET: range(1, 90),
-    socket.IPPROTO_IP: range(1, 53),
+    socket.IPPROTO_IP: range(1, 52),
     socket.IPPROTO_IPV6: range(1, 80),
     socket.IPPROTO_TCP: range(1, 50),
     socket.IPPROTO_UDP: [1, *range(100, 105)],

@@ -11,7 +11,7 @@ from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.snapshot_key import flags_of
 from warmcontainer.text.units import version_tuple
 
-FIRST_DRIVER = 580
+FIRST_DRIVER = 595 if os.uname().machine == "aarch64" else 580
 _SHARED_NAMESPACES = {
     "IpcMode": ("--ipc", "use --shm-size in its place"),
     "PidMode": ("--pid", "leave that out"),

@@ -21,10 +21,11 @@ INIT_VARIABLE, POINT_VARIABLE = "WARMCONTAINER_INIT", "WARMCONTAINER_POINT"
 POINT_LINE = "warmcontainer: the job has reached its snapshot point"
 _ENGINES_INIT = "/sbin/docker-init"
 _DRIVER_BY_HAND = "/usr/local/nvidia"
-# io_uring cannot be dumped, and a restored container has another address.
+# io_uring and Go's Multipath TCP cannot be dumped, and a restored container has another address.
 _FOR_PRIVATE_STARTS = {
     POINT_VARIABLE: f"{TOOLS}/point",
     "UV_USE_IO_URING": "0",
+    "GODEBUG": "multipathtcp=0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",

@@ -143,21 +143,29 @@ class Starts:
         raise NoSnapshot(Obstacle("restored, it does not answer its --ready probe", cure))
 
     def _compare_stop(self, container: str, before: Stopped) -> None:
+        number = self._stop_signal(container)
         now = self._stop(container, _STOP_TIMEOUT_S + 2 * before.seconds)
-        # Many programs crash now and then as they exit, with threads still at work.
-        has_crashed = now.status != _KILLED and not _CRASHED.isdisjoint([now.status, before.status])
-        if now.status != before.status and not has_crashed:
-            how = "does not end" if now.status == _KILLED else f"exits with {now.status}"
-            problem = f"restored, it {how} on its stop signal, and had exited with {before.status}"
+        statuses = {now.status, before.status}
+        how = "does not end" if now.status == _KILLED else f"exits with {now.status}"
+        problem = f"restored, it {how} on its stop signal, and had exited with {before.status}"
+        if len(statuses) == 1 or (now.status != _KILLED and statuses & _CRASHED):
+            return  # Many programs crash now and then as they exit, with threads still at work.
+        if now.status != 128 + number:
             raise NoSnapshot(Obstacle(problem))
+        # uvicorn sends itself the signal once it has shut down, which only PID 1 survives.
+        self._say(f"{problem}; that is as under --init, since it is no longer PID 1")
+
+    def _stop_signal(self, container: str) -> int:
+        """Return the number of a container's stop signal, or 0 if we do not know that name."""
+        name = (self._setup.engine.container(container).get("Config") or {}).get("StopSignal")
+        name = (name or "TERM").upper().removeprefix("SIG")
+        return int(name if name.isdigit() else getattr(signal, f"SIG{name}", 0))
 
     def _stop(self, container: str, timeout_s: float = 0) -> Stopped:
         """Stop a container. By default, one with no handler for the signal gets only a moment."""
         engine, began = self._setup.engine, time.monotonic()
         if not timeout_s:
-            config = engine.container(container).get("Config") or {}
-            name = f"SIG{(config.get('StopSignal') or 'TERM').upper().removeprefix('SIG')}"
-            number = getattr(signal, name, None)
+            number = self._stop_signal(container)
             is_caught = not number or inspection.catches(pid_of(self._setup, container), number)
             timeout_s = _STOP_TIMEOUT_S if is_caught or self._line.request.host.get("Init") else 1
         query = {"t": str(int(timeout_s))}
