@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from warmcontainer.timeline.attribute import attribute
 from warmcontainer.timeline.evidence import Entry, Evidence
 from warmcontainer.timeline.imports import ImportFilter
 from warmcontainer.timeline.processes import Sample
+from warmcontainer.timeline.report import totals
 
 TIMELINE = ("timeline", "--network=none")
 
@@ -55,6 +57,15 @@ def test_an_entry_gets_the_computing_before_it_and_not_the_waiting():
     busy_from_10_to_20 = samples(lambda t: min(max(t - 10, 0), 10))
     evidence = Evidence(0, 30, samples=busy_from_10_to_20, entries=[Entry(20, "jax")])
     assert seconds(evidence) == {"engine": 1, "compiling jax": 10, "unattributed": 19}
+
+
+@pytest.mark.parametrize(("importing_s", "is_named"), [(9, True), (0.5, False)])
+def test_a_snapshot_is_named_where_it_would_save_time(importing_s, is_named):
+    evidence = Evidence(0, importing_s, imports=[(0, importing_s)])
+    planned = SimpleNamespace(plan=SimpleNamespace(left_out=(), slots=()))
+    seen = SimpleNamespace(planned=planned, evidence=evidence, compiled_modules=0, has_entries=True)
+    (phase,) = totals(attribute(evidence), seen)
+    assert ("`warmcontainer snapshot`" in phase.cure) == is_named
 
 
 @pytest.mark.parametrize("cut", range(0, 90, 7))

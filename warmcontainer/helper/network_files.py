@@ -66,7 +66,8 @@ class NetworkFiles:
 
 def write(container: Container, texts: Mapping[str, str]) -> None:
     """Give each of these files its text, unless it has that."""
-    for path, text in texts.items():
+    for path in texts.keys() & _PATHS:
+        text = texts[path]
         with open(container.open(path), "rb") as file:
             if file.read(_MAX_BYTES) == os.fsencode(text):
                 continue

@@ -55,6 +55,8 @@ def enter(container: Container, state: State) -> None:
 def write(name: str, text: str) -> None:
     """Replace a file of the state's folder in one step. This runs in `Container.inside`."""
     partial = FOLDER / f"{name}.new"
-    partial.write_text(f"{text}\n")
-    partial.chmod(0o644)
+    partial.unlink(missing_ok=True)  # A program whose hooks have run could have left a link.
+    with open(partial, "x") as file:
+        os.fchmod(file.fileno(), 0o644)
+        print(text, file=file)
     os.replace(partial, FOLDER / name)
