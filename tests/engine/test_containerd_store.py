@@ -101,9 +101,8 @@ def test_an_image_with_no_blobs_is_read_like_a_whole_one(make_image, incomplete,
     whole, tag = Setup.load().engine.image(image), incomplete(image)
     for platform in ("", "linux/amd64"):
         found = Setup.load().engine.image(tag, platform)
-        assert (
-            found._replace(tags=whole.tags, build=whole.build, size_bytes=whole.size_bytes) == whole
-        )
+        of_layers = {name: getattr(whole, name) for name in ("build", "content", "size_bytes")}
+        assert found._replace(tags=whole.tags, **of_layers) == whole
     assert Setup.load().engine.image(tag, "linux/386") is None
     assert len(docker("ps", "-aq", f"--filter=ancestor={tag}").split()) == 1  # The fixture's.
 

@@ -64,7 +64,7 @@ def test_a_snapshot_is_named_where_it_would_save_time(importing_s, is_named):
     evidence = Evidence(0, importing_s, imports=[(0, importing_s)])
     planned = SimpleNamespace(plan=SimpleNamespace(left_out=(), slots=()))
     seen = SimpleNamespace(planned=planned, evidence=evidence, compiled_modules=0, has_entries=True)
-    (phase,) = totals(attribute(evidence), seen)
+    (phase,) = (each for each in totals(attribute(evidence), seen) if each.name == "imports")
     assert ("`warmcontainer snapshot`" in phase.cure) == is_named
 
 

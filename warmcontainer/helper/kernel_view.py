@@ -9,7 +9,7 @@ import fcntl
 import os
 import re
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from warmcontainer.helper import linux, proc, sockets, threads
 from warmcontainer.helper.container import Container
@@ -31,22 +31,21 @@ _STAT_FIELDS = {"nice": 16, "exit signal": 35, "real-time priority": 37, "schedu
 _MEMORY_FLAGS = {"lo": "locked", "dd": "not dumped", "dc": "not forked", "wf": "wiped on fork"}
 _MEMORY_FLAGS |= {"sl": "sealed", "nh": "no huge pages"}
 _O_LARGEFILE = 0o400000 if os.uname().machine == "aarch64" else 0o100000
-_DELETED = " (deleted)"
+_DELETED = "a deleted name"
 _ALWAYS_POLLED = 0x18
 """EPOLLERR and EPOLLHUP."""
 
 
 def view(container: Container) -> list[Fact]:
     """Return the facts of all the program's processes."""
-    facts, pids = [], container.program_pids()
-    mappings = {pid: proc.mappings(pid) for pid in pids.values()}
-    names = _Names(container, mappings)
-    for inner, pid in sorted(pids.items()):
+    facts = []
+    names = dict(zip(map(os.readlink, container.outputs()), ("stdout", "stderr"), strict=True))
+    for inner, pid in sorted(container.program_pids().items()):
         rows = [(PROCESS, 0, "state", "ended")]
         if living := list(filter(proc.is_alive, proc.threads_of(pid))):
             rows = [
                 *_process(container, pid),
-                *_memory(mappings[pid], names),
+                *_memory(pid),
                 *_descriptors(pid, names),
             ]
             rows += [row for thread in living for row in _thread(container, thread)]
@@ -68,7 +67,8 @@ def _is_same(name: str, was: str, now: str) -> bool:
     if name == _BLOCKED and was and now:
         # A restored thread may have entered the handler of a pending signal, which blocks more.
         return not int(was, 16) & ~int(now, 16)
-    return was == now
+    # If one name of a file is deleted, CRIU opens it by another, or by one that it then deletes.
+    return was == now or (_DELETED in (was, now) and "" not in (was, now))
 
 
 def _thread(container: Container, thread: int) -> Iterator[tuple[str, int, str, str]]:
@@ -96,8 +96,7 @@ def limits(pid: int) -> Iterator[tuple[int, str, str]]:
 
 def _process(container: Container, pid: int) -> Iterator[tuple[str, int, str, str]]:
     found = {name: proc.text(pid, name).strip() for name in (*SETTING_FILES, "cmdline")}
-    for name in ("cwd", "root", "exe"):
-        found[name] = "deleted" if (path := proc.link(pid, name)).endswith(_DELETED) else path
+    found |= {name: _path(proc.link(pid, name)) for name in ("cwd", "root", "exe")}
     found["parent"] = str(proc.inner_pid(int(proc.stat(pid)[1])))
     found["is in the container's cgroups"] = str(proc.text(pid, "cgroup") == container.cgroups)
     found["own namespaces"] = " ".join(own_namespaces(container, pid))
@@ -118,13 +117,14 @@ def own_namespaces(container: Container, pid: int) -> list[str]:
     ]
 
 
-def _memory(mappings: list[proc.Mapping], names: "_Names") -> Iterator[tuple[str, int, str, str]]:
+def _memory(pid: int) -> Iterator[tuple[str, int, str, str]]:
     """Yield the mappings. Those that are alike and adjacent count as one."""
     joined: list[tuple[int, int, str]] = []
-    for addresses, permissions, file, name, flags in mappings:
+    for addresses, permissions, name, flags in proc.mappings(pid):
         if "gd" in flags:  # A stack grows.
             continue
-        path = names.of(name, file) if name.startswith("/") else ""
+        # Shared memory is often a file with several names, as a semaphore is. CRIU may use any.
+        path = _path(name) if name.startswith("/") and permissions.endswith("p") else ""
         marks = [_MEMORY_FLAGS[flag] for flag in flags if flag in _MEMORY_FLAGS]
         text, start = " ".join([permissions, path, *marks]), addresses.start
         if joined and joined[-1][1:] == (start, text):
@@ -133,30 +133,13 @@ def _memory(mappings: list[proc.Mapping], names: "_Names") -> Iterator[tuple[str
     return ((MEMORY, 0, f"at {start:x}", f"{end - start} bytes {t}") for start, end, t in joined)
 
 
-class _Names:
-    """Names for files, pipes and sockets that a restore does not change."""
-
-    def __init__(self, container: Container, mappings: Mapping[int, list[proc.Mapping]]) -> None:
-        outputs = map(os.readlink, container.outputs())
-        self._nameless = dict(zip(outputs, ("stdout", "stderr"), strict=True))
-        # If a process has a file under a deleted name, CRIU gives all of them one of its own.
-        self._deleted = set()
-        for pid, found in mappings.items():
-            self._deleted |= {each.file for each in found if each.name.endswith(_DELETED)}
-            opened = proc.descriptors(pid).items()
-            self._deleted |= {proc.file_of(pid, fd) for fd, t in opened if t.endswith(_DELETED)}
-
-    def of(self, target: str, file: str) -> str:
-        if target.startswith(("pipe:", "socket:")):
-            name = f"{target.partition(':')[0]} {len(self._nameless)}"
-            return self._nameless.setdefault(target, name)
-        return "a deleted file" if file in self._deleted else target
-
-
-def _descriptors(pid: int, names: _Names) -> Iterator[tuple[str, int, str, str]]:
+def _descriptors(pid: int, names: dict[str, str]) -> Iterator[tuple[str, int, str, str]]:
+    """`names` has, and gains, names for pipes and sockets that do not depend on their inodes."""
     for fd, target in proc.descriptors(pid).items():
+        if target.startswith(("pipe:", "socket:")):
+            names.setdefault(target, f"{target.partition(':')[0]} {len(names)}")
         found = _details(proc.text(pid, f"fdinfo/{fd}"))
-        found["target"] = names.of(target, proc.file_of(pid, fd))
+        found["target"] = names.get(target) or _path(target)
         if found["target"].startswith("pipe "):
             with open(linux.copy_descriptor(pid, fd), "rb", 0) as pipe:
                 found["size"] = str(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
@@ -196,3 +179,7 @@ def _details(fdinfo: str) -> dict[str, str]:
 
 def _as_inner_pid(match: re.Match[str]) -> str:
     return str(proc.inner_pid(int(match[0])))
+
+
+def _path(shown: str) -> str:
+    return _DELETED if shown.endswith(" (deleted)") else shown

@@ -123,7 +123,7 @@ def _ordinary_mappings(pid: int) -> dict[range, list[str]]:
     """Return the flags of each private, anonymous, writable mapping, by its addresses."""
     return {
         addresses: flags
-        for addresses, permissions, _, name, flags in proc.mappings(pid)
+        for addresses, permissions, name, flags in proc.mappings(pid)
         if permissions == "rw-p" and re.fullmatch(r"|\[heap\]|\[anon:.*", name)
         if set(flags) <= _ORDINARY_FLAGS
     }

@@ -81,24 +81,16 @@ def mapped_paths(pid: int) -> set[str]:
 class Mapping(NamedTuple):
     addresses: range
     permissions: str
-    file: str
-    """Its device and inode, as `file_of` gives them."""
     name: str
     flags: list[str]
 
 
 def mappings(pid: int) -> list[Mapping]:
-    pattern = r"(?m)^(\w+)-(\w+) (\S+) \S+ (\S+ \S+) *(.*)\n(?:.*\n)*?VmFlags:(.*)"
+    pattern = r"(?m)^(\w+)-(\w+) (\S+) \S+ \S+ \S+ *(.*)\n(?:.*\n)*?VmFlags:(.*)"
     return [
-        Mapping(range(int(start, 16), int(end, 16)), permissions, file, name, flags.split())
-        for start, end, permissions, file, name, flags in re.findall(pattern, text(pid, "smaps"))
+        Mapping(range(int(start, 16), int(end, 16)), permissions, name, flags.split())
+        for start, end, permissions, name, flags in re.findall(pattern, text(pid, "smaps"))
     ]
-
-
-def file_of(pid: int, fd: int) -> str:
-    """Return the device and inode that a descriptor leads to."""
-    found = os.stat(f"/proc/{pid}/fd/{fd}")
-    return f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x} {found.st_ino}"
 
 
 def security_label(pid: int) -> str:
