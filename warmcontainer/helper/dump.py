@@ -1,6 +1,5 @@
 """Watch a program start, and save it."""
 
-import glob
 import os
 import time
 from pathlib import Path
@@ -25,7 +24,7 @@ from warmcontainer.helper import (
 from warmcontainer.helper.container import FIRST_PID, Container, in_a_child
 from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.format import Contents, FileSet
-from warmcontainer.helper.gpu import Gpu
+from warmcontainer.helper.gpu import Gpu, device_files
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Obstacle
 from warmcontainer.helper.state import State
@@ -85,7 +84,7 @@ class WatchedStart:
             stopped_pids=stopped,
             gpu_pids=[inner for inner, pid in pids.items() if pid in gpu_pids],
             gpu_uuids=gpu_uuids,
-            gpu_devices=container.inside(gpu_devices),
+            gpu_devices=container.inside(device_files),
             network_files=self._network_files.edits(),
             hostname=self._network_files.hostname,
             semaphores=semaphores.read(container),
@@ -141,7 +140,3 @@ class WatchedStart:
 
         with open(f"{SNAPSHOT}/{format.FILES_DATA}", "wb", 0) as data:
             return self._container.inside(lambda: save(data.fileno()))
-
-
-def gpu_devices() -> list[str]:
-    return sorted(glob.glob("/dev/nvidia[0-9]*"))

@@ -4,6 +4,7 @@ The driver is loaded in a process of its own, which starts while the container d
 """
 
 import ctypes
+import glob
 import json
 import os
 import struct
@@ -102,6 +103,11 @@ class Driver:
     def _check(self, function: str, *arguments: object) -> None:
         if status := getattr(self._cuda, function)(*arguments):
             raise Failure(f"the driver's {function} failed with status {status}")
+
+
+def device_files() -> list[str]:
+    """Return the files of a container's GPUs. This runs in `Container.inside`."""
+    return sorted(glob.glob("/dev/nvidia[0-9]*"))
 
 
 def _driver_names(pid: int) -> set[str]:

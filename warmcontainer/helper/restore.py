@@ -1,7 +1,6 @@
 """Resume a snapshot in a waiting container, and take that back if it is not committed."""
 
 import contextlib
-import glob
 import json
 import os
 import signal
@@ -27,7 +26,7 @@ from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu, has_apparmor
 from warmcontainer.helper.files import Files
 from warmcontainer.helper.format import FileSet
-from warmcontainer.helper.gpu import Gpu
+from warmcontainer.helper.gpu import Gpu, device_files
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Resume, Target
 from warmcontainer.helper.state import State
@@ -177,6 +176,6 @@ class Restore:
 
 def _alias_gpu_devices(old: list[str]) -> None:
     """Give this container's GPUs the file names that the program knows, too."""
-    for name, device in zip(old, sorted(glob.glob("/dev/nvidia[0-9]*")), strict=False):
+    for name, device in zip(old, device_files(), strict=False):
         if not os.path.lexists(name):
             os.symlink(device, name)
