@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import program_states, releases, snapshots
+from tests.support import documented_lines, program_states, releases, snapshots
 from tests.support.commands import runner
+from tests.support.documented_lines import LINES
 from tests.support.images import docker
 from tests.support.stand_in import wait_for
 
@@ -96,6 +97,11 @@ def test_every_kind_of_state(program):
     assert (
         program_states.compare(program, [*line, *program_states.job(program_states.RESTORED)]) == ""
     )
+
+
+@pytest.mark.parametrize("name", [name for name, line in LINES.items() if line.needs_sys_resource])
+def test_a_documented_line_resumes(wc, tmp_path, name):
+    documented_lines.check(wc, LINES[name], IMAGE, "/usr/bin/python3", tmp_path)
 
 
 def test_a_snapshot_of_c591ac1_resumes_confined(wc):

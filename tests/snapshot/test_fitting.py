@@ -115,9 +115,7 @@ def test_run_starts_no_second_copy_and_names_the_command(server, start, store_pa
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (["--ipc=host"], "--ipc=host shares a namespace"),
-        (["--network=host"], "--network=host shares a namespace"),
-        (["-t"], "a terminal"),
+        (["--pid=host"], "--pid=host shares a namespace"),
         (["--cap-add=cap_sys_ptrace"], "take over the helper"),
         (["-v/:/host"], "the mount at /host would let it read the snapshot"),
         (["--device=/dev/null:/dev/nvidia0"], "the driver is 570.1, and must be 580 or later"),
@@ -125,10 +123,12 @@ def test_run_starts_no_second_copy_and_names_the_command(server, start, store_pa
 )
 def test_what_cannot_work_is_refused_before_any_start(wc, gpu, image, words, named):
     gpu.change(driver="570.1")
-    offline = [] if "--network=host" in words else ["--network=none"]
     said = wc("snapshot", *READY, *words, image, "true", status=1).stderr
     assert named in said and "start 1" not in said
-    assert named in wc("run", "--warm-snapshot", "--rm", *offline, *words, image, "true").stderr
+    assert (
+        named
+        in wc("run", "--warm-snapshot", "--rm", "--network=none", *words, image, "true").stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,6 @@ def test_what_cannot_work_is_refused_before_any_start(wc, gpu, image, words, nam
     [
         ("-eSETUP=sys.exit('no model')", "no model", 1),
         ("-eSETUP=held = b'x' * (80 << 20)", "`snapshot_max_size` is 64", 1),
-        ("-eSETUP=open('/out/log', 'a').write('x')", "/out/log has changed while", 2),
         (f"-eSETUP={DEAF_IN_PROOF}", "does not end on its stop signal", 3),
         (f"-eANSWER={IS_PROOF}", "answer.extra is true, and was false", 3),
     ],
@@ -147,7 +146,7 @@ def test_a_snapshot_that_fails_its_proof_is_not_kept(
     line = ["--network=none", f"-v{tmp_path}/out:/out", setting, server]
     done = wc("snapshot", *READY, *line, status=1, env={"WARMCONTAINER_SNAPSHOT_MAX_SIZE": "64M"})
     assert named in done.stderr
-    assert f"start {last_start} of" in done.stderr and f"start {last_start + 1}" not in done.stderr
+    assert f"start {last_start}:" in done.stderr and f"start {last_start + 1}" not in done.stderr
     assert listed() == []
     assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
 
@@ -185,10 +184,18 @@ def test_a_restore_that_is_not_fast_enough_is_not_kept(wc, server):
 
 
 def test_the_lines_obstacles_are_named_at_once(wc, image):
-    said = wc("snapshot", "-it", "--ipc=host", image, "true", status=1).stderr
+    said = wc(
+        "snapshot",
+        "--pid=host",
+        "--cap-add=SYS_ADMIN",
+        "-v/dev/shm:/dev/shm",
+        image,
+        "true",
+        status=1,
+    ).stderr
     problems, _, cures = said.partition("Fix:")
-    assert all(flag in problems for flag in ("--tty", "--interactive", "--ipc=host"))
-    assert all(cure in cures for cure in ("leave -t out", "leave -i out", "use --shm-size"))
+    assert all(flag in problems for flag in ("--pid=host", "SYS_ADMIN", "/dev/shm"))
+    assert all(cure in cures for cure in ("leave that out", "use --shm-size"))
 
 
 def test_a_forgotten_probe_is_noticed(wc, server):

@@ -10,15 +10,9 @@ import pytest
 
 from tests.support import images, snapshots
 from tests.support.images import docker
-from tests.support.snapshots import READY, ask, logs
+from tests.support.snapshots import READY, ask, job, logs
 
 pytestmark = pytest.mark.docker_cli
-
-
-def job(before, after="print(seen)"):
-    """The command of a job that runs one piece of code before its point, and one after."""
-    point = f"time.sleep({snapshots.DELAY_S})\nos.system(os.getenv('WARMCONTAINER_POINT', ':'))"
-    return ["python3", "-c", f"import os, socket, time\n{before}\n{point}\n{after}"]
 
 
 @pytest.fixture
@@ -145,8 +139,8 @@ def test_every_command_shows_a_stale_snapshot_and_it_is_removed_alone(
     stale_id = json.loads(wc("snapshot", "--json", *READY, *line).stdout).get("id")
     wc("snapshot", *READY, *other)
     assert "resumed in" in start(*line)[1]
-    (tmp_path / "model/new").touch()
-    assert "stale: the mounted file /model/new is new" in wc("cache", "ls").stdout
+    (tmp_path / "model/weights").write_text("two")
+    assert "stale: the mounted file /model/weights has changed" in wc("cache", "ls").stdout
 
     assert "warning: starting from the caches, since the snapshot no longer fits" in start(*line)[1]
     said = start(*line)[1]

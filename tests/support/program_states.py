@@ -251,15 +251,14 @@ RESTORED = {
         "for path in (b'/bin', b'/dev/shm/watched'): libc.inotify_add_watch(fd, path, 0x100)",
         "Path('/dev/shm/watched/new').touch(), os.read(fd, 99)",
     ),
+    "lock on a mapped file": Kind(
+        "f = open('/dev/shm/wal', 'w+b'); f.truncate(999); m = mmap.mmap(f.fileno(), 0)\n"
+        "fcntl.lockf(f, fcntl.LOCK_SH, 1, 128)",
+        "Path(f'/proc/self/fdinfo/{f.fileno()}').read_text().split()[-2:]",
+    ),
     "pseudo-terminal": Kind("a, b = os.openpty()", "os.write(b, b'x'), os.read(a, 1)"),
 }
 REFUSED = {
-    "io_uring": Kind(
-        "fd = libc.syscall(425, 8, ctypes.create_string_buffer(120))",
-        "0",
-        "io_uring",
-        ("--security-opt=seccomp=unconfined",),
-    ),
     "System V queue": Kind("libc.msgget(1, 0o1600)", "0", "System V message queue"),
     "System V memory": Kind("libc.shmget(1, 4096, 0o1600)", "0", "System V shared memory"),
     "POSIX queue": Kind("libc.mq_open(b'/q', 0o102, 0o600, None)", "0", "POSIX message queue"),
@@ -315,7 +314,9 @@ FLAGS = {
     "--stop-signal=SIGINT": "",
     "--log-opt=max-size=1m": "",
     "--user=1000": "SYS_RESOURCE",
-    "--ipc=host": "--ipc=host",
+    "--ipc=host": "",
+    "--privileged": "",
+    "--interactive": "",
 }
 """Each with what a refusal that it causes must say."""
 
@@ -339,6 +340,7 @@ def compare(program, line):
     fresh, restored = run("docker", "run", *line), run(*program, "run", "--warm-snapshot", *line)
     assert "afresh" in fresh.stderr and "afresh" not in restored.stderr, restored.stderr
     wanted, seen = (json.loads(done.stdout) for done in (fresh, restored))
-    assert {name: (seen[name], wanted[name]) for name in wanted if seen[name] != wanted[name]} == {}
+    differing = {name: (seen[name], wanted[name]) for name in wanted if seen[name] != wanted[name]}
+    assert not differing, differing
     assert restored.returncode == fresh.returncode
     return ""

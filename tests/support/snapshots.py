@@ -92,14 +92,20 @@ def server_image(tag, folder, files=(), changes=()):
     return images.derived(images.python_image("python"), tag, folder, files, command, *changes)
 
 
-def ask(container):
+def job(before, after="print(seen)"):
+    """The command of a job that runs one piece of code before its point, and one after."""
+    point = f"time.sleep({DELAY_S})\nos.system(os.getenv('WARMCONTAINER_POINT', ':'))"
+    return ["python3", "-c", f"import os, socket, time\n{before}\n{point}\n{after}"]
+
+
+def ask(container, port=8080):
     """The server's answer, once it gives one."""
 
     def answer():
         assert images.docker("inspect", "-f", "{{.State.Running}}", container) == "true", logs(
             container
         )
-        wget = ("wget", "-qO-", "http://127.0.0.1:8080/")
+        wget = ("wget", "-qO-", f"http://127.0.0.1:{port}/")
         return images.docker("exec", container, *wget, check=False)
 
     return json.loads(wait_for(answer))

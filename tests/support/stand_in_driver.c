@@ -169,6 +169,17 @@ int cuCheckpointProcessGetRestoreThreadId(int pid, int *thread) {
   int runs;
   return threads_of(pid, thread, &runs), 0;
 }
+/* The GPU's memory is the host's. */
+int cuCtxGetCurrent(void **context) { return *context = &has_context, 0; }
+int cuCtxSynchronize(void) { return 0; }
+int cuStreamCreate(void **stream, unsigned flags) { return 0; }
+int cuStreamSynchronize(void *stream) { return 0; }
+int cuStreamDestroy_v2(void *stream) { return 0; }
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) { return !(*address = malloc(size)); }
+int cuMemFreeHost(void *address) { return free(address), 0; }
+int cuMemsetD8_v2(void *to, int byte, size_t size) { return memset(to, byte, size), 0; }
+int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), 0; }
+int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), 0; }
 int cuCheckpointProcessLock(int pid) { return checkpoint_call("lock", pid, 0); }
 int cuCheckpointProcessCheckpoint(int pid) { return moving_call("checkpoint", pid, 0); }
 int cuCheckpointProcessRestore(int pid, char **pairs) { return moving_call("restore", pid, pairs); }

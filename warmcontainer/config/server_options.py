@@ -37,6 +37,10 @@ class ServerRequest(NamedTuple):
     port: int = 0
     path: str = ""
     body_file: str = ""
+    key: str = ""
+    """A known server's API key."""
+    may_be_refused: bool = False
+    """For a known server's first request, which not every model takes."""
 
 
 def parse_probe(text: str) -> Probe:

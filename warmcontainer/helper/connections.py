@@ -7,7 +7,9 @@ import time
 from collections.abc import Collection
 
 from warmcontainer.helper import linux, proc, sockets
+from warmcontainer.helper.container import Container
 
+_AS_IPV6 = "::ffff:"
 _IDLE_MS = 1000
 _LONGEST_WAIT_S = 5
 
@@ -19,14 +21,30 @@ def is_local(text: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def outside_peer(each: socket.socket) -> str:
-    """Name the other host that a socket is connected to, if there is one."""
-    own, peer = sockets.own_address(each), sockets.peer_address(each)
-    if each.family not in sockets.INTERNET or not (
-        isinstance(own, tuple) and isinstance(peer, tuple)
-    ):
-        return ""
-    return "" if is_local(peer[0]) or peer[0] == own[0] else f"{peer[0]}, port {peer[1]}"
+class Ends:
+    """The ends of a program's connections."""
+
+    def __init__(self, container: Container, pids: Collection[int]) -> None:
+        self._has_own_network = not container.is_on_host_network
+        self._held = {_addresses(each) for pid in pids for _, each in sockets.all_of(pid)}
+
+    def outside_peer(self, each: socket.socket) -> str:
+        """Name the other host or program that a socket is connected to, if there is one."""
+        if not (addresses := _addresses(each)):
+            return ""
+        own, peer = addresses
+        is_near = self._has_own_network and (is_local(peer[0]) or peer[0] == own[0])
+        return "" if is_near or (peer, own) in self._held else f"{peer[0]}, port {peer[1]}"
+
+
+def _addresses(each: socket.socket) -> tuple[tuple[str, int], tuple[str, int]] | None:
+    """Return the two ends of a connected Internet socket, its own first."""
+    match sockets.own_address(each), sockets.peer_address(each):
+        case (str(own), int(own_port), *_), (str(peer), int(peer_port), *_) if (
+            each.family in sockets.INTERNET
+        ):
+            return (own.removeprefix(_AS_IPV6), own_port), (peer.removeprefix(_AS_IPV6), peer_port)
+    return None
 
 
 def can_be_closed(each: socket.socket) -> bool:
@@ -38,23 +56,25 @@ def can_be_closed(each: socket.socket) -> bool:
     return not unacknowledged and min(since_sent_ms, since_received_ms) >= _IDLE_MS
 
 
-def await_idle(pids: Collection[int]) -> None:
+def await_idle(container: Container, pids: Collection[int]) -> None:
     """Give the connections of a running program a few seconds to fall idle."""
     deadline = time.monotonic() + _LONGEST_WAIT_S
-    while time.monotonic() < deadline and any(
-        outside_peer(each) and not can_be_closed(each)
-        for pid in pids
-        for _, each in sockets.all_of(pid)
-    ):
+    while time.monotonic() < deadline:
+        ends = Ends(container, pids)
+        outside = (
+            each for pid in pids for _, each in sockets.all_of(pid) if ends.outside_peer(each)
+        )
+        if all(map(can_be_closed, outside)):
+            return
         time.sleep(0.1)
 
 
-def close_outside(pids: Collection[int]) -> list[str]:
+def close_outside(container: Container, pids: Collection[int]) -> list[str]:
     """Reset a stopped program's connections to other hosts. Return a note for each."""
-    notes = []
+    notes, ends = [], Ends(container, pids)
     for pid in pids:
         for _, each in sockets.all_of(pid):
-            if peer := outside_peer(each):
+            if peer := ends.outside_peer(each):
                 # To connect to an address of no family is to disconnect.
                 linux.checked(linux.libc.connect(each.fileno(), bytes(16), 16))
                 name = proc.name_of(pid)

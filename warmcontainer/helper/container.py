@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from warmcontainer.helper import linux, proc
 from warmcontainer.helper.protocol import Failure, Target
@@ -40,7 +40,7 @@ class Container:
         self.cgroups = proc.text(self.pid, "cgroup")
         if target.container not in self.cgroups:
             raise Failure("the container has ended")
-        self.mounts = self.read_mounts()
+        self.mounts, self.is_on_host_network = self.read_mounts(), target.is_on_host_network
         self.inputs, folders = self.inside(
             lambda: [list(map(os.path.realpath, p)) for p in (target.inputs, target.own_folders)]
         )
@@ -59,10 +59,6 @@ class Container:
             found[point] = Mount(rest.split()[0], root, major << 20 | minor)
         return found
 
-    def outputs(self) -> list[str]:
-        """Return the paths of its stdout and stderr. PID 1 never redirects these copies."""
-        return [f"/proc/{self.pid}/fd/{fd}" for fd in (4, 5)]
-
     def program_pids(self) -> dict[int, int]:
         """Return the host's PID for each process of the program, by its PID in the container."""
         found = {proc.inner_pid(pid): pid for pid in proc.descendants(self.pid)}
@@ -75,8 +71,9 @@ class Container:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 
-    def stop_program(self) -> None:
-        """Stop the program's processes, and wait until every thread has stopped."""
+    def stop_program(self) -> list[int]:
+        """Stop every thread of the program. Return the inner PIDs of what was stopped already."""
+        stopped = [n for n, pid in self.program_pids().items() if proc.state_of(pid) == "T"]
         deadline = time.monotonic() + _STOP_TIMEOUT_S
         # One at a time, and the parent first, so that none sees its child stop.
         while pid := next(filter(_runs, self.program_pids().values()), 0):
@@ -87,6 +84,7 @@ class Container:
                 if time.monotonic() > deadline:
                     raise Failure(f"the process {proc.name_of(pid)} could not be stopped")
                 time.sleep(0.001)
+        return stopped
 
     def kill_program(self) -> None:
         """Kill the program's processes, and wait until they have let go of their files."""
@@ -98,7 +96,8 @@ class Container:
         """Open one of its files. No link of the container's can lead out of it."""
         root = os.open(f"/proc/{self.pid}/root", os.O_PATH)
         try:
-            return linux.open_below(root, path, flags | os.O_NOCTTY | os.O_NONBLOCK)
+            careful = 0 if flags & os.O_PATH else os.O_NOCTTY | os.O_NONBLOCK
+            return linux.open_below(root, path, flags | careful)
         finally:
             os.close(root)
 
@@ -119,34 +118,50 @@ class Container:
         """
 
         def entered() -> _T:
-            sys.meta_path.clear()  # An import would come from the container.
-            linux.enter(self.pidfd, "mnt")
+            self.enter_files()
             return work()
 
         return in_a_child(entered)
 
+    def enter_files(self) -> None:
+        """Have this process see only the container's files, for good."""
+        sys.meta_path.clear()  # An import would come from the container.
+        linux.enter(self.pidfd, "mnt")
+
+
+class Child(Generic[_T]):
+    """A child process that does `work()`."""
+
+    def __init__(self, work: Callable[[], _T]) -> None:
+        self._reader, writer = os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                linux.libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+                with open(writer, "wb") as pipe:
+                    try:
+                        pipe.write(pickle.dumps(work()))
+                    except Exception as error:
+                        pipe.write(pickle.dumps(error))
+            finally:
+                os._exit(0)
+        os.close(writer)
+
+    def result(self) -> _T:
+        """Wait for its end. Return what the work has returned, or raise what that has raised."""
+        with open(self._reader, "rb") as answer:
+            data = answer.read()
+        os.waitpid(self._pid, 0)
+        if not data:
+            raise Failure("a part of the helper was killed")
+        result: _T | Exception = pickle.loads(data)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
 
 def in_a_child(work: Callable[[], _T]) -> _T:
-    """Return `work()`, done by a child process, or raise what it has raised."""
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        try:
-            linux.libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
-            with open(writer, "wb") as pipe:
-                try:
-                    pipe.write(pickle.dumps(work()))
-                except Exception as error:
-                    pipe.write(pickle.dumps(error))
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as answer:
-        data = answer.read()
-    os.waitpid(child, 0)
-    result: _T = pickle.loads(data) if data else Failure("a part of the helper was killed")  # type: ignore[assignment]
-    if isinstance(result, Exception):
-        raise result
-    return result
+    return Child(work).result()
 
 
 def _runs(pid: int) -> bool:

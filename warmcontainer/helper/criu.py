@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from warmcontainer.helper import linux, proc
@@ -53,22 +53,18 @@ class Criu:
         command = [_PROGRAM, "cpuinfo", "dump", "--no-default-config", "-D", _WORK, "-o", "log"]
         self._probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, env={})
 
-    def dump(self, container: Container, pid: int) -> None:
+    def dump(self, container: Container, pid: int, streams: Sequence[str]) -> None:
         """Save the tree below the process that has this PID in the container."""
-        self._run(container, ["dump", f"--tree={pid}", "--ghost-limit=2000M"], "saved")
+        terminals = {f"--external={name}" for name in streams if name.startswith("tty[")}
+        self._run(container, ["dump", f"--tree={pid}", "--ghost-limit=2000M", *terminals], "saved")
 
-    def restore(self, container: Container, old_pipes: Sequence[str]) -> None:
-        """Bring the processes back, with this container's stdout and stderr."""
-        words = ["restore", "--restore-detached"]
-        with contextlib.ExitStack() as stack:
-            pipes = [os.open(path, os.O_WRONLY) for path in container.outputs()]
-            for fd, old in zip(pipes, old_pipes, strict=True):
-                stack.callback(os.close, fd)
-                words.append(f"--inherit-fd=fd[{fd}]:{old}")
-            self._run(container, words, "restored", pipes)
+    def restore(self, container: Container, given: Mapping[str, int]) -> None:
+        """Bring the processes back, with these descriptors for the files of those names."""
+        words = [f"--inherit-fd=fd[{fd}]:{name}" for name, fd in given.items()]
+        self._run(container, ["restore", "--restore-detached", *words], "restored", given.values())
 
     def _run(
-        self, container: Container, words: Sequence[str], verb: str, fds: Sequence[int] = ()
+        self, container: Container, words: Sequence[str], verb: str, fds: Collection[int] = ()
     ) -> None:
         """Run `criu WORDS`, which inherits `fds`. It leaves the program's processes stopped."""
         if self._probe.wait() or not os.path.exists(f"{_WORK}/criu.kdat"):
@@ -93,7 +89,7 @@ def version() -> str:
     return found
 
 
-def _run_in(container: Container, words: Sequence[str], fds: Sequence[int]) -> int:
+def _run_in(container: Container, words: Sequence[str], fds: Collection[int]) -> int:
     """Enter the container for good, run CRIU there, and return how it ended."""
     # It reaches our files through descriptors, since its root is the container's.
     root, folder, work = (os.open(path, os.O_PATH) for path in ("/", SNAPSHOT, _WORK))

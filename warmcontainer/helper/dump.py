@@ -1,6 +1,7 @@
 """Watch a program start, and save it."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from warmcontainer.helper import (
     connections,
     files,
     format,
+    held_files,
     kernel_view,
     linux,
+    listeners,
     lookups,
     memory,
     mounts,
@@ -18,7 +21,9 @@ from warmcontainer.helper import (
     reseed,
     sandbox,
     semaphores,
+    sleepers,
     state,
+    streams,
     watches,
 )
 from warmcontainer.helper.container import FIRST_PID, Container, in_a_child
@@ -26,7 +31,8 @@ from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.format import Contents, FileSet
 from warmcontainer.helper.gpu import Gpu, device_files
 from warmcontainer.helper.network_files import NetworkFiles
-from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Obstacle
+from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Obstacle, Watched
+from warmcontainer.helper.start_watch import StartWatch
 from warmcontainer.helper.state import State
 
 VIEW = "view.json"
@@ -36,34 +42,56 @@ VIEW = "view.json"
 def examine(container: Container) -> None:
     """Fail with all that would keep an ordinary container's program from being dumped."""
     pids = [container.pid, *proc.descendants(container.pid)]
-    connections.await_idle(pids)
+    connections.await_idle(container, pids)
     obstacles.refuse_any(container, pids)
 
 
+def examine_input(container: Container) -> None:
+    if name := streams.reader_of_input(container):
+        cure = "have it read its input after its snapshot point"
+        raise Failure([Obstacle(f"{name} waits for its stdin as it starts", cure)], Cause.PROGRAM)
+
+
 class WatchedStart:
-    """A container whose state was noted before its program started."""
+    """A container whose state was noted before its program started. Halt it, and then dump it."""
 
     def __init__(self, container: Container) -> None:
         self._container, self._began = container, time.time()
         state.claim(container)
         self._files, self._network_files = files.Files(container), NetworkFiles(container)
         self._listing = container.inside(self._files.listing)
-        self._mounts = mounts.take_survey(container)
         self._sandbox = sandbox.read(container, self._network_files)
         self._shared = sandbox.shared_settings(container)
-        self._lookups = lookups.Listener(container)
+        self._watch = StartWatch(container)
+        self._lookups = None if container.is_on_host_network else lookups.Listener(container)
+        self._sleepers: list[int] = []
+        streams.free_terminal(container)
         with container.joined("pid"):
             in_a_child(lambda: linux.set_sysctl("kernel.ns_last_pid", FIRST_PID))
         state.enter(container, State.STARTED)
 
+    def halt(self) -> Watched:
+        container = self._container
+        connections.await_idle(container, container.program_pids().values())
+        seen = self._watch.finish()
+        self._mounts = seen.mounts
+        self._stopped = container.stop_program()
+        has_changed = seen.mounts.has_made_files or bool(seen.mounts.conflict)
+        heeded = 0
+        if pids := container.program_pids():
+            status = proc.status(pids.get(self._own_pids()[1], 0))
+            heeded = int(status.get("SigCgt", "0"), 16) | int(status.get("SigBlk", "0"), 16)
+        return Watched(
+            has_changed, seen.shared_objects, seen.has_asked_for_io_uring, seen.delay_s, heeded
+        )
+
+    def sleep(self, room_bytes: int) -> None:
+        self._sleepers = sleepers.put_to_sleep(self._container, room_bytes)
+
     def dump(self, criu: Criu, gpu: Gpu | None, room_bytes: int) -> list[str]:
         """Save the program, and end it. Return notes for the user."""
         container, folder = self._container, Path(SNAPSHOT)
-        parent, program = container.inside(
-            lambda: [int((state.FOLDER / name).read_text()) for name in ("parent", "program")]
-        )
-        stopped = [n for n, pid in container.program_pids().items() if proc.state_of(pid) == "T"]
-        connections.await_idle(container.program_pids().values())
+        parent, program = self._own_pids()
         gpu_pids, gpu_uuids = self._leave_gpu(gpu)
         container.stop_program()
         pids = container.program_pids()
@@ -73,28 +101,34 @@ class WatchedStart:
         self._refuse_obstacles(pids[parent])
 
         tree = list(pids.values())
-        notes = [*connections.close_outside(tree), *reseed.notes(tree)]
+        survey, reopened, locks = held_files.take_note(container, tree, self._mounts.survey)
+        notes = [*connections.close_outside(container, tree), *reseed.notes(tree)]
+        notes += self._note_on_outputs(set(survey.outputs) - {file.path for file in reopened})
         reseed.wipe_as_a_fork_does(tree)
         format.write(SNAPSHOT, VIEW, kernel_view.view(container))
         contents = Contents(
             parent_pid=parent,
             program_pid=program,
-            pipes=list(map(os.readlink, container.outputs())),
+            pipes=streams.names_for_criu(container),
             blocked_signals=int(proc.status(pids[program])["SigBlk"], 16),
-            stopped_pids=stopped,
+            stopped_pids=self._stopped,
             gpu_pids=[inner for inner, pid in pids.items() if pid in gpu_pids],
             gpu_uuids=gpu_uuids,
             gpu_devices=container.inside(device_files),
+            sleepers=self._sleepers,
             network_files=self._network_files.edits(),
             hostname=self._network_files.hostname,
             semaphores=semaphores.read(container),
             watches=taken_out,
             sandbox=self._sandbox,
-            mounts=self._mounts,
+            mounts=mounts.with_checksums(container, survey),
+            reopened=reopened,
+            locks=locks,
+            host_ports=listeners.ports_of(tree) if container.is_on_host_network else [],
             cache_files=mounts.cache_files_of(container, tree),
-            lookups=self._lookups.finish(),
+            lookups=self._lookups.finish() if self._lookups else [],
         )
-        criu.dump(container, parent)
+        criu.dump(container, parent, contents.pipes)
         reseed.expire_openssl(folder, self._began)
         contents = contents._replace(memory=memory.take_over(folder, pids))
         # Only now, since CRIU links a deleted file that is still open under a new name.
@@ -104,6 +138,12 @@ class WatchedStart:
         container.kill_program()
         return notes
 
+    def _own_pids(self) -> list[int]:
+        """Return the PIDs in the container of scripts/parent, and of the program."""
+        return self._container.inside(
+            lambda: [int((state.FOLDER / name).read_text()) for name in ("parent", "program")]
+        )
+
     def _leave_gpu(self, gpu: Gpu | None) -> tuple[list[int], list[str]]:
         """Move the processes that use a GPU off it. Return them, and the GPUs' UUIDs."""
         users = [
@@ -111,20 +151,33 @@ class WatchedStart:
             for pid in self._container.program_pids().values()
             if any(path.startswith("/dev/nvidia") for path in proc.descriptors(pid).values())
         ]
-        return gpu.checkpoint(users) if users and gpu else ([], [])
+        if not (users and gpu):
+            return [], []
+        for pid in users:  # Their threads must get out of the driver's calls.
+            os.kill(pid, signal.SIGCONT)
+        return gpu.checkpoint(users)
 
     def _refuse_obstacles(self, parent: int) -> None:
         container = self._container
         tree = [parent, *proc.descendants(parent)]
         found = obstacles.daemons(container.program_pids().values(), tree)
-        if change := mounts.first_change(container, self._mounts):
-            cure = "have the program write elsewhere, or mount that read-only"
+        if change := self._mounts.conflict:
+            cure = "have the program keep what it both reads and changes outside its mounts"
             found.append(Obstacle(f"{change} while the program started", cure))
         for name, value in sandbox.shared_settings(container).items():
             if value != self._shared[name]:
                 cure = "set that with a flag of `docker run`, or start it from the caches"
                 found.append(Obstacle(f"it has changed the container's {name}", cure))
         obstacles.refuse_any(container, tree, found)
+
+    def _note_on_outputs(self, paths: set[str]) -> list[str]:
+        written = self._container.inside(
+            lambda: sorted(p for p in paths if os.path.isfile(p) and os.path.getsize(p))
+        )
+        more = f" and {len(written) - 1:,} more" if written[1:] else ""
+        return [
+            f"it wrote {path}{more} as it started, which no copy does again" for path in written[:1]
+        ]
 
     def _save(self, room_bytes: int) -> FileSet:
         """Save the own files that have changed since before the start."""

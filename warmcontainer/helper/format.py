@@ -44,6 +44,8 @@ class Hook(NamedTuple):
     request: str
     body: str
     """In Base64."""
+    key: str = ""
+    """The API key of a known server."""
 
 
 class Record(NamedTuple):
@@ -67,8 +69,12 @@ class Record(NamedTuple):
     """A digest of its files with the TOOL_PREFIX."""
     has_shell: bool = False
     """Whether the image has /bin/sh."""
+    shared_objects: list[str] = []
+    """With `--ipc=host`, those that the program has used or looked for. The host must lack them."""
     before_snapshot: list[Hook] = []
     after_restore: list[Hook] = []
+    known_hooks: int = 0
+    """How many of those, at their start, are a known server's own."""
     files: dict[str, Checksum] = {}
     cached_s: float = 0
     restored_s: float = 0
@@ -104,14 +110,38 @@ class FileSet(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The files in the user's mounts."""
+    """The files in the user's mounts that the program has used or looked for."""
 
     files: dict[str, list[int]] = {}
-    """By path: the mode, uid and gid, and for a file its size, mtime, change time and inode."""
+    """By path: the mode, uid and gid, and a file's size, mtime, change time and inode. Empty for
+    one that was not there."""
+    listings: dict[str, list[str]] = {}
+    """The names in each folder that it has listed, as `survey.shortened` gives them."""
+    digests: dict[str, str] = {}
+    """Of the small files that it writes at each start. With that content, they fit."""
     checksums: dict[str, str] = {}
     """Of the files in memory, whose change time misses a write through mmap."""
-    left_out: list[str] = []
-    """Mounts within those that are not the user's files."""
+    outputs: list[str] = []
+    """What it has only written. Those may be there or not."""
+    sockets: list[str] = []
+    """The outputs that are Unix sockets."""
+
+
+class Reopened(NamedTuple):
+    """A mounted log or empty file that the program has open for writing."""
+
+    path: str
+    flags: int
+    mode: int
+    uid: int
+    gid: int
+
+
+class Lock(NamedTuple):
+    """One that the program holds on a mounted file."""
+
+    path: str
+    is_shared: bool
 
 
 class CacheFile(NamedTuple):
@@ -155,7 +185,7 @@ class Contents(NamedTuple):
     parent_pid: int
     program_pid: int
     pipes: list[str]
-    """CRIU's names for the old stdout and stderr."""
+    """CRIU's names for the old stdout and stderr, and for stdin if it had one."""
     format: int = VERSION
     blocked_signals: int = -1
     """The mask of the signals that the program waits for without a handler."""
@@ -164,6 +194,8 @@ class Contents(NamedTuple):
     gpu_pids: list[int] = []
     gpu_uuids: list[str] = []
     gpu_devices: list[str] = []
+    sleepers: list[int] = []
+    """The processes that have moved GPU memory to the file gpu-PID."""
     memory: dict[str, list[int]] = {}
     """The address of each block in the file memory-PID, by that PID."""
     own_files: FileSet = FileSet()
@@ -175,6 +207,10 @@ class Contents(NamedTuple):
     sandbox: dict[str, str] = {}
     """What the engine gave the container, whether the line asked for it or not."""
     mounts: Survey = Survey()
+    reopened: list[Reopened] = []
+    locks: list[Lock] = []
+    host_ports: list[int] = []
+    """The TCP ports that it listens on, if it is on the host's network."""
     cache_files: dict[str, CacheFile] = {}
     lookups: list[Lookup] = []
 

@@ -61,11 +61,20 @@ def contents(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
         gpu_devices=old["devices"],
         memory=old["memory"],
         own_files=_file_set(folder, "files.tar", emptied + old["absent"]),
-        mounts=Survey(read_json(folder, "mounts.json")),
+        mounts=_survey(read_json(folder, "mounts.json")),
         cache_files={path: CacheFile(*pair) for path, pair in old["cache_files"].items()},
     )
     absent = emptied + read_json(folder, "originals.json")
     return found, Proof(originals=_file_set(folder, "originals.tar", absent))
+
+
+def _survey(files: dict[str, list[int]]) -> Survey:
+    """That version depends on every file of a mount, as if each folder had been listed."""
+    listings: dict[str, list[str]] = {p: [] for p, state in files.items() if stat.S_ISDIR(state[0])}
+    for folder, name in map(os.path.split, files):
+        if folder in listings:
+            listings[folder].append(name)
+    return Survey(files, listings)
 
 
 def confine(folder: str, label: str) -> None:

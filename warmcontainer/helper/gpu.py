@@ -18,6 +18,7 @@ from warmcontainer.helper.protocol import Failure
 
 _LOCK_TIMEOUT_MS = 60_000
 _ARGUMENT_BYTES = 64
+_CANNOT_SAVE = "; it cannot save managed memory, nor before 610 memory that is shared by CUDA IPC"
 
 
 class Gpu:
@@ -102,7 +103,8 @@ class Driver:
 
     def _check(self, function: str, *arguments: object) -> None:
         if status := getattr(self._cuda, function)(*arguments):
-            raise Failure(f"the driver's {function} failed with status {status}")
+            hint = _CANNOT_SAVE if function == "cuCheckpointProcessCheckpoint" else ""
+            raise Failure(f"the driver's {function} failed with status {status}{hint}")
 
 
 def device_files() -> list[str]:

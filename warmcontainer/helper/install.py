@@ -13,6 +13,11 @@ _KEPT = {
     "parent": _SCRIPTS / "parent",
     "point": _SCRIPTS / "point",
 }
+_VLLM_PLUGIN = {
+    "python/warmcontainer_vllm.py": Path(__file__).with_name("vllm_plugin.py"),
+    "python/warmcontainer_vllm-1.dist-info/METADATA": _SCRIPTS / "vllm-plugin-metadata",
+    "python/warmcontainer_vllm-1.dist-info/entry_points.txt": _SCRIPTS / "vllm-plugin-entry",
+}
 _PACKAGES_NOTE = Path("/etc/packages-from")
 
 
@@ -27,8 +32,10 @@ def install() -> dict[str, str]:
     }
     # No dumped process has these two open, so they are always today's.
     tools |= {"pid1": _SCRIPTS / "pid1", "docker-init": Path("/sbin/docker-init")}
+    tools |= _VLLM_PLUGIN
     for name, source in tools.items():
         installed = Path(VOLUME, name)
+        installed.parent.mkdir(0o755, exist_ok=True)
         if not installed.is_file():
             if installed.is_dir():  # The engine has made it, while the file was missing.
                 installed.rmdir()

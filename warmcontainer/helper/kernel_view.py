@@ -11,7 +11,7 @@ import re
 import socket
 from collections.abc import Iterable, Iterator
 
-from warmcontainer.helper import linux, proc, sockets, threads
+from warmcontainer.helper import linux, proc, sockets, streams, threads
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.format import Fact
 
@@ -39,7 +39,7 @@ _ALWAYS_POLLED = 0x18
 def view(container: Container) -> list[Fact]:
     """Return the facts of all the program's processes."""
     facts = []
-    names = dict(zip(map(os.readlink, container.outputs()), ("stdout", "stderr"), strict=True))
+    names = streams.by_target(container)
     for inner, pid in sorted(container.program_pids().items()):
         rows = [(PROCESS, 0, "state", "ended")]
         if living := list(filter(proc.is_alive, proc.threads_of(pid))):
@@ -97,6 +97,8 @@ def limits(pid: int) -> Iterator[tuple[int, str, str]]:
 def _process(container: Container, pid: int) -> Iterator[tuple[str, int, str, str]]:
     found = {name: proc.text(pid, name).strip() for name in (*SETTING_FILES, "cmdline")}
     found |= {name: _path(proc.link(pid, name)) for name in ("cwd", "root", "exe")}
+    _, _, _, session, terminal, *_ = proc.stat(pid)
+    found["terminal"] = terminal if int(session) == pid else ""  # CRIU gives it to no other.
     found["parent"] = str(proc.inner_pid(int(proc.stat(pid)[1])))
     found["is in the container's cgroups"] = str(proc.text(pid, "cgroup") == container.cgroups)
     found["own namespaces"] = " ".join(own_namespaces(container, pid))
@@ -140,6 +142,8 @@ def _descriptors(pid: int, names: dict[str, str]) -> Iterator[tuple[str, int, st
             names.setdefault(target, f"{target.partition(':')[0]} {len(names)}")
         found = _details(proc.text(pid, f"fdinfo/{fd}"))
         found["target"] = names.get(target) or _path(target)
+        if int(found.get(FLAGS, "0"), 8) & (os.O_APPEND | os.O_ACCMODE) > os.O_APPEND:
+            del found["pos"]  # A log is reopened at its end.
         if found["target"].startswith("pipe "):
             with open(linux.copy_descriptor(pid, fd), "rb", 0) as pipe:
                 found["size"] = str(fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
@@ -164,7 +168,7 @@ def _details(fdinfo: str) -> dict[str, str]:
         name, _, value = (part.strip() for part in line.partition(":"))
         value = re.sub(r"\b(ino|sdev|f_handle|fhandle-\w+):\w+", "", " ".join(value.split()))
         if name == FLAGS:
-            value = f"{int(value, 8) & ~_O_LARGEFILE:o}"
+            value = f"{int(value, 8) & ~(_O_LARGEFILE | os.O_NOFOLLOW):o}"
         elif name == "lock":  # It has a serial number, the host's PID and an inode.
             value = re.sub(r"^\d+: | -?\d+ \w+:\w+:\d+", "", value)
         elif name == "tfd":

@@ -1,11 +1,14 @@
-"""The system calls that Python has no function for. Each raises OSError."""
+"""The system calls that Python has no function for. Most raise OSError."""
 
 import contextlib
 import ctypes
 import fcntl
 import os
+import struct
 import sys
 import termios
+from collections.abc import Callable
+from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
 NAMESPACES = {
@@ -16,10 +19,13 @@ NAMESPACES = {
     "pid": 0x20000000,
     "net": 0x40000000,
 }
+FLOCK = struct.Struct("hhqqi4x")
+"""A lock for `fcntl`: its kind, whence, start, length and PID."""
 _IS_ARM = os.uname().machine == "aarch64"
 _IOPRIO_SET, _IOPRIO_GET = (30, 31) if _IS_ARM else (251, 252)
 _OPENAT2, _PIDFD_GETFD = 437, 438  # The same on every architecture.
 _RESOLVE_IN_ROOT, _MS_BIND = 0x10, 0x1000
+_SPAN, _ONE, _NO_FLAGS = struct.Struct("QQ"), ctypes.c_ulong(1), ctypes.c_ulong(0)
 
 
 def checked(result: int) -> int:
@@ -45,6 +51,23 @@ def open_below(root_fd: int, path: str, flags: int) -> int:
     how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
     size = ctypes.c_size_t(ctypes.sizeof(how))
     return checked(libc.syscall(_OPENAT2, root_fd, os.fsencode(path), how, size))
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """Return as much of a stretch of another process's memory as is there."""
+    buffer = ctypes.create_string_buffer(size)
+    count = _move_memory(libc.process_vm_readv, pid, address, buffer)
+    return buffer.raw[: max(0, count)]
+
+
+def write_memory(pid: int, address: int, data: bytes) -> None:
+    """Write to another process's memory, if it is there."""
+    _move_memory(libc.process_vm_writev, pid, address, ctypes.create_string_buffer(data, len(data)))
+
+
+def _move_memory(call: Callable[..., int], pid: int, address: int, buffer: Any) -> int:
+    ours = _SPAN.pack(ctypes.addressof(buffer), len(buffer))
+    return call(pid, ours, _ONE, _SPAN.pack(address, len(buffer)), _ONE, _NO_FLAGS)
 
 
 def unread_bytes(fd: int) -> int:

@@ -41,3 +41,13 @@ def drop_queued(listeners: Iterable[socket.socket]) -> None:
         queue.register(each, select.POLLIN)
         while queue.poll(0):
             each.accept()[0].close()
+
+
+def ports_of(pids: Iterable[int]) -> list[int]:
+    """Return the TCP ports that these processes listen on."""
+    return [
+        each.getsockname()[1]
+        for pid in pids
+        for _, each in sockets.all_of(pid)
+        if each.family in sockets.INTERNET and sockets.is_listening(each)
+    ]

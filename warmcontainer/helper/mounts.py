@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from warmcontainer.helper import format, proc, survey
 from warmcontainer.helper.container import Container
@@ -20,44 +20,40 @@ _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
 _OPEN_AT_ONCE = 500
 
 
-def take_survey(container: Container, checksummed: Collection[str] | None = None) -> Survey:
-    """Return the state of the user's mounts, and of any filesystem that is mounted below one.
+def mounted_test(container: Container) -> Callable[[str], bool]:
+    """Return a test for whether a path without links is one of the user's mounted files."""
+    is_users: dict[str, bool] = {}
+    for point in sorted(container.mounts):
+        is_ours = f"{point}/".startswith(f"{ROOT}/") and point not in container.inputs
+        is_kernels = container.mounts[point].filesystem in _KERNELS
+        is_below = is_users.get(_mount_over(os.path.dirname(point), is_users), False)
+        is_given = point in container.inputs or is_below
+        is_users[point] = is_given and not (is_ours or is_kernels or point in container.own_folders)
+    tops = tuple(point for point in is_users if is_users[point])
+    return lambda path: path.startswith(tops) and is_users[_mount_over(path, is_users)]
 
-    It has the checksums of the `checksummed` files, or by default of all that lie in memory.
-    """
-    left_out = [
-        path
-        for path, mount in container.mounts.items()
-        if mount.filesystem in _KERNELS
-        or path in container.own_folders
-        or (survey.is_within(path, ROOT) and path not in container.inputs)
-    ]
-    sources = {path: path for path in container.inputs if path not in left_out}
-    files = container.inside(lambda: survey.states(sources, set(left_out)))
-    paths = _in_memory(container, files) if checksummed is None else files.keys() & checksummed
-    return Survey(files, _checksums(container, sorted(paths)), left_out)
+
+def _mount_over(path: str, points: Collection[str]) -> str:
+    while path not in points and path != "/":
+        path = os.path.dirname(path)
+    return path
+
+
+def with_checksums(container: Container, found: Survey) -> Survey:
+    """Add those of the files that lie on a filesystem in memory."""
+    regular = (path for path, state in found.files.items() if state and stat.S_ISREG(state[0]))
+    mounts = container.mounts
+    paths = [p for p in regular if mounts[_mount_over(p, mounts)].filesystem in _IN_MEMORY]
+    return found._replace(checksums=_checksums(container, paths))
 
 
 def first_change(container: Container, before: Survey) -> str:
     """Name one mounted file that is not as it was, or return nothing."""
-    now = take_survey(container, before.checksums)
-    rewritten = (path for path in now.checksums if now.checksums[path] != before.checksums[path])
-    changes = (f"the mounted file {path} has changed" for path in rewritten)
-    return survey.first_difference(before.files, now.files) or next(changes, "")
-
-
-def _in_memory(container: Container, files: survey.States) -> list[str]:
-    """Return those of the files that lie on a filesystem in memory."""
-    deepest_first = sorted(container.mounts, key=len, reverse=True)
-    mounts = [path for path in deepest_first if path in files]
-    if not any(container.mounts[path].filesystem in _IN_MEMORY for path in mounts):
-        return []
-
-    def filesystem_of(path: str) -> str:
-        return container.mounts[next(m for m in deepest_first if survey.is_within(path, m))][0]
-
-    regular = (path for path, state in files.items() if stat.S_ISREG(state[0]))
-    return [path for path in regular if filesystem_of(path) in _IN_MEMORY]
+    if change := container.inside(lambda: survey.first_change(before, ignored=container.mounts)):
+        return change
+    now = _checksums(container, list(before.checksums))
+    rewritten = (path for path in now if now[path] != before.checksums[path])
+    return next((f"the mounted file {path} has changed" for path in rewritten), "")
 
 
 def _checksums(container: Container, paths: list[str]) -> dict[str, str]:
@@ -76,7 +72,7 @@ def cache_files_of(container: Container, pids: Iterable[int]) -> dict[str, Cache
     """Describe the files of our caches that these processes have mapped or open."""
     paths = {p for pid in pids for p in (*proc.mapped_paths(pid), *proc.descriptors(pid).values())}
     cached = [p for p in paths if p.startswith(f"{ROOT}/") and not p.startswith((STATE, TOOLS))]
-    cached = [p for p in cached if not any(survey.is_within(p, f) for f in container.own_folders)]
+    cached = [p for p in cached if _mount_over(p, container.mounts) not in container.own_folders]
     return container.inside(
         lambda: {
             path: CacheFile(format.identity(os.stat(path)), _hash(path))

@@ -13,23 +13,24 @@ from warmcontainer.helper import connections, kernel_view, proc, semaphores, soc
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.protocol import Cause, Failure, Obstacle
 
-_SAVED_KINDS = re.compile(r"eventfd|eventpoll|signalfd|timerfd|pidfd|inotify")
+# No watched start gets a ring: see calls.py.
+_SAVED_KINDS = re.compile(r"eventfd|eventpoll|signalfd|timerfd|pidfd|inotify|io_uring")
 _SAVED_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/.*|nvidia.*)")
 _SAVED_FAMILIES = (socket.AF_UNIX, socket.AF_NETLINK, socket.AF_PACKET)
 _MULTIPATH_TCP, _SIOCUNIXFILE = 262, 0x89E0
 _DO_WITHOUT = "have the program close it first, as by --before-snapshot"
-_CURES = {"io_uring": "have it use epoll, as Docker 25's default seccomp filter makes it do"}
 
 
 def refuse_any(
     container: Container, pids: Collection[int], more: Collection[Obstacle] = ()
 ) -> None:
     """Fail with all the obstacles in these processes and their container, if there are any."""
-    found = [*more, *_in_container(container)]
+    found, ends = [*more, *_in_container(container)], connections.Ends(container, pids)
     for pid in pids:
         name = proc.name_of(pid)
         own = [*_in_process(container, pid), *_in_descriptors(pid)]
-        own += [found for _, each in sockets.all_of(pid) for found in _in_socket(container, each)]
+        for _, each in sockets.all_of(pid):
+            own += _in_socket(container, each, ends)
         found += [obstacle._replace(problem=f"{name} {obstacle.problem}") for obstacle in own]
     if found:
         raise Failure(list(dict.fromkeys(found)), Cause.PROGRAM)
@@ -65,15 +66,13 @@ def _in_process(container: Container, pid: int) -> Iterator[Obstacle]:
         yield Obstacle(f"has namespaces of its own ({', '.join(names)})", "turn its sandbox off")
     if status.get("TracerPid", "0") != "0":
         yield Obstacle("is being traced", "end the debugger")
-    if "anon_inode:[io_uring]" in proc.text(pid, "maps"):
-        yield Obstacle("uses io_uring", _CURES["io_uring"])
 
 
 def _in_descriptors(pid: int) -> Iterator[Obstacle]:
     for fd, target in proc.descriptors(pid).items():
         kind = target.removeprefix("anon_inode:").strip("[]")
         if target.startswith("anon_inode:") and not _SAVED_KINDS.fullmatch(kind):
-            yield Obstacle(f"uses {kind}", _CURES.get(kind, _DO_WITHOUT))
+            yield Obstacle(f"uses {kind}", _DO_WITHOUT)
         elif target.startswith("/") and not _SAVED_DEVICES.fullmatch(target):
             with contextlib.suppress(OSError):
                 status = os.stat(f"/proc/{pid}/fd/{fd}")
@@ -85,9 +84,11 @@ def _in_descriptors(pid: int) -> Iterator[Obstacle]:
                     yield Obstacle(f"has the device {target} open", _DO_WITHOUT)
 
 
-def _in_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
+def _in_socket(
+    container: Container, each: socket.socket, ends: connections.Ends
+) -> Iterator[Obstacle]:
     if each.family in sockets.INTERNET:
-        yield from _in_internet_socket(each)
+        yield from _in_internet_socket(container, each, ends.outside_peer(each))
     elif each.family == socket.AF_UNIX:
         yield from _in_unix_socket(container, each)
     elif each.family not in _SAVED_FAMILIES:
@@ -95,16 +96,16 @@ def _in_socket(container: Container, each: socket.socket) -> Iterator[Obstacle]:
         yield Obstacle(f"has a socket of the family {name}", _DO_WITHOUT)
 
 
-def _in_internet_socket(each: socket.socket) -> Iterator[Obstacle]:
+def _in_internet_socket(container: Container, each: socket.socket, peer: str) -> Iterator[Obstacle]:
     own = sockets.own_address(each)
     assert isinstance(own, tuple)
     if each.proto == _MULTIPATH_TCP:
         yield Obstacle("uses Multipath TCP", "for a Go program, add multipathtcp=0 to your GODEBUG")
-    elif peer := connections.outside_peer(each):
+    elif peer:
         if not connections.can_be_closed(each):
             cure = "have the program close it, as by HF_HUB_OFFLINE=1 or --before-snapshot"
             yield Obstacle(f"has a connection to {peer} in use", cure)
-    elif not connections.is_local(own[0]):
+    elif not (connections.is_local(own[0]) or container.is_on_host_network):
         problem = f"has a socket bound to the container's address {own[0]}, which will be another"
         yield Obstacle(problem, "have it use 0.0.0.0 or 127.0.0.1")
     elif sockets.is_listening(each) and sockets.queue_of(each)[0]:

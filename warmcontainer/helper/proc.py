@@ -6,6 +6,9 @@ import re
 from typing import NamedTuple
 
 _SYS_RESOURCE = 24
+_LISTENING = "0A"
+_ENGINES_RESOLVER = "0B00007F"
+"""127.0.0.11, as the kernel prints it."""
 
 
 def text(pid: int | str, name: str) -> str:
@@ -91,6 +94,18 @@ def mappings(pid: int) -> list[Mapping]:
         Mapping(range(int(start, 16), int(end, 16)), permissions, name, flags.split())
         for start, end, permissions, name, flags in re.findall(pattern, text(pid, "smaps"))
     ]
+
+
+def listeners(pid: int | str) -> dict[int, int]:
+    """Return how many connections wait at each TCP port that is open in a process's network."""
+    found: dict[int, int] = {}
+    for table in ("tcp", "tcp6"):
+        for row in text(pid, f"net/{table}").splitlines()[1:]:
+            _, local, _, state, queues = row.split()[:5]
+            address, port = local.split(":")
+            if state == _LISTENING and address != _ENGINES_RESOLVER:
+                found[int(port, 16)] = found.get(int(port, 16), 0) + int(queues.split(":")[1], 16)
+    return found
 
 
 def security_label(pid: int) -> str:

@@ -59,6 +59,7 @@ class Target(NamedTuple):
     """The user's mounts, whose files must not change."""
     own_folders: list[str]
     """The mounts that end with the container, whose files belong to the snapshot."""
+    is_on_host_network: bool = False
 
 
 class Install(NamedTuple):
@@ -71,17 +72,33 @@ class Examine(NamedTuple):
     target: Target
 
 
-class Watch(NamedTuple):
-    """Note what a waiting container holds, and let it start its program."""
+class ExamineInput(NamedTuple):
+    """Fail if a program waits for its stdin."""
 
     target: Target
 
 
-class Dump(NamedTuple):
-    """Save the watched program, and end it. Answered with notes for the user."""
+class Watch(NamedTuple):
+    """Note what a waiting container holds, let it start its program, and trace that."""
+
+    target: Target
+
+
+class Halt(NamedTuple):
+    """Stop the watched program, unless it has ended. Answered with what it has done."""
+
+
+class Sleep(NamedTuple):
+    """Have the halted program move GPU memory to the snapshot, if it knows how."""
 
     room_bytes: int
     """What the snapshot may take of its disk."""
+
+
+class Dump(NamedTuple):
+    """Save the halted program, and end it. Answered with notes for the user."""
+
+    room_bytes: int
 
 
 class Resume(NamedTuple):
@@ -112,11 +129,26 @@ class Progress(NamedTuple):
     part: str
 
 
+class Watched(NamedTuple):
+    """What a program has done as it started."""
+
+    has_changed_mounts: bool = False
+    """Whether the next start will find other files than this one did."""
+    shared_objects: list[str] = []  # noqa: RUF012
+    """As in `format.Record`."""
+    has_asked_for_io_uring: bool = False
+    delay_s: float = 0
+    """About how long the tracing has held it up."""
+    heeded_signals: int = 0
+    """The mask of those that it catches or waits for."""
+
+
 class Done(NamedTuple):
     """A request's answer. Each request says which field it fills."""
 
     versions: dict[str, str] = {}  # noqa: RUF012
     notes: list[str] = []  # noqa: RUF012
+    watched: Watched = Watched()
     was_committed: bool = False
     proving_s: float = 0
     """The part of a proof's `Resume` that no other restore takes."""
@@ -127,7 +159,7 @@ class Failed(NamedTuple):
     cause: Cause
 
 
-Request = Install | Examine | Watch | Dump | Resume | Commit | Undo
+Request = Install | Examine | ExamineInput | Watch | Halt | Sleep | Dump | Resume | Commit | Undo
 Message = Request | Progress | Done | Failed
 _BY_NAME = {kind.__name__: kind for kind in Message.__args__}
 

@@ -3,18 +3,20 @@
 import contextlib
 import fcntl
 import os
+import re
 import resource
 import socket
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from warmcontainer.helper import kernel_view, linux, proc, sockets
+from warmcontainer.helper import kernel_view, linux, proc, remote_call, sockets
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.format import Fact
 from warmcontainer.helper.kernel_view import DESCRIPTOR, LIMIT, OPTION, PROCESS, THREAD
 from warmcontainer.helper.protocol import Failure, Obstacle
 
 _MOST_NAMED = 6
+_LOCK_KINDS = {"READ": fcntl.F_RDLCK, "WRITE": fcntl.F_WRLCK}
 _WORDS = {
     "Cpus_allowed_list": "CPU affinity",
     "Mems_allowed_list": "NUMA nodes",
@@ -68,8 +70,18 @@ def _set(fact: Fact, pids: Mapping[int, int]) -> None:
     elif (fact.topic, fact.name) == (DESCRIPTOR, kernel_view.FLAGS):
         with open(linux.copy_descriptor(pid, fact.number), "rb", 0) as file:
             fcntl.fcntl(file, fcntl.F_SETFL, int(fact.value, 8))
+    elif (fact.topic, fact.name) == (DESCRIPTOR, "lock"):
+        _lock_again(pid, fact.number, fact.value)
     else:
         raise KeyError(fact.name)
+
+
+def _lock_again(pid: int, fd: int, locks: str) -> None:
+    """CRIU loses the POSIX locks on a file that is mapped too, as SQLite's are."""
+    for kind, start, end in re.findall(r"POSIX ADVISORY (READ|WRITE) (\d+) (\d+|EOF)", locks):
+        length = 0 if end == "EOF" else int(end) - int(start) + 1
+        lock = linux.FLOCK.pack(_LOCK_KINDS[kind], os.SEEK_SET, int(start), length, 0)
+        remote_call.fcntl(pid, fd, fcntl.F_SETLK, lock)
 
 
 def _set_for_thread(thread: int, name: str, value: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from warmcontainer.helper import (
     format,
+    held_files,
     listeners,
     lookups,
     memory,
@@ -19,7 +20,9 @@ from warmcontainer.helper import (
     repairs,
     sandbox,
     semaphores,
+    sleepers,
     state,
+    streams,
     watches,
 )
 from warmcontainer.helper.container import Container
@@ -83,6 +86,9 @@ class Restore:
             container.inside(lambda: _alias_gpu_devices(contents.gpu_devices))
             gpu.restore([pids[inner] for inner in contents.gpu_pids], contents.gpu_uuids)
             report("gpu")
+        if contents.sleepers:
+            sleepers.wake(container, contents.sleepers)
+            report("model")
         if request.has_hooks:
             listeners.drop_queued(ports)
             container.signal_program(signal.SIGCONT, but=contents.stopped_pids)
@@ -121,11 +127,14 @@ class Restore:
     def _first_change(self, network: NetworkFiles) -> str:
         """Say what the snapshot depends on that has changed, or return nothing."""
         container, contents = self._container, self._contents
+        taken = [port for port in contents.host_ports if port in proc.listeners(container.pid)]
         return (
             sandbox.first_difference(contents.sandbox, sandbox.read(container, network))
             or mounts.first_change(container, contents.mounts)
             or container.inside(lambda: mounts.first_replaced(contents.cache_files))
+            or container.inside(lambda: held_files.first_in_the_way(contents))
             or lookups.first_change(container, contents.lookups)
+            or next((f"the host's port {port} is in use" for port in taken), "")
         )
 
     def _restore_processes(self, criu: Criu) -> None:
@@ -135,7 +144,11 @@ class Restore:
             from warmcontainer.helper import format_1
 
             format_1.confine(SNAPSHOT, label)
-        criu.restore(container, self._contents.pipes)
+        with (
+            streams.in_place_of(container, self._contents.pipes) as pipes,
+            held_files.reopening(container, self._contents.reopened) as logs,
+        ):
+            criu.restore(container, pipes | logs)
         for pid in filter(proc.is_alive, container.program_pids().values()):
             if (own := proc.security_label(pid)) != label:
                 raise Failure(

@@ -65,9 +65,10 @@ def shared_settings(container: Container) -> dict[str, object]:
     groups = re.findall(r"(?m)^\t+(\w{8})", proc.text(container.pid, "net/igmp"))
     with container.joined("uts"):
         hostname = socket.gethostname()
-    return {
-        "mounts": container.read_mounts(),
-        "host name": hostname,
+    found: dict[str, object] = {"mounts": container.read_mounts(), "host name": hostname}
+    if container.is_on_host_network:  # That is the host's to change, and outlasts the container.
+        return found
+    return found | {
         "network interfaces": [row[0] for row in rows("dev")],
         "addresses and routes": [list(rows("fib_trie")), [row[:3] for row in rows("route")]],
         "multicast groups": sorted(groups),

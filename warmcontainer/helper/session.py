@@ -50,8 +50,14 @@ class Session:
         match request:
             case protocol.Examine(target):
                 dump.examine(Container(target))
+            case protocol.ExamineInput(target):
+                dump.examine_input(Container(target))
             case protocol.Watch(target):
                 self._watched = dump.WatchedStart(Container(target))
+            case protocol.Halt() if self._watched:
+                return Done(watched=self._watched.halt())
+            case protocol.Sleep(room_bytes) if self._watched:
+                self._watched.sleep(room_bytes)
             case protocol.Dump(room_bytes) if self._watched:
                 return Done(notes=self._watched.dump(self._criu, self._gpu, room_bytes))
             case _:

@@ -1,51 +1,98 @@
-"""Tell whether the files in the user's mounts have changed, without reading them.
+"""Tell whether the mounted files that a snapshot depends on have changed, without reading them.
 
 The host uses this too, to show a snapshot as stale.
 """
 
-import contextlib
+import errno
+import hashlib
 import os
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable
 
-from warmcontainer.helper.format import identity
-from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+from warmcontainer.helper.format import Survey, identity
 
-MAX_FILES = 200_000
-States = Mapping[str, list[int]]
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+_SMALL_BYTES = 1 << 20
+_MOST_NAMES = 1000
 
 
-def states(sources: Mapping[str, str], left_out: Collection[str]) -> dict[str, list[int]]:
-    """Return the state of each file in some mounts, as in `format.Survey`.
+def first_change(
+    before: Survey, place_of: Callable[[str], str] = str, ignored: Collection[str] = ()
+) -> str:
+    """Name one file that is not as it was, or return nothing.
 
-    `sources` says where we find each mount, by its path in the container.
+    `place_of` says where we find a path of the container's, and is empty if we cannot. The paths
+    in `ignored` may be in a folder or not.
     """
-    found: dict[str, list[int]] = {}
-    waiting = list(sources.items())
-    while waiting:
-        path, source = waiting.pop()
-        with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(source)
-            found[path] = [status.st_mode, status.st_uid, status.st_gid]
-            if stat.S_ISDIR(status.st_mode):
-                below = ((f"{path}/{name}", f"{source}/{name}") for name in os.listdir(source))
-                waiting += (b for b in below if b[0] not in left_out and b[0] not in sources)
-            elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-                found[path] += identity(status)
-        if len(found) + len(waiting) > MAX_FILES:
-            problem = f"its mounts hold more than {MAX_FILES:,} files"
-            raise Failure([Obstacle(problem, "mount only what it reads")], Cause.STALE)
-    return found
-
-
-def first_difference(before: States, now: States) -> str:
-    """Name one file whose state differs, or return nothing."""
-    for path in sorted({*before, *now}) if before != now else ():
-        if before.get(path) != now.get(path):
-            change = "is new" if path not in before else "has changed" if path in now else "is gone"
-            return f"the mounted file {path} {change}"
+    for path, was in before.files.items():
+        if (place := place_of(path)) and (now := state(place)) != was:
+            has_same_kind = now[:3] == was[:3] and path in before.digests
+            if not (has_same_kind and digest(place) == before.digests[path]):
+                return in_words(path, was, now)
+    unwatched = {*before.outputs, *ignored}
+    for folder, listed in before.listings.items():
+        if place := place_of(folder):
+            found = names(place) or []
+            if _is_shortened(listed):
+                found = shortened(folder, found, before.outputs)
+            if change := change_in_names(folder, listed, found, unwatched):
+                return change
     return ""
 
 
-def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+def state(path: str) -> list[int]:
+    """Return a file's state, as in `Survey.files`."""
+    try:
+        status = os.lstat(path)
+    except OSError as error:
+        if error.errno in _NOT_THERE:
+            return []
+        raise
+    has_content = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+    return [status.st_mode, status.st_uid, status.st_gid, *identity(status) * has_content]
+
+
+def names(folder: str) -> list[str] | None:
+    return os.listdir(folder) if os.path.isdir(folder) else None
+
+
+def digest(path: str) -> str:
+    """Return the digest of a link or a small file. It is empty for anything else."""
+    if os.path.islink(path):
+        return _hash(os.fsencode(os.readlink(path)))
+    if not os.path.isfile(path) or os.path.getsize(path) > _SMALL_BYTES:
+        return ""
+    with open(path, "rb") as file:
+        return _hash(file.read(_SMALL_BYTES))
+
+
+def shortened(folder: str, found: Iterable[str], outputs: Collection[str]) -> list[str]:
+    """Return a folder's names as a survey keeps them: many become a slash and their digest."""
+    kept = sorted(set(found) - _names_in(folder, outputs))
+    return kept if len(kept) <= _MOST_NAMES else ["/" + _hash(os.fsencode("/".join(kept)))]
+
+
+def change_in_names(folder: str, was: list[str], now: list[str], ignored: Iterable[str]) -> str:
+    if not (differing := set(was).symmetric_difference(now) - _names_in(folder, ignored)):
+        return ""
+    if _is_shortened(was):
+        return f"the mounted folder {folder} has other files"
+    name = min(differing)
+    return f"the mounted file {folder}/{name} {'is gone' if name in was else 'is new'}"
+
+
+def in_words(path: str, was: list[int], now: list[int]) -> str:
+    return f"the mounted file {path} {'is gone' if not now else 'has changed' if was else 'is new'}"
+
+
+def _is_shortened(listed: list[str]) -> bool:
+    return any(name.startswith("/") for name in listed[:1])
+
+
+def _names_in(folder: str, paths: Iterable[str]) -> set[str]:
+    return {name for parent, name in map(os.path.split, paths) if parent == folder}
+
+
+def _hash(data: bytes) -> str:
+    # Python's own BLAKE2 needs no library, whose configuration would be the container's.
+    return hashlib.blake2b(data, digest_size=16).hexdigest()

@@ -40,6 +40,8 @@ class Ready(NamedTuple):
     """What is left to do as the container starts."""
     is_settled: bool
     """Whether the same start again would do and say just the same."""
+    is_warm: bool
+    """Whether earlier runs have left all that they had to."""
 
     def do_tasks(self, starts: int = 1) -> None:
         """Do the tasks now, for a container that is not started by `launch.execute`."""
@@ -97,7 +99,8 @@ def ready_to_start(
             CacheState.PARTLY_REBUILT,
         )
         is_settled = not (pulled or workload or prepared.awaits_repair or is_news or has_helpers)
-        yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled)
+        is_warm = warmth.state in (CacheState.WARM, CacheState.UNKNOWN)
+        yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled, is_warm)
 
 
 @contextlib.contextmanager

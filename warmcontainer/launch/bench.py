@@ -58,7 +58,7 @@ def bench(setup: Setup, args: RunArgs, repeat: int, say: Reporter) -> Timings:
     store, engine = setup.store, setup.engine
     planned = plan_for_args(setup, args)
     report(planned, say)
-    plain = Workload(args, (), server_for(setup, args, planned.facts.image), shows_output=False)
+    plain = Workload(args, (), server_for(setup, args, planned.facts), shows_output=False)
 
     def measure(workload: Workload) -> Result:
         try:

@@ -1,6 +1,8 @@
 """`warmcontainer snapshot` and `compose snapshot`: prepare the caches, and take a snapshot."""
 
-from warmcontainer.arguments.run_args import RunArgs
+import collections
+
+from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine import capture
 from warmcontainer.errors import UsageError
 from warmcontainer.helper.protocol import Obstacle
@@ -8,21 +10,30 @@ from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
 from warmcontainer.launch.compose.line import ComposeLine
 from warmcontainer.launch.compose.project import Project
-from warmcontainer.prepare.plan_container import plan_for_args
+from warmcontainer.launch.watched_caches import watching
+from warmcontainer.planner.facts import Image
+from warmcontainer.prepare.plan_container import find_image, plan_for_args, require_image
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import run_line
+from warmcontainer.scan.image_scan import scan_image
+from warmcontainer.snapshot import early, progress, run_line
 from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.refusal import NoSnapshot
-from warmcontainer.snapshot.take import refuse_early, take
+from warmcontainer.snapshot.take import Caches, take
+from warmcontainer.store import scan_summary
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.reporter import Reporter
+from warmcontainer.text.units import format_size
+from warmcontainer.workload import bytecode
 from warmcontainer.workload.warm_up import Runner, cli_runner
 
 
 def of_line(args: RunArgs, say: Reporter) -> Snapshot:
     """Take the snapshot of a `docker run` line. Raises NoSnapshot."""
-    planned = plan_for_args(Setup.load(args.image, args.own).open(), args)
+    setup = Setup.load(args.image, args.own).open()
+    require_image(args)
+    _scan(setup, find_image(setup, args), say)
+    planned = plan_for_args(setup, args.with_flags([*args.flags, Flag("--pull", "never")]))
     return _take(run_line.line_of(args, planned), cli_runner(args), say)
 
 
@@ -35,18 +46,37 @@ def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Snapshot:
     # `run` asks for the container that `up` would, and touches none that exists.
     run = [*compose.words, "run", "--no-deps", "--interactive=false", "-T", args.image]
     compose = compose._replace(words=run, own=[*compose.own, *args.own])
-    containers = Containers(Project(compose))
+    containers = Containers(project := Project(compose))
     request = capture.of_command(
         compose.engine,
         lambda proxy: compose.command(run, proxy),
         lambda asked: asked.labels.get(SERVICE_LABEL) == args.image,
         env=compose.proxied_environment(),
     )
+    service = project.service(args.image)
+    request = request.changed(Tty=service.has_terminal, OpenStdin=service.has_stdin)
+    unscanned = containers.plan(request, scans=False)
+    _scan(unscanned.setup, unscanned.facts.image, say)
     return _take(Line(request, containers.plan(request, scans=True)), refuse_warm_up, say)
 
 
+def _scan(setup: Setup, image: Image, say: Reporter) -> None:
+    """Scan an image for the first time, which its plan would do in silence."""
+    if setup.engine.info(setup.store).local and not scan_summary.recall(setup.store, image.build):
+        read_bytes = collections.deque([0], maxlen=1)
+        text = "looking through the image for its CUDA code, once"
+        with progress.step(say, text, lambda: format_size(read_bytes[0])):
+            scan_image(setup.engine, setup.store, image.id, read_bytes.append)
+
+
 def _take(line: Line, runner: Runner, say: Reporter) -> Snapshot:
-    refuse_early(line, say)
-    with ready_to_start(line.planned, runner, say, detached=False) as ready:
+    early.refuse(line)
+    with (
+        ready_to_start(line.planned, runner, say, detached=False) as ready,
+        watching(ready.planned, "snapshot") as watched,
+    ):
         ready.planned.cache.log(FILLS)
-        return take(line._replace(planned=ready.planned), say)
+        caches = Caches(
+            ready.is_warm, lambda: bytecode.fill(ready.planned, say) or watched.new_entries()
+        )
+        return take(line._replace(planned=ready.planned), caches, say)

@@ -72,7 +72,7 @@ def verify(setup: Setup, args: RunArgs, say: Reporter) -> Verification:
     """Run the workload with the driver's JIT off, and report whatever it compiled, anywhere."""
     planned = plan_for_args(setup.open(), args)
     report(planned, say)
-    workload = Workload(args, (), server_for(setup, args, planned.facts.image))
+    workload = Workload(args, (), server_for(setup, args, planned.facts))
     with Prepared(planned) as prepared:
         planned, slots = prepared.planned, prepared.planned.plan.slots
         bytecode.fill(planned, say)  # What earlier runs have missed is not this one's doing.

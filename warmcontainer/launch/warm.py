@@ -72,7 +72,8 @@ def warm(
     workload = (
         WarmUp(args.command) if args.command and not by_flag else warm_up.chosen(planned, say)
     )
-    if server_for(setup, args, planned.facts.image):
+    # A known server's image alone is only precompiled, since its line names no model.
+    if server_for(setup, args, planned.facts) and (setup.settings.ready or setup.settings.requests):
         workload = workload or WarmUp(())
     with Prepared(planned) as prepared:
         planned = prepared.planned

@@ -87,9 +87,10 @@ class CreateRequest(NamedTuple):
         env = [line for line in lines if line.partition("=")[0] not in additions["variables"]]
         return self.changed(kept, Env=env)
 
-    def anonymous(self) -> "CreateRequest":
+    def anonymous(self, keeps_streams: bool = False) -> "CreateRequest":
         """Return it without its ports, addresses and terminal, so that it can run beside itself."""
-        body = {name: value for name, value in self.body.items() if name not in _IDENTITY}
+        dropped = set(_IDENTITY) - ({"Tty", "OpenStdin"} if keeps_streams else set())
+        body = {name: value for name, value in self.body.items() if name not in dropped}
         body["HostConfig"] = {k: v for k, v in self.host.items() if k not in _IDENTITY}
         body["NetworkingConfig"] = {
             "EndpointsConfig": {

@@ -28,17 +28,31 @@ _SEPARATORS = ";&|()\n"
 
 def users_program(argv: Sequence[str]) -> str:
     """Return the first program on the line that is neither a server nor a utility, if any."""
+    for words in commands(argv):
+        name = posixpath.basename(words[0])
+        is_module = name.startswith("python") and _SERVER_MODULE.match(" ".join(words[1:]))
+        if not is_module and name not in (*_SERVERS, *_UTILITIES):
+            return name
+    return ""
+
+
+def commands(argv: Sequence[str]) -> Iterator[list[str]]:
+    """Yield the words of each command on a line, also in a shell's script, without wrappers."""
     words = list(itertools.dropwhile(_is_preamble, argv))
-    if not words:
-        return ""
-    name = posixpath.basename(words[0])
-    if name in _SHELLS:
+    if words and posixpath.basename(words[0]) in _SHELLS:
         for flag, script in itertools.pairwise(words):
             if re.fullmatch("-[a-z]*c", flag):
-                return next(filter(None, map(users_program, _commands_in(script))), "")
-    if name.startswith("python") and _SERVER_MODULE.match(" ".join(words[1:])):
-        return ""
-    return "" if name in (*_SERVERS, *_UTILITIES) else name
+                yield from itertools.chain.from_iterable(map(commands, _commands_in(script)))
+                return
+    if words:
+        yield words
+
+
+def without_interpreter(words: Sequence[str]) -> list[str]:
+    """Return a command from the name of its program, module or script on."""
+    if posixpath.basename(words[0]).startswith("python"):
+        words = list(itertools.dropwhile(lambda word: word.startswith("-"), words[1:]))
+    return [*map(posixpath.basename, words[:1]), *words[1:]]
 
 
 def _is_preamble(word: str) -> bool:

@@ -44,6 +44,7 @@ _LEFT_OUT = (
 # Most fields are named as their flag is, as ShmSize is for --shm-size.
 _FLAG_NAMES = {
     "WorkingDir": "--workdir",
+    "OpenStdin": "--interactive",
     "IpcMode": "--ipc",
     "PidMode": "--pid",
     "UTSMode": "--uts",
@@ -97,7 +98,7 @@ def _hidden(value: object) -> str:
 
 def flags_of(request: CreateRequest) -> Flags:
     """Return a request's settings, in one spelling for the CLI's requests and Compose's."""
-    request = request.anonymous()
+    request = request.anonymous(keeps_streams=True)
     host = request.host
     flags = {
         _FLAG_NAMES.get(field) or "-" + re.sub("(?=[A-Z])", "-", field).lower(): _texts(value)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from warmcontainer.helper.protocol import Obstacle
+from warmcontainer.planner import known_servers
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Facts
@@ -12,14 +13,16 @@ from warmcontainer.planner.snapshot_key import flags_of
 from warmcontainer.text.units import version_tuple
 
 FIRST_DRIVER = 595 if os.uname().machine == "aarch64" else 580
+_FIRST_DRIVER_FOR_IPC = 610
 _SHARED_NAMESPACES = {
-    "IpcMode": ("--ipc", "use --shm-size in its place"),
-    "PidMode": ("--pid", "leave that out"),
-    "NetworkMode": ("--network", "publish its ports with -p"),
-    "UsernsMode": ("--userns", "leave that out"),
-    "CgroupnsMode": ("--cgroupns", "leave that out"),
+    "IpcMode": ("--ipc", "container:", "use --shm-size in its place"),
+    "NetworkMode": ("--network", "container:", "put both on one network"),
+    "PidMode": ("--pid", "host$|container:", "leave that out"),
+    "UsernsMode": ("--userns", "host$", "leave that out"),
+    "CgroupnsMode": ("--cgroupns", "host$", "leave that out"),
 }
-# With these, the program could take over CRIU, which runs beside it.
+# With these, the program could take over CRIU, which runs beside it. A privileged one has the
+# host already.
 _UNSAFE_CAPABILITIES = ("ALL", "SYS_ADMIN", "SYS_PTRACE")
 
 
@@ -28,24 +31,21 @@ def obstacles(
 ) -> Iterator[Obstacle]:
     """Yield each of them, with its cure."""
     host = request.host
-    if request.body.get("Tty"):
-        yield Obstacle("--tty gives it a terminal", "leave -t out")
-    if request.body.get("OpenStdin"):
-        yield Obstacle("--interactive gives it stdin", "leave -i out")
-    if host.get("Privileged"):
-        cure = "give it only the devices and capabilities that it needs"
-        yield Obstacle("--privileged would let it take over the helper", cure)
     for name in flags_of(request).get("--cap-add", ()):
-        if name in _UNSAFE_CAPABILITIES:
+        if name in _UNSAFE_CAPABILITIES and not host.get("Privileged"):
             yield Obstacle(f"--cap-add={name} would let it take over the helper", "leave that out")
-    for field, (name, cure) in _SHARED_NAMESPACES.items():
-        if re.match("host$|container:", value := host.get(field) or ""):
+    for field, (name, pattern, cure) in _SHARED_NAMESPACES.items():
+        if re.match(pattern, value := host.get(field) or ""):
             yield Obstacle(f"{name}={value} shares a namespace", cure)
     if host.get("VolumesFrom"):
         yield Obstacle("--volumes-from ties it to another container", "name the volumes with -v")
     yield from _in_mounts(facts, store_root)
     if has_gpu and (problem := driver_problem(facts.machine.driver)):
         yield Obstacle(problem, "upgrade the driver")
+    known, driver = known_servers.find(facts), version_tuple(facts.machine.driver)
+    if has_gpu and known and known.gpu_count > 1 and driver < (_FIRST_DRIVER_FOR_IPC,):
+        problem = f"on {known.gpu_count} GPUs, {known.row.name} shares memory by CUDA IPC"
+        yield Obstacle(problem, f"use one GPU, or driver {_FIRST_DRIVER_FOR_IPC} or later")
     if facts.container.asks_for_amd:
         yield Obstacle("it has an AMD GPU")
     if not facts.argv:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
 
 from warmcontainer.errors import EngineError, WarmcontainerError
 from warmcontainer.gpu import detect
@@ -10,13 +9,14 @@ from warmcontainer.helper import format, survey
 from warmcontainer.helper.format import Hook
 from warmcontainer.helper.protocol import Failure
 from warmcontainer.planner import former_snapshot_keys, snapshot_key
+from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Machine
 from warmcontainer.planner.snapshot_key import CACHES, IMAGE
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.snapshot import helper_image
 from warmcontainer.snapshot.line import Line, this_host
-from warmcontainer.snapshot.restore import hooks_of
+from warmcontainer.snapshot.sleep import hooks_of
 from warmcontainer.store import snapshots
 from warmcontainer.store.snapshots import Snapshot
 
@@ -56,7 +56,7 @@ def differences(line: Line, snapshot: Snapshot) -> list[str]:
     """Name what keeps a snapshot from fitting. A line without hooks takes the snapshot's."""
     record, settings = snapshot.record, line.planned.setup.settings
     found = key_differences(line, snapshot)
-    if _are_other(settings.after_restore, record.after_restore):
+    if _are_other(settings.after_restore, record.after_restore, record.known_hooks):
         found.append("its --after-restore hooks")
     if record.format > 1 and _are_other(settings.before_snapshot, record.before_snapshot):
         found.append("its --before-snapshot hooks")
@@ -81,8 +81,9 @@ def key_differences(line: Line, snapshot: Snapshot) -> list[str]:
     return snapshot_key.differences(former_key(flags), reordered)
 
 
-def _are_other(given: Sequence[str], stored: list[Hook]) -> bool:
-    return bool(given) and hooks_of(given) != stored
+def _are_other(given: list[str], stored: list[Hook], known_count: int = 0) -> bool:
+    """The first `known_count` of the stored hooks are a known server's own."""
+    return bool(given) and hooks_of(given) != stored[known_count:]
 
 
 def why_unusable(setup: Setup, snapshot: Snapshot) -> str:
@@ -125,15 +126,13 @@ def change_in_binds(snapshot: Snapshot) -> str:
     with contextlib.suppress(OSError, ValueError, Failure):
         before = format.read(snapshot.path, format.CONTENTS, format.Contents).mounts
         binds = snapshot.record.binds
-        sources = {t: os.path.realpath(s) for t, s in binds.items() if s and t in before.files}
-        unseen = {*before.left_out, *(binds.keys() - sources.keys())}
-        tops = sorted({*sources, *unseen}, key=len, reverse=True)
-        seen = {
-            path: state
-            for path, state in before.files.items()
-            if next((top for top in tops if survey.is_within(path, top)), "") in sources
-        }
-        return survey.first_difference(seen, survey.states(sources, unseen))
+        sources = {target: source and os.path.realpath(source) for target, source in binds.items()}
+
+        def place_of(path: str) -> str:
+            top = max((top for top in sources if is_within(path, top)), key=len, default="")
+            return sources[top] + path[len(top) :] if sources.get(top) else ""
+
+        return survey.first_change(before, place_of)
     return ""
 
 

@@ -52,13 +52,16 @@ class HelperNeeds(NamedTuple):
     has_gpu: bool
     inputs: list[str]
     own_folders: list[str]
-    """These two are as in `protocol.Target`."""
+    is_on_host_network: bool
+    """These three are as in `protocol.Target`."""
 
     def target(self, setup: Setup, container: str) -> protocol.Target:
         """Describe a running container to the helper."""
         if not (pid := pid_of(setup, container)):
             raise Failure("the container has ended")
-        return protocol.Target(container, pid, self.inputs, self.own_folders)
+        return protocol.Target(
+            container, pid, self.inputs, self.own_folders, self.is_on_host_network
+        )
 
 
 class Helper:

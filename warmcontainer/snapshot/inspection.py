@@ -1,4 +1,4 @@
-"""Look at a running container from the host: its ports, its signals, and the room that it needs."""
+"""Look at a running container from the host: its CPU time, its signals and its size."""
 
 import shutil
 from collections.abc import Sequence
@@ -10,30 +10,14 @@ from warmcontainer.store.paths import ROOM_BYTES
 from warmcontainer.system import resources
 from warmcontainer.text.units import format_size
 
-_LISTENING = "0A"
-_ENGINES_RESOLVER = "0B00007F"
-"""127.0.0.11, as the kernel prints it."""
-
-
-def listeners(pid: int) -> dict[int, int]:
-    """Return how many connections wait at each TCP port that a container listens on."""
-    found: dict[int, int] = {}
-    for table in ("tcp", "tcp6"):
-        for row in proc.text(pid, f"net/{table}").splitlines()[1:]:
-            _, local, _, state, queues = row.split()[:5]
-            address, port = local.split(":")
-            if state == _LISTENING and address != _ENGINES_RESOLVER:
-                found[int(port, 16)] = found.get(int(port, 16), 0) + int(queues.split(":")[1], 16)
-    return found
-
 
 def cpu_ticks(pid: int) -> int:
     """Return the hundredths of a second for which a process and all below it have run."""
     return sum(int(ticks) for each in _tree(pid) for ticks in proc.stat(each)[11:15])
 
 
-def catches(pid: int, signal_number: int) -> bool:
-    return bool(int(proc.status(pid).get("SigCgt", "0"), 16) >> (signal_number - 1) & 1)
+def caught_signals(pid: int) -> int:
+    return int(proc.status(pid).get("SigCgt", "0"), 16)
 
 
 def memory_bytes(pid: int) -> int:

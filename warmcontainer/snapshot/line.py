@@ -12,6 +12,7 @@ from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Facts
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.planned import Planned
+from warmcontainer.snapshot import host_ipc
 from warmcontainer.snapshot.helper import HelperNeeds
 from warmcontainer.snapshot.tools import Tools
 from warmcontainer.system.resources import read_text
@@ -21,10 +22,9 @@ INIT_VARIABLE, POINT_VARIABLE = "WARMCONTAINER_INIT", "WARMCONTAINER_POINT"
 POINT_LINE = "warmcontainer: the job has reached its snapshot point"
 _ENGINES_INIT = "/sbin/docker-init"
 _DRIVER_BY_HAND = "/usr/local/nvidia"
-# io_uring and Go's Multipath TCP cannot be dumped, and a restored container has another address.
+# Go's Multipath TCP cannot be dumped, and a restored container has another address.
 _FOR_PRIVATE_STARTS = {
     POINT_VARIABLE: f"{TOOLS}/point",
-    "UV_USE_IO_URING": "0",
     "GODEBUG": "multipathtcp=0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -69,6 +69,10 @@ class Line(NamedTuple):
         flags, host = snapshot_key.flags_of(self.request), this_host()
         return snapshot_key.snapshot_key(flags, self.facts, self.planned.plan, host)
 
+    @property
+    def is_on_host_network(self) -> bool:
+        return self.request.host.get("NetworkMode") == "host"
+
     def obstacles(self) -> list[Obstacle]:
         """Return all that rules a snapshot out."""
         planned, info = self.planned, self.planned.info
@@ -95,6 +99,8 @@ class Line(NamedTuple):
     def under_init(self, mode: Mode, tools: Tools, gate_name: str = "-") -> CreateRequest:
         """Return the request with its caches, and with our init in front of the program."""
         request = self.planned.applied_to(self.request).changed({"Init": True})
+        if host_ipc.is_asked_for(request):
+            request = request.changed(host_ipc.in_its_place())
         for mount in self.init_mounts(tools):
             request = mount.added_to(request, selinux=self.planned.info.selinux)
         offered = {Mode.TRIAL: _FOR_PRIVATE_STARTS, Mode.DUMP: _FOR_PRIVATE_STARTS | _FOR_A_DUMP}
@@ -115,7 +121,7 @@ class Line(NamedTuple):
         own_folders = ["/dev/shm", *self.planned.plan.throwaway, *self.image_volumes()]
         own_folders += [mount.target for mount in mounts if not mount.source]
         host, env, has_gpu = self._helper_host(), self._helper_env(), self.planned.has_gpu
-        return HelperNeeds(host, env, has_gpu, inputs, own_folders)
+        return HelperNeeds(host, env, has_gpu, inputs, own_folders, self.is_on_host_network)
 
     def image_volumes(self) -> list[str]:
         """Return the image's VOLUME paths that no mount of the user's replaces."""
@@ -136,6 +142,7 @@ class Line(NamedTuple):
                 if is_high or limit["Name"] in _LIMITS_TO_SHARE:
                     limits.append(limit)
         helper = CreateRequest({}).changed({"CapAdd": capabilities, "Ulimits": limits})
+        helper = helper.changed({"Privileged": bool(theirs.get("Privileged"))})
         if not self.planned.has_gpu:
             return dict(helper.host)
         for mount in facts.container.mounts:

@@ -1,24 +1,20 @@
 """Restore a snapshot into a container whose init is waiting at a gate."""
 
-import base64
 import contextlib
 import os
-from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from warmcontainer.config.server_options import parse_request
 from warmcontainer.engine.scratch import Scratch
 from warmcontainer.errors import WorkloadFailed
 from warmcontainer.helper import protocol
-from warmcontainer.helper.format import Hook
 from warmcontainer.helper.protocol import Failure, Obstacle
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup, SetupMessage
-from warmcontainer.snapshot import helper, tools
+from warmcontainer.snapshot import helper, sleep, tools
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import Helper, HelperNeeds
 from warmcontainer.store.snapshots import Snapshot
-from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient, with_bodies
+from warmcontainer.workload.server import DEFAULT_TIMEOUT_S, ServerClient
 
 LABEL = "io.warmcontainer.snapshot"
 _SLOWEST_BYTES_PER_S = 20 << 20
@@ -68,9 +64,9 @@ class Restore(NamedTuple):
         target, gate = self.needs.target(self.setup, client.container), f"/gates/{self.gate.name}"
         request = protocol.Resume(target, gate, bool(hooks), self.is_proof)
         done = started.ask(request, max(limit_s, timeout_s) if self.is_proof else limit_s)
-        for number, hook in enumerate(hooks, 1):
+        for number, (hook, body) in enumerate(sleep.requests_of(hooks), 1):
             try:
-                client.send(parse_request(hook.request), base64.b64decode(hook.body), timeout_s)
+                client.send(hook, body, timeout_s)
             except WorkloadFailed as failure:
                 problem = f"--after-restore {number} {failure}"
                 raise Failure([Obstacle(problem, "correct that request")]) from failure
@@ -89,9 +85,3 @@ class Restore(NamedTuple):
             tools.helpers_mount(self.setup, self.snapshot.record),
             Mount("/gates", os.path.dirname(self.gate.path), read_only=True),
         ]
-
-
-def hooks_of(texts: Sequence[str]) -> list[Hook]:
-    """Return requests as a snapshot stores them, with their bodies."""
-    bodies = (base64.b64encode(body).decode() for _, body in with_bodies(texts))
-    return list(map(Hook, texts, bodies))

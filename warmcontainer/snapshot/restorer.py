@@ -11,7 +11,7 @@ from warmcontainer.engine.reservation import Reservation
 from warmcontainer.errors import in_words
 from warmcontainer.helper.protocol import Cause, Failure
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import helper
+from warmcontainer.snapshot import helper, read_ahead
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import HelperNeeds
 from warmcontainer.snapshot.restore import LABEL, Restore, RestorerRequest
@@ -56,6 +56,7 @@ def _restore(
     if snapshot is None:
         raise FileNotFoundError("the snapshot was removed")
     stack.enter_context(locks.holding(snapshot.lock_path, shared=True))
+    read_ahead.start(snapshot)
     restore = Restore(setup, snapshot, HelperNeeds(*request["needs"]), gate)
     at_work = stack.enter_context(contextlib.ExitStack())
     reserved = Reservation(*request["reservation"]).container

@@ -10,7 +10,7 @@ from warmcontainer.engine import capture
 from warmcontainer.planner import former_snapshot_keys
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import fit, health, start
+from warmcontainer.snapshot import fit, health, host_ipc, start
 from warmcontainer.snapshot.line import INIT_VARIABLE, Line, Mode
 from warmcontainer.snapshot.restore import LABEL
 from warmcontainer.system import processes
@@ -77,6 +77,9 @@ def _flags(line: Line, choice: start.Choice) -> list[Flag]:
     """Return the flags for the container's label, our init, and a health check that waits."""
     flags = [Flag("--label", f"{LABEL}={choice.token}"), Flag("--init")]
     flags.append(Flag("--env", f"{INIT_VARIABLE}={line.init_variable(Mode.RESTORE, choice.token)}"))
+    if host_ipc.is_asked_for(line.request):  # The last of a flag counts.
+        size_bytes = host_ipc.in_its_place()["ShmSize"]
+        flags += [Flag("--ipc", "private"), Flag("--shm-size", str(size_bytes))]
     for mount in line.init_mounts(choice.tools):
         flags.append(Flag(*mount.docker_flags(selinux=line.planned.info.selinux)))
     # Docker gives `--health-cmd` to /bin/sh, so an image without that keeps its check as it is.

@@ -11,7 +11,7 @@ from warmcontainer.engine.reservation import reserving
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.helper.format import Record
 from warmcontainer.helper.protocol import Failure
-from warmcontainer.snapshot import fit, helper_image, tools
+from warmcontainer.snapshot import fit, helper_image, host_ipc, tools
 from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.line import Line, gates_folder
 from warmcontainer.snapshot.restore import Restore, RestorerRequest
@@ -95,6 +95,8 @@ def _why_not(line: Line, snapshot: Snapshot, differing: list[str]) -> str:
         return f"the nearest snapshot differs in {', '.join(differing[:3])}"
     if problem := fit.why_unusable(line.planned.setup, snapshot):
         return f"its snapshot is {problem}"
+    if shared := host_ipc.first_shared(snapshot.record.shared_objects):
+        return shared
     # The helper looks in any case, so we look too only when it has found a change before.
     if snapshot.last_afresh.is_stale and (change := fit.change_in_binds(snapshot)):
         return f"its snapshot is stale: {change}"

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from warmcontainer import __version__
 from warmcontainer.engine.scratch import scratch
@@ -18,14 +20,17 @@ from warmcontainer.snapshot import (
     health,
     helper,
     helper_image,
+    host_ipc,
     inspection,
     outcomes,
+    progress,
+    sleep,
+    stops,
     tools,
 )
 from warmcontainer.snapshot.line import Line, gates_folder
 from warmcontainer.snapshot.refusal import NoSnapshot
-from warmcontainer.snapshot.restore import hooks_of
-from warmcontainer.snapshot.starts import ROOM_CURE, Served, Starts
+from warmcontainer.snapshot.starts import ROOM_CURE, WAKE_CURE, Halted, Served, Starts
 from warmcontainer.store import snapshots
 from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.system import locks, tree
@@ -33,21 +38,19 @@ from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode
 
 _LONGEST_COMMAND = 2000
+_ORDINARY_ROUNDS = 3
 
 
-def refuse_early(line: Line, say: Reporter) -> None:
-    """Raise NoSnapshot for all that can be seen before anything is started."""
-    found = line.obstacles()
-    if lack := inspection.lack_of_room(line.planned.setup, 0, 0):
-        found.append(Obstacle(lack, "free some space"))
-    if found:
-        raise NoSnapshot(*found)
-    Starts(line, say)  # It reads the probe and the requests.
-    hooks_of(line.planned.setup.settings.after_restore)
+class Caches(NamedTuple):
+    """A line's caches, which are prepared and held."""
+
+    are_warm: bool
+    have_grown: Callable[[], object]
+    """Tells whether anything has been compiled into them since."""
 
 
-def take(line: Line, say: Reporter) -> Snapshot:
-    """Take, prove and keep the snapshot of a line whose caches are prepared and held."""
+def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
+    """Take, prove and keep the snapshot of a line."""
     setup = line.planned.setup
     record = _record_of(line, helper_image.for_a_new_snapshot(setup, say))
     os.makedirs(snapshots.folder_of(setup.store), 0o700, exist_ok=True)
@@ -56,15 +59,17 @@ def take(line: Line, say: Reporter) -> Snapshot:
         snapshot = Snapshot(os.path.join(space.path, "snapshot"), record)
         os.mkdir(snapshot.path, 0o700)
         try:
-            snapshot = _dump_and_prove(line, snapshot, say)
+            snapshot = _dump_and_prove(line, snapshot, caches, say)
         except Failure as failure:
             raise NoSnapshot(*failure.obstacles) from failure
-        return _keep(line, snapshot)
+        with progress.step(say, "taking the snapshot's checksums"):
+            return _keep(line, snapshot)
 
 
 def _record_of(line: Line, image: str) -> Record:
     planned, facts, settings = line.planned, line.planned.facts, line.planned.setup.settings
     driver = facts.machine.driver if planned.has_gpu else ""
+    hooks = sleep.of(planned)
     return Record(
         cache=planned.plan.name,
         image=line.request.image,
@@ -77,43 +82,82 @@ def _record_of(line: Line, image: str) -> Record:
         helper_image=image,
         tools=tools.digest_for(image),
         has_shell=health.has_shell(planned.setup, facts.image),
-        before_snapshot=hooks_of(settings.before_snapshot),
-        after_restore=hooks_of(settings.after_restore),
+        before_snapshot=hooks.before_snapshot,
+        after_restore=hooks.after_restore,
+        known_hooks=len(hooks.after_restore) - len(settings.after_restore),
     )
 
 
-def _dump_and_prove(line: Line, snapshot: Snapshot, say: Reporter) -> Snapshot:
-    """Do the three starts. Return the snapshot with its times and versions."""
-    setup, record, starts = line.planned.setup, snapshot.record, Starts(line, say)
+def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporter) -> Snapshot:
+    """Do the starts. Return the snapshot with its times and versions."""
+    setup, record = line.planned.setup, snapshot.record
     installed, versions = tools.install_new(setup, record, snapshot.path)
     mounts = [Mount(protocol.SNAPSHOT, snapshot.path), tools.helpers_mount(setup, record)]
-    with helper.started(setup, record.helper_image, mounts, line.helper_needs()) as dumper:
-        say("start 1 of 3: filling the caches, and looking for obstacles")
-        trial = starts.trial(installed, dumper)
-        bytecode.fill(line.planned, say)
-        say("start 2 of 3: timing a start from the caches, and dumping it")
-        with starts.dumped(installed, dumper) as dumped:
-            say("start 3 of 3: restoring it, as the proof")
-            restored = starts.prove(installed, snapshot, trial)
-    _compare_answers([trial.first, trial.again, dumped], restored, say)
+    with contextlib.ExitStack() as stack:
+        needs = line.helper_needs()
+        dumper = stack.enter_context(helper.started(setup, record.helper_image, mounts, needs))
+        starts = Starts(line, installed, dumper, say)
+        trial = None if caches.are_warm else starts.trial()
+        with _halted_from_the_caches(line, starts, caches, trial is not None, say) as halted:
+            _tell_differences(line, halted, say)
+            starts.dump(halted, snapshot.path)
+            restored = starts.prove(snapshot, halted, trial)
+        _compare_answers([*(trial.rounds if trial else ()), *halted.served.rounds], restored, say)
+        cached_s, wanted_s = (
+            halted.served.seconds,
+            restored.seconds * setup.settings.snapshot_speedup,
+        )
+        # An ordinary start is needed only where the watched one leaves a doubt.
+        has_odd_end = restored.stopped and not restored.stopped.is_usual
+        if wanted_s >= cached_s or (has_odd_end and not trial):
+            trial = starts.trial()
+            cached_s = trial.seconds
+    if restored.stopped and trial and trial.stopped:
+        stops.compare(restored.stopped, trial.stopped, say)
     if change := fit.change_in_binds(snapshot):
-        cure = "have the program write elsewhere, or mount that read-only"
+        cure = "have the program keep what it both reads and changes outside its mounts"
         raise NoSnapshot(Obstacle(f"{change} after the proof had run and stopped it", cure))
-    if restored.seconds * setup.settings.snapshot_speedup >= dumped.seconds:
-        times = f"{restored.seconds:.1f} s, and a start from the caches {dumped.seconds:.1f} s"
+    if wanted_s >= cached_s:
+        times = f"{restored.seconds:.1f} s, and a start from the caches {cached_s:.1f} s"
         raise NoSnapshot(Obstacle(f"a restore takes {times}", "nothing: start it from the caches"))
     made_by = record.made_by._replace(criu=versions["criu"], packages=versions["packages"])
-    record = record._replace(made_by=made_by, cached_s=dumped.seconds, restored_s=restored.seconds)
-    return snapshot._replace(record=record)
+    record = record._replace(made_by=made_by, shared_objects=halted.watched.shared_objects)
+    return snapshot._replace(record=record._replace(cached_s=cached_s, restored_s=restored.seconds))
 
 
-def _compare_answers(ordinary: list[Served], restored: Served, say: Reporter) -> None:
-    for index, answer in enumerate(restored.answers):
-        samples = [served.answers[index] for served in ordinary]
+@contextlib.contextmanager
+def _halted_from_the_caches(
+    line: Line, starts: Starts, caches: Caches, has_had_trial: bool, say: Reporter
+) -> Iterator[Halted]:
+    """Yield a halted start like those that the snapshot will stand for: not the very first."""
+    rounds = 1 if has_had_trial else _ORDINARY_ROUNDS
+    if not has_had_trial:
+        with starts.halted(rounds) as halted:
+            if not (halted.watched.has_changed_mounts or caches.have_grown()):
+                yield halted
+                return
+        say("it has compiled, or made files in its mounts, which later starts will not do")
+    bytecode.fill(line.planned, say)
+    with starts.halted(rounds) as halted:
+        yield halted
+
+
+def _tell_differences(line: Line, halted: Halted, say: Reporter) -> None:
+    """Say how the snapshot's containers differ from the line."""
+    if host_ipc.is_asked_for(line.request):
+        say(host_ipc.note())
+    if note := sleep.of(line.planned).note:
+        say(note)
+    if halted.watched.has_asked_for_io_uring:
+        say("it was denied io_uring as it started, as Docker 25 and later do by default")
+
+
+def _compare_answers(ordinary: list[list[str]], restored: Served, say: Reporter) -> None:
+    for index, answer in enumerate(restored.rounds[0]):
+        samples = [answers[index] for answers in ordinary]
         if difference := outcomes.first_difference(samples, answer):
             problem = f"restored, it answers request {index + 1} otherwise: {difference}"
-            cure = "if it must be woken first, give that request as --after-restore"
-            raise NoSnapshot(Obstacle(problem, cure))
+            raise NoSnapshot(Obstacle(problem, WAKE_CURE))
         if any(samples) and not outcomes.stable_values(samples):
             say.warn(f"the answers to request {index + 1} always differ, so they were not compared")
 

@@ -26,7 +26,7 @@ class Tools(NamedTuple):
 
 def digest_for(helper_image: str) -> str:
     """Return `Record.tools` for a snapshot that this release takes."""
-    return digest([helper_image, _script("parent"), _script("point")])
+    return digest([helper_image, _script("parent"), _script("point"), _script("../vllm_plugin.py")])
 
 
 def helpers_mount(setup: Setup, record: Record) -> Mount:

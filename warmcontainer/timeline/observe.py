@@ -49,7 +49,7 @@ def observe(setup: Setup, args: RunArgs, say: Reporter) -> Observation:
     """Run the workload once. A failure or a timeout ends the record, and is returned with it."""
     began = time.time()
     planned = plan_for_args(setup.open(), args, scans=False)
-    server = server_for(setup, args, planned.facts.image)
+    server = server_for(setup, args, planned.facts)
     import_filter = imports.ImportFilter()
     with (
         ready_to_start(planned, cli_runner(args), say, detached=False) as ready,

@@ -70,15 +70,18 @@ class Ports:
         raise ConnectionRefusedError(f"nothing listens on port {port}")
 
     def ask(
-        self, method: str, port: int, path: str, body: bytes, timeout_s: float
+        self, method: str, port: int, path: str, body: bytes, timeout_s: float, key: str = ""
     ) -> tuple[int, str]:
         """Send an HTTP request, and return the reply's status and the start of its body."""
         with contextlib.closing(http.client.HTTPConnection("localhost", port)) as connection:
             connection.sock = self.connect(port, timeout_s)
             is_json = body.lstrip()[:1] in (b"{", b"[")
             kind = {"Content-Type": "application/json" if is_json else "application/octet-stream"}
+            headers: dict[str, str | bytes] = dict(kind if body else {})
+            if key and key.isprintable():
+                headers["Authorization"] = f"Bearer {key}".encode()
             try:
-                connection.request(method, path, body or None, kind if body else {})
+                connection.request(method, path, body or None, headers)
                 reply = connection.getresponse()
                 start = reply.read(1 << 16)
                 while reply.read(1 << 16):

@@ -21,6 +21,7 @@ from warmcontainer.workload.timed_output import TimedOutput
 
 _TICK_S = 0.05
 _TIMED_OUT = 124
+_SHOWN_CHARACTERS = 120
 # The JIT's refusal, which a workload may swallow before it falls back to the CPU.
 _REFUSAL = re.compile(
     rb"JIT_COMPILATION_DISABLED|JitCompilationDisabled|JIT compilation was disabled"
@@ -41,6 +42,8 @@ class Workload(NamedTuple):
     env: Mapping[str, str] | None = None
     keeps_container: bool = False
     """Whether the container must last until `started` ends, so that its files can be read."""
+    keeps_streams: bool = False
+    """Whether a request's container gets the terminal and the open stdin that it asks for."""
     filter_output: Callable[[bytes, float], bytes] = lambda data, seconds: data
     """Gets each piece of output with its time, and returns what is left of it."""
 
@@ -101,7 +104,7 @@ def _command(setup: Setup, workload: Workload, labels: Mapping[str, str]) -> lis
     """Return the command that runs the container. That of a request is created here."""
     engine = setup.engine
     if isinstance(workload.args, CreateRequest):
-        request = workload.args.anonymous().with_labels(labels)
+        request = workload.args.anonymous(workload.keeps_streams).with_labels(labels)
         container = engine.create(request.body, request.platform)
         return engine.endpoint.command("start", "--attach", container)
     args = workload.args.anonymous()
@@ -163,6 +166,9 @@ class RunningWorkload:
             result = result._replace(failure=explained)
         was_refused = any(_REFUSAL.search(line) for _, line in self.output.lines())
         return result._replace(was_refused_jit=was_refused, tail=tail)
+
+    def last_line(self) -> str:
+        return "".join(self.output.tail().strip().splitlines()[-1:])[:_SHOWN_CHARACTERS]
 
     def last_lines(self) -> str:
         return " / ".join(self.output.tail().strip().splitlines()[-5:]) or "no output"

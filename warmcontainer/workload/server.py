@@ -16,7 +16,8 @@ from warmcontainer.config.server_options import (
     parse_request,
 )
 from warmcontainer.errors import EngineError, UsageError, WorkloadFailed
-from warmcontainer.planner.facts import Image
+from warmcontainer.planner import known_servers
+from warmcontainer.planner.facts import Facts
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text import text_files
 
@@ -28,41 +29,56 @@ _MAX_BODY_BYTES = 64 << 20
 _PROBE_TIMEOUT_S = 10
 
 
+Requests = tuple[tuple[ServerRequest, bytes], ...]
+"""Each with its body."""
+
+
 class Server(NamedTuple):
     """How to tell that a server is ready, and what to ask it then."""
 
     probe: Probe
-    requests: tuple[tuple[ServerRequest, bytes], ...] = ()
-    """Each with its body."""
+    requests: Requests = ()
 
 
-def server_for(setup: Setup, args: RunArgs, image: Image) -> Server | None:
+def server_for(setup: Setup, args: RunArgs, facts: Facts) -> Server | None:
     """Return the server of a `docker run` line, as `server_of` does."""
-    has_check = bool(args.last("--health-cmd") or image.health_check)
-    return server_of(setup, args.image, has_check and not args.is_on("--no-healthcheck"))
+    has_check = bool(args.last("--health-cmd") or facts.image.health_check)
+    return server_of(setup, facts, has_check and not args.is_on("--no-healthcheck"))
 
 
-def server_of(setup: Setup, image_name: str, has_health_check: bool) -> Server | None:
-    """Return the server that `--ready` and `--request` describe, or None.
+def server_of(setup: Setup, facts: Facts, has_health_check: bool) -> Server | None:
+    """Return the server that `--ready` and `--request` describe, or a known one, or None.
 
     Raise if it cannot work.
     """
     store, engine, settings = setup.store, setup.engine, setup.settings
-    if not settings.ready:
+    known = known_servers.find(facts) if engine.info(store).local else None
+    if not (settings.ready or known):
         if settings.requests:
             raise UsageError("a request needs a server that is ready", fix="add --ready")
         return None
-    probe, requests = parse_probe(settings.ready), with_bodies(settings.requests)
+    requests = with_bodies(settings.requests)
+    if known and not settings.ready:
+        probe = Probe(ProbeKind.HTTP, known.row.ready, known.port)
+        return Server(probe, requests or _first_request(known))
+    probe = parse_probe(settings.ready)
     if probe.kind == ProbeKind.HEALTH and not has_health_check:
         fix = "add --health-cmd, or use log:REGEX, tcp:PORT or a URL"
-        raise UsageError(f"--ready health: {image_name} has no HEALTHCHECK", fix=fix)
+        raise UsageError(f"--ready health: {facts.container.image} has no HEALTHCHECK", fix=fix)
     if (probe.port or any(r.port for r, _ in requests)) and not engine.info(store).local:
         fix = "use health or log:REGEX, and commands as requests"
         raise UsageError("the ports of a remote engine's container are out of reach", fix=fix)
     return Server(probe, requests)
 
 
-def with_bodies(texts: Iterable[str]) -> tuple[tuple[ServerRequest, bytes], ...]:
+def _first_request(known: known_servers.KnownServer) -> Requests:
+    if not (first := known.row.first_request):
+        return ()
+    request = ServerRequest((), "POST", known.port, first.path, key=known.key, may_be_refused=True)
+    return ((request, first.body.encode()),)
+
+
+def with_bodies(texts: Iterable[str]) -> Requests:
     """Read requests, each with its body."""
     return tuple((request, _body(request.body_file)) for request in map(parse_request, texts))
 
@@ -122,9 +138,11 @@ class ServerClient(contextlib.ExitStack):
                 if status:
                     raise WorkloadFailed(f"exited with status {status}: {said.strip()[-2000:]}")
                 return said
-            status, said = self._ports.ask(request.method, request.port, request.path, body, left_s)
+            status, said = self._ports.ask(
+                request.method, request.port, request.path, body, left_s, request.key
+            )
         except (OSError, EngineError) as error:
             raise WorkloadFailed(f"failed: {getattr(error, 'problem', error)}") from error
-        if status >= 400:
+        if status >= (500 if request.may_be_refused else 400):
             raise WorkloadFailed(f"got status {status}: {said.strip()[:300]}")
         return said

@@ -26,7 +26,9 @@ def cli_runner(args: RunArgs) -> Runner:
 
         # A built-in warm-up replaces the entrypoint, and is no server.
         is_own = warm_up.entrypoint is None
-        server = server_for(planned.setup, args, planned.facts.image) if is_own else None
+        container = planned.facts.container._replace(command=tuple(warm_up.command))
+        facts = planned.facts._replace(container=container)
+        server = server_for(planned.setup, args, facts) if is_own else None
         like = args.with_command(warm_up.command, warm_up.entrypoint)
         run_workload(planned.setup, Workload(like, planned.docker_flags(), server)).checked()
 

@@ -25,6 +25,8 @@ class Service(NamedTuple):
     copied: dict[str, str]
     """The configs and secrets that have no file, and that Compose copies in, by their paths."""
     is_watched: bool
+    has_terminal: bool
+    has_stdin: bool
 
 
 class Project:
@@ -65,7 +67,8 @@ class Project:
                 if not definition.get("file"):
                     target = os.path.join(folder, item.get("target") or item["source"])
                     copied[target] = f"{section}:{item['source']}"
-        return Service(tuple(secrets), copied, bool(service.get("develop")))
+        switches = (bool(service.get(name)) for name in ("develop", "tty", "stdin_open"))
+        return Service(tuple(secrets), copied, *switches)
 
     def _read(self, *named: str, options: Sequence[str] = ()) -> Any:
         return json.loads(self._config("--format=json", *named, options=options))

@@ -1,0 +1,124 @@
+"""Stop a container's processes at each system call, as strace does, while its program starts.
+
+Nothing else shows a file that a program has looked for in vain. A seccomp filter would be quicker,
+but could never be taken off again.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from warmcontainer.helper import linux, system_calls
+from warmcontainer.helper.protocol import Failure, Obstacle
+
+_SYSCALL, _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 24, 0x4206, 0x4207, 0x4208, 0x420E
+_MARK_CALLS, _FOLLOW_CHILDREN, _REPORT_EXEC = 0x1, 0xE, 0x10
+_EXEC_EVENT, _STOP_EVENT = 4, 128
+_AT_A_CALL = (signal.SIGTRAP | 0x80) << 8 | 0x7F
+_ENTRY = 1
+_ANY_THREAD = 0x40000000
+_CALL = struct.Struct("B3xI16x7Q")
+"""Whether it is an entry, the architecture, the number, and six arguments."""
+_TRIAL_CALLS = 1000
+
+OnCall = Callable[[int, str, Sequence[int]], None]
+"""Gets a thread, and the name and the arguments of the call that it is about to make."""
+
+
+class Tracer:
+    """The process that makes one must do nothing else. Its end lets the traced ones go."""
+
+    def __init__(self, on_call: OnCall, on_exec: Callable[[int], None]) -> None:
+        self._on_call, self._on_exec = on_call, on_exec
+        self._info = ctypes.create_string_buffer(_CALL.size)
+        self.stopped: set[int] = set()
+        """The threads that a signal has stopped."""
+        self._delayed_calls, self._handling_s = 0, 0.0
+        self._call_s = self._time_a_call()
+        self._delayed_calls, self._handling_s = 0, 0.0
+
+    @property
+    def delay_s(self) -> float:
+        """About how much longer the start has taken. With busy threads it errs on the long side."""
+        return self._delayed_calls * self._call_s + self._handling_s
+
+    def attach(self, pid: int) -> None:
+        """Trace a process, and all that it starts from now on."""
+        options = _MARK_CALLS | _FOLLOW_CHILDREN | _REPORT_EXEC
+        linux.checked(linux.libc.ptrace(_SEIZE, pid, None, ctypes.c_long(options)))
+        linux.libc.ptrace(_INTERRUPT, pid, None, None)
+        self._answer(*os.waitpid(pid, _ANY_THREAD))
+
+    def run_until_readable(self, fd: int) -> None:
+        if (sentinel := os.fork()) == 0:  # Only the end of a child can break our wait.
+            select.select([fd], [], [])
+            os._exit(0)
+        self._run_until_end_of(sentinel)
+
+    def _run_until_end_of(self, child: int) -> None:
+        has_ended = False
+        while not has_ended:
+            # All that wait get their turn, or else the kernel would name the busiest again.
+            for thread, status in list(_all_stopped()):
+                if os.WIFSTOPPED(status):
+                    self._answer(thread, status)
+                has_ended |= thread == child and not os.WIFSTOPPED(status)
+
+    def _answer(self, thread: int, status: int) -> None:
+        """Let a stopped thread go on as it would have without us."""
+        request, event, its_signal = _SYSCALL, status >> 16, 0
+        if status == _AT_A_CALL:
+            self._look_at_call(thread)
+        elif event == _EXEC_EVENT:
+            self._on_exec(thread)
+        elif event == _STOP_EVENT and os.WSTOPSIG(status) != signal.SIGTRAP:
+            request = _LISTEN  # A signal has stopped it, so it stays so.
+        elif not event:
+            its_signal = os.WSTOPSIG(status)
+        (self.stopped.add if request == _LISTEN else self.stopped.discard)(thread)
+        linux.libc.ptrace(request, thread, None, its_signal)
+
+    def _look_at_call(self, thread: int) -> None:
+        if linux.libc.ptrace(_GET_SYSCALL_INFO, thread, _CALL.size, self._info) < 0:
+            return  # It has been killed.
+        step, architecture, number, *arguments = _CALL.unpack(self._info)
+        if step != _ENTRY:
+            return
+        if architecture != system_calls.ARCHITECTURE:
+            raise Failure([Obstacle("it runs a 32-bit program", "use a 64-bit build of that")])
+        name = system_calls.NAMES.get(number)
+        if name not in system_calls.WAITS:
+            self._delayed_calls += 1
+            if name:
+                began = time.monotonic()
+                self._on_call(thread, name, arguments)
+                self._handling_s += time.monotonic() - began
+
+    def _time_a_call(self) -> float:
+        """Return how long tracing delays one call, on this host as it is now."""
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(reader, 1)
+            for _ in range(_TRIAL_CALLS):
+                os.getppid()
+            os._exit(0)
+        self.attach(child)
+        began = time.monotonic()
+        os.write(writer, b".")
+        self._run_until_end_of(child)
+        return (time.monotonic() - began) / _TRIAL_CALLS
+
+
+def _all_stopped() -> Iterator[tuple[int, int]]:
+    """Wait for one thread to stop or end, and yield it with all others that have."""
+    found = os.waitpid(-1, _ANY_THREAD)
+    while found[0]:
+        yield found
+        try:
+            found = os.waitpid(-1, _ANY_THREAD | os.WNOHANG)
+        except ChildProcessError:
+            return

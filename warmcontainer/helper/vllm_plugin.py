@@ -1,0 +1,181 @@
+"""A plug-in that runs inside vLLM, on the image's Python. It imports nothing of ours.
+
+The driver would save every byte of the KV cache, which is nearly all zeros, and it copies slowly.
+So the weights and that cache go into the pools of vLLM's sleep mode, whose memory can be given up
+while its addresses stay. For the dump, the blocks that are not zeros go to a file. After a restore
+every byte is as it was, so the rest of vLLM need not know.
+
+Only warmcontainer's helper can ask for that: see sleepers.py.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import itertools
+import os
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+SOCKET_FOLDER = "/var/cache/warmcontainer/.state"
+BLOCK_BYTES = 4 << 20
+MAX_THREADS = 16
+_NON_BLOCKING = 1
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes."""
+    with contextlib.suppress(ImportError, AttributeError):
+        base = importlib.import_module("vllm.v1.worker.worker_base").WorkerBase
+        set_up = base.__init__
+
+        @functools.wraps(set_up)
+        def set_up_with_pools(worker: Any, *arguments: Any, **options: Any) -> None:
+            set_up(worker, *arguments, **options)
+            with contextlib.suppress(ImportError, AttributeError):
+                _use_pools(worker)
+
+        base.__init__ = set_up_with_pools
+
+
+def _use_pools(worker: Any) -> None:
+    """Do what `--enable-sleep-mode` does. That option would give vLLM another compile cache."""
+    cumem = importlib.import_module("vllm.device_allocator.cumem")
+    config = worker.vllm_config
+    # A KV connector hands the cache's memory to other processes.
+    if not cumem.cumem_available or config.kv_transfer_config:
+        return
+    model = config.model_config
+    has_pools = model.enable_sleep_mode or getattr(model, "enable_cumem_allocator", False)
+
+    def in_pool(tag: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            allocator = cumem.CuMemAllocator.get_instance()
+            with contextlib.nullcontext() if has_pools else allocator.use_memory_pool(tag):
+                result = method(*arguments, **options)
+            if tag == "kv_cache":
+                _listen(Pools(cumem))
+            return result
+
+        return call
+
+    worker.load_model = in_pool("weights", worker.load_model)
+    worker.initialize_from_config = in_pool("kv_cache", worker.initialize_from_config)
+
+
+def _listen(pools: Pools) -> None:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{SOCKET_FOLDER}/sleeper-{os.getpid()}")
+    listener.listen()
+    threading.Thread(target=_serve, args=(listener, pools), daemon=True).start()
+
+
+def _serve(listener: socket.socket, pools: Pools) -> None:
+    """Answer until the process has been woken."""
+    action = b""
+    with listener:
+        while action != b"wake":
+            with listener.accept()[0] as link:
+                peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                if struct.unpack_from("i", peer)[0]:  # A process outside the container has no PID.
+                    continue
+                request, (fd,), _, _ = socket.recv_fds(link, 100, 1)
+                action, _, room_bytes = request.partition(b" ")
+                try:
+                    pools.wake(fd) if action == b"wake" else pools.sleep(fd, int(room_bytes))
+                    answer = "done"
+                except Exception as error:
+                    answer = str(error)
+                os.close(fd)
+                link.sendall(answer.encode())
+
+
+class Pools:
+    """The memory in vLLM's pools. Make this on the thread that uses the GPU."""
+
+    def __init__(self, cumem: Any) -> None:
+        self._cumem, self._cuda = cumem, ctypes.CDLL("libcuda.so.1")
+        self._context = c_void_p()
+        self._call("cuCtxGetCurrent", byref(self._context))
+        self._handles: list[tuple[int, ...]] = []
+        """Each has a device, a size and an address."""
+        self._saved: list[tuple[int, int, int]] = []
+        """The place in the file, the address and the size of each block that is not zeros."""
+
+    def sleep(self, fd: int, room_bytes: int) -> None:
+        self._call("cuCtxSetCurrent", self._context)
+        self._call("cuCtxSynchronize")
+        allocations = self._cumem.CuMemAllocator.get_instance().pointer_to_data.values()
+        self._handles = [allocation.handle for allocation in allocations]
+        places, zeros = itertools.count(0, BLOCK_BYTES), bytes(BLOCK_BYTES)
+        compare = ctypes.CDLL(None).memcmp
+
+        def save(block: tuple[int, int], buffer: Any, stream: c_void_p) -> None:
+            address, size = block
+            self._call("cuMemcpyDtoHAsync_v2", buffer, c_uint64(address), c_size_t(size), stream)
+            self._call("cuStreamSynchronize", stream)
+            if compare(buffer, zeros, c_size_t(size)):
+                place = next(places)
+                if place > room_bytes or os.pwrite(fd, memoryview(buffer)[:size], place) < size:
+                    raise OSError("there is no room for it")
+                self._saved.append((place, address, size))
+
+        blocks = [
+            (address + offset, min(BLOCK_BYTES, size - offset))
+            for _, size, address, *_ in self._handles
+            for offset in range(0, size, BLOCK_BYTES)
+        ]
+        self._on_every_core(save, blocks)
+        self._saved.sort()
+        for handle in self._handles:
+            self._cumem.unmap_and_release(handle)
+
+    def wake(self, fd: int) -> None:
+        def load(block: tuple[int, int, int], buffer: Any, stream: c_void_p) -> None:
+            place, address, size = block
+            if os.preadv(fd, [memoryview(buffer)[:size]], place) < size:
+                raise OSError("its file is cut short")
+            self._call("cuMemcpyHtoDAsync_v2", c_uint64(address), buffer, c_size_t(size), stream)
+            self._call("cuStreamSynchronize", stream)
+
+        self._call("cuCtxSetCurrent", self._context)
+        for handle in self._handles:
+            self._cumem.create_and_map(handle)
+            self._call("cuMemsetD8_v2", c_uint64(handle[2]), 0, c_size_t(handle[1]))
+        self._call("cuCtxSynchronize")
+        self._on_every_core(load, self._saved)
+
+    def _on_every_core(self, copy: Callable[[Any, Any, c_void_p], None], blocks: list[Any]) -> None:
+        """Call `copy` for each block, with a pinned buffer and a stream that are the thread's."""
+        count, waiting = min(MAX_THREADS, len(os.sched_getaffinity(0))), iter(blocks)
+
+        def work(address: int) -> None:
+            buffer, stream = (ctypes.c_char * BLOCK_BYTES).from_address(address), c_void_p()
+            self._call("cuCtxSetCurrent", self._context)
+            self._call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            for block in waiting:
+                copy(block, buffer, stream)
+            self._call("cuStreamDestroy_v2", stream)
+
+        with self._pinned(count * BLOCK_BYTES) as start, ThreadPoolExecutor(count) as pool:
+            list(pool.map(work, range(start, start + count * BLOCK_BYTES, BLOCK_BYTES)))
+
+    @contextlib.contextmanager
+    def _pinned(self, size_bytes: int) -> Iterator[int]:
+        address = c_uint64()
+        self._call("cuMemHostAlloc", byref(address), c_size_t(size_bytes), 0)
+        try:
+            yield address.value
+        finally:
+            self._call("cuMemFreeHost", address)
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if status := getattr(self._cuda, function)(*arguments):
+            raise OSError(f"the driver's {function} failed with status {status}")
