@@ -12,7 +12,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.bench import against_by_hand, first_starts, other_starts, overhead, snapshots
+from tests.bench import (
+    against_by_hand,
+    first_starts,
+    large_model,
+    other_starts,
+    overhead,
+    snapshots,
+)
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, workloads
@@ -123,6 +130,7 @@ def judge(s):
     other_starts.judge(targets, s)
     against_by_hand.judge(targets, s)
     snapshots.judge(targets, s)
+    large_model.judge(targets, s)
     return targets
 
 
@@ -131,6 +139,7 @@ GROUPS += (first_starts.tensorflow_timeline,)
 GROUPS += (other_starts.server, other_starts.torch_compile, other_starts.compose)
 GROUPS += (against_by_hand.vllm, against_by_hand.torch_server)
 GROUPS += (snapshots.vllm_snapshot, snapshots.torch_server_snapshot)
+GROUPS += (large_model.vllm_7b_answers, large_model.vllm_7b_snapshot)
 
 
 def main(output, *names):

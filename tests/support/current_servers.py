@@ -14,6 +14,11 @@ from typing import NamedTuple
 from tests.support.images import docker
 
 HAND_FOLDERS = ("/root/.cache", "/root/.triton", "/root/.nv", "/tmp/torchinductor_root")
+# By default Inductor picks kernels by timing them, so two cold starts can round otherwise.
+UNTIMED_FLAG = "-eTORCHINDUCTOR_DETERMINISTIC=1"
+UNTIMED_OPTION = "--compilation-config=" + json.dumps(
+    {"inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False}}
+)
 _PORTS = itertools.count(20000 + os.getpid() % 200 * 100)
 _PROMPT = {"prompt": "A warm cache", "max_tokens": 8, "temperature": 0, "logprobs": 1}
 # ResNet-50 on a GPU. On a CPU, an encoder of MiniLM's shape.
@@ -71,10 +76,8 @@ def vllm(flags, model_folder):
 
 
 def repeatable_vllm(flags, model_folder):
-    """By default Inductor picks kernels by timing them, so two cold starts can round otherwise."""
-    server = vllm([*flags, "-eTORCHINDUCTOR_DETERMINISTIC=1"], model_folder)
-    untimed = {"inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False}}
-    server.command.insert(-1, f"--compilation-config={json.dumps(untimed)}")
+    server = vllm([*flags, UNTIMED_FLAG], model_folder)
+    server.command.insert(-1, UNTIMED_OPTION)
     return server
 
 

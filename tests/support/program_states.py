@@ -314,7 +314,6 @@ FLAGS = {
     "--stop-signal=SIGINT": "",
     "--log-opt=max-size=1m": "",
     "--user=1000": "SYS_RESOURCE",
-    "--ipc=host": "",
     "--privileged": "",
     "--interactive": "",
 }

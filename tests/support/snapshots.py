@@ -55,6 +55,7 @@ if starts == 1 or os.environ.get("ALWAYS_SLOW"):
 print("starting", flush=True)
 state = {"boot": os.urandom(8).hex(), "seed": 0}
 state["weights"] = open("/model/weights").read() if os.path.exists("/model") else ""
+os.path.exists("/model/new")
 if not os.path.exists(f"{cache}/kernel"):
     open(f"{cache}/kernel", "w").write("compiled")
 kernel = mmap.mmap(os.open(f"{cache}/kernel", os.O_RDONLY), 0, prot=mmap.PROT_READ)
