@@ -125,30 +125,31 @@ def largest_difference(ours, theirs):
     return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
 
 
+def differences(**pairs):
+    for name, ((_, first), (_, second)) in pairs.items():
+        print(name, first, second, flush=True)
+        yield f"vllm_7b_{name}_millionths", 1e6 * largest_difference(first, second)
+
+
 def vllm_7b_answers(folder, store=None):
-    """Whether the caches change an answer. The cold starts run side by side."""
-    downloads, stores = download_folder(folder), [store or empty_store(folder), empty_store(folder)]
-    untimed, timed = (line_of(downloads, *SMALL_CACHE, repeatable=each) for each in (True, False))
-    ours = {
-        "untimed": partial(first_answer, RUN, untimed, stores[0]),
-        "timed": partial(first_answer, RUN, timed, stores[1]),
-    }
-    plain = partial(first_answer, ["docker", "run"], store="")
-    cold = side_by_side(
-        plain_untimed=partial(plain, untimed),
-        plain=partial(plain, timed),
-        plain_again=partial(plain, timed),
-        **ours,
+    """With the settings for repeatable answers, the caches must change nothing."""
+    line = line_of(download_folder(folder), *SMALL_CACHE)
+    ours = partial(first_answer, RUN, line, store or empty_store(folder))
+    cold = side_by_side(plain=partial(first_answer, ["docker", "run"], line, ""), ours=ours)
+    yield from differences(untimed_cached_to_plain=(ours(), cold["plain"]))
+
+
+def vllm_7b_timed_answers(folder):
+    """Without them, plain Docker's own starts are compared with each other too."""
+    line = line_of(download_folder(folder), *SMALL_CACHE, repeatable=False)
+    ours = partial(first_answer, RUN, line, empty_store(folder))
+    plain = partial(first_answer, ["docker", "run"], line, "")
+    cold, cached = side_by_side(plain=plain, again=plain, ours=ours), ours()
+    yield from differences(
+        timed_plain_to_plain=(cold["again"], cold["plain"]),
+        timed_cached_to_plain=(cached, cold["plain"]),
+        timed_cached_to_its_cold=(cached, cold["ours"]),
     )
-    cached = side_by_side(**ours)
-    for name, first, second in (
-        ("untimed_cached_to_plain", cached["untimed"], cold["plain_untimed"]),
-        ("timed_plain_to_plain", cold["plain_again"], cold["plain"]),
-        ("timed_cached_to_plain", cached["timed"], cold["plain"]),
-        ("timed_cached_to_its_cold", cached["timed"], cold["timed"]),
-    ):
-        print(name, first[1], second[1], flush=True)
-        yield f"vllm_7b_{name}_millionths", 1e6 * largest_difference(first[1], second[1])
 
 
 def vllm_7b_snapshot(folder, store=None):
