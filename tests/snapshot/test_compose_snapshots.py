@@ -52,7 +52,7 @@ def test_compose_snapshot_takes_a_services_beside_its_running_container(
     wc, compose, server, store_path, start
 ):
     app = {"image": server, "stop_grace_period": "0s", "volumes": ["./model:/model:ro"]}
-    app |= {"network_mode": "none"}
+    app |= {"network_mode": "none", "tty": True, "stdin_open": True, "ipc": "host"}
     app["healthcheck"] = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "10ms"}
     images.write_files(".", {"model/weights": "one"})
     project("other.yaml", app=app, snapshot=sleeper(server))

@@ -123,6 +123,7 @@ def gpu_flags(gpu):
         ("vllm serve m --host 10.0.0.5", None),
         ("vllm serve m --port 99999", None),
         ("sh -c 'vllm serve m --port $PORT'", None),
+        ("sh -c 'ollama serve & sleep 5; ollama run llama3 hello'", None),
         ("ollama run llama3", None),
     ],
 )

@@ -135,13 +135,15 @@ class KnownServer(NamedTuple):
 
 def find(facts: Facts) -> KnownServer | None:
     """Return the server that a container runs, if we know it and where it will listen."""
-    for words in server_command.commands(facts.argv):
-        command = server_command.without_interpreter(words)
-        place = f"{' '.join(words)} {facts.workdir} {facts.container.image}".lower()
-        for row in ROWS:
-            if re.match(row.command, " ".join(command)) and re.search(row.mark, place):
-                is_last = list(facts.argv[-len(words) :]) == list(words)
-                return _as_set_up(row, _options(command[1:]) | _variables(facts), is_last)
+    # What follows a server in a script may be the real work, which must not be cut short.
+    if not (commands := list(server_command.commands(facts.argv))):
+        return None
+    command = server_command.without_interpreter(words := commands[-1])
+    place = f"{' '.join(words)} {facts.workdir} {facts.container.image}".lower()
+    for row in ROWS:
+        if re.match(row.command, " ".join(command)) and re.search(row.mark, place):
+            is_last = list(facts.argv[-len(words) :]) == words
+            return _as_set_up(row, _options(command[1:]) | _variables(facts), is_last)
     return None
 
 
