@@ -62,7 +62,12 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
         delay_s = draw.uniform(0, restore_s)
         print(number, fault, delay_s)
         if fault == "dump":
-            kill_a_dump(program, line, draw.choice(["2 of 3", "3 of 3"]), 2 * delay_s)
+            kill_a_dump(
+                program,
+                line,
+                draw.choice(["to dump it", "writing the", "as the proof"]),
+                2 * delay_s,
+            )
         with states.get(fault, contextlib.nullcontext)():
             with losing_the_engine() if fault == "engine" else contextlib.nullcontext({}) as env:
                 container = snapshots.start_detached(program, *line, env=env)
