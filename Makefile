@@ -45,7 +45,7 @@ test-classic: setup tools
 
 test-faults: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py
-	SNAPSHOT_SEEDS=4 SNAPSHOT_FAULTS=50 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_snapshot_faults.py
+	SNAPSHOT_SEEDS=4 SNAPSHOT_FAULTS=75 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_snapshot_faults.py
 
 test-parity: setup tools
 	PARITY_CASES=2000 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py

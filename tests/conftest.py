@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import images, releases, stand_in
+from tests.support import images, releases, snapshots, stand_in
 from tests.support.commands import runner
 from tests.support.compose import compose  # noqa: F401
 from tests.support.python_images import build  # noqa: F401
@@ -22,7 +22,9 @@ def store_path(tmp_path, monkeypatch):
     monkeypatch.setenv("WARMCONTAINER_HOME", str(tmp_path / "store"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.chdir(tmp_path)
-    return tmp_path / "store"
+    yield tmp_path / "store"
+    if (tmp_path / "store/agent").exists():
+        images.docker("rm", "-f", snapshots.agent_of(tmp_path / "store"), check=False)
 
 
 @pytest.fixture(scope="session")

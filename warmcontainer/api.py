@@ -18,6 +18,7 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, WorkloadFailed
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.fallback import Fallback
+from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.records import Purpose
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.plan_container import plan_container
@@ -32,6 +33,7 @@ _IDENTITY = (
     *("remove", "auto_remove", "stdout", "stderr", "stream", "stdin_open", "tty"),
     "networking_config",
 )
+_KEYWORDS = {"Init": "init", "IpcMode": "ipc_mode", "ShmSize": "shm_size"}
 
 
 class Plan(NamedTuple):
@@ -62,6 +64,7 @@ def run(
     warm_name: str | None = None,
     warm_up: str | None = None,
     warm_enable: str | Iterable[str] = (),
+    warm_snapshot: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Take what `client.containers.run` takes and return what it returns, with warm caches.
@@ -73,7 +76,11 @@ def run(
         with Fallback((), _say) as fallback:
             setup = _setup(client, image, warm_name, warm_up, warm_enable)
             fallback.settings = setup.settings
-            kwargs = _applied(_ready(held, client, setup, image, command, kwargs), kwargs)
+            planned = _ready(held, client, setup, image, command, kwargs, resumes=warm_snapshot)
+            request = sdk_arguments.request_of(_reference(image), command, kwargs)
+            kwargs = _applied(planned, kwargs)
+            if warm_snapshot:
+                kwargs = _resuming(kwargs, request, planned)
         run_container: Any = client.containers.run
         return run_container(image, command, stdout, stderr, remove, **kwargs)
 
@@ -141,6 +148,7 @@ def _ready(
     kwargs: Mapping[str, Any],
     *,
     is_handed_out: bool = False,
+    resumes: bool = False,
 ) -> Planned:
     """Pull the image if need be, plan the container, and hold its cache until `held` closes."""
 
@@ -168,11 +176,15 @@ def _ready(
         found = setup.engine.image(exact, platform)
     if found is None:
         raise EngineError(f"the engine has no image {exact}", fix="pull or build it")
-    container = sdk_arguments.request_of(_reference(image), command, kwargs).container(found)
+    request = sdk_arguments.request_of(_reference(image), command, kwargs)
     purpose = Purpose(
         nonce=os.urandom(8).hex() if is_handed_out else "", is_handed_out=is_handed_out
     )
-    planned = plan_container(setup, container, found, purpose, scans=False)
+    planned = plan_container(setup, request.container(found), found, purpose, scans=False)
+    if resumes:
+        from warmcontainer.snapshot import service
+
+        planned = service.with_snapshots_caches(request, planned)
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
     ready.do_tasks()
@@ -186,6 +198,24 @@ def _applied(planned: Planned, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     labels = dict(labels) if isinstance(labels, Mapping) else dict.fromkeys(labels, "")
     labelled = {**kwargs, "labels": labels | planned.labels()}
     return _with_additions(labelled, mounts, planned.plan.environment)
+
+
+def _resuming(kwargs: dict[str, Any], request: CreateRequest, planned: Planned) -> dict[str, Any]:
+    """Return the SDK's keyword arguments for a container that resumes a snapshot, if one fits."""
+    from warmcontainer.snapshot import service
+
+    added = service.additions(request, planned, _say, "snapshot")
+    if added is None:
+        return kwargs
+    mounts = [(mount, _mode(mount, planned)) for mount in added.mounts]
+    kwargs = _with_additions(kwargs, mounts, added.variables)
+    kwargs |= {_KEYWORDS[field]: value for field, value in added.host.items()}
+    if added.health_check:
+        kwargs["healthcheck"] = {
+            **(request.body.get("Healthcheck") or {}),
+            "Test": added.health_check,
+        }
+    return kwargs | {"labels": kwargs["labels"] | added.labels}
 
 
 def _mode(mount: Mount, planned: Planned) -> str:

@@ -43,7 +43,7 @@ def test_a_service_is_restored_and_never_recreated_for_it(wc, server, tmp_path, 
         assert up()[0] == restored
         docker("stop", *restored)
         assert up()[0] == restored
-        assert ask(restored[0]) and "starting" in logs(restored[0])
+        assert ask(restored[0]) and "starting" not in logs(restored[0])
     finally:
         wc("compose", "down", "-v", env=env)
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import images, snapshots
 from tests.support.images import docker
-from tests.support.snapshots import HELD_HOOK, READY, ask, logs
+from tests.support.snapshots import READY, ask, logs
 from tests.support.stand_in import wait_for
 
 pytestmark = pytest.mark.docker_cli
@@ -79,7 +79,7 @@ def test_a_restart_runs_the_program_even_without_the_store(wc, server, start, st
     subprocess.run(["rm", "-rf", store_path], check=True)
     docker("restart", container)
     assert ask(container)["boot"] != boot
-    assert "warning" not in logs(container)
+    assert logs(container).count("warning") == 1
 
 
 def ask_published(container):
@@ -92,37 +92,6 @@ def test_a_published_port_on_a_bridge(wc, server, start, bridge):
     container, _ = start(bridge, "-p127.0.0.1::8080", server)
     assert ask_published(container) == ask(container)
     assert "starting" not in logs(container)
-
-
-# As in a server with workers, more than one descriptor leads to the listener.
-SHARED_LISTENER = """
-listen = http.server.HTTPServer.server_activate
-http.server.HTTPServer.server_activate = lambda self: (listen(self), os.dup(self.fileno()))
-"""
-
-
-def test_no_client_is_served_before_the_hooks(wc, gpu, server, start, bridge, tmp_path, store_path):
-    driver = tmp_path / "driver"
-    line = [bridge, *snapshots.driver_flags(driver), f"-eSETUP={SHARED_LISTENER}", server]
-    hooks = [f"--after-restore={HELD_HOOK}", "--after-restore=http://localhost:8080/reseed"]
-    wc("snapshot", "--ready=tcp:8080", *hooks, *line)
-    (driver / "calls").write_text("")
-    (driver / "hang-restore").touch()
-    (driver / "hold").touch()
-    container, _ = start("-p127.0.0.1::8080", *line, waits=False)
-
-    # This connection waits in the port's queue, since the program does not run yet.
-    wait_for(lambda: (driver / "calls").read_text())
-    shell(container, "timeout 1 wget -qO- http://127.0.0.1:8080/queued || true")
-    (driver / "hang-restore").unlink()
-    wait_for(lambda: "hook waits" in logs(container))
-    with pytest.raises(OSError, match=r"reset|refused|closed"):
-        ask_published(container)
-
-    (driver / "hold").unlink()
-    snapshots.settle(store_path)
-    assert ask_published(container)["seed"]
-    assert logs(container).splitlines() == ["hook waits", "asked /reseed", "asked /"]
 
 
 JOB = """
@@ -212,17 +181,11 @@ def test_the_helper_loads_nothing_of_the_image(wc, helper, new_tag, tmp_path, st
     assert (marks / "ran").exists()
 
 
-def test_docker_ps_latest_never_names_the_helper(wc, server, start, store_path):
+def test_docker_ps_latest_never_names_the_agent(wc, server, start, store_path):
     wc("snapshot", *READY, "--network=none", server)
-    container, _ = start("--network=none", server, waits=False)
-
-    def ours():
-        rows = docker("ps", "-a", "--no-trunc", "--format={{.ID}} {{.Mounts}}").splitlines()
-        return [row.split()[0] for row in rows if str(store_path) in row]
-
-    assert ours()[0] == container
-    wait_for(lambda: ours() == [container] or ours()[0] != container)
-    assert ours() == [container]
+    container, _ = start("--network=none", server)
+    rows = docker("ps", "-a", "--no-trunc", "--format={{.ID}} {{.Mounts}}").splitlines()
+    assert next(row for row in rows if str(store_path) in row).startswith(container)
 
 
 TLS_HELLO = """

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support import snapshot_faults, snapshots
+from tests.support.engines import own_engine
 from tests.support.images import docker
 from tests.support.snapshots import READY
 from tests.support.stand_in import helpers_of, wait_for
@@ -17,10 +18,11 @@ pytestmark = pytest.mark.docker_cli
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("seed", snapshot_faults.SEEDS)
 def test_no_fault_leaves_anything_stuck_or_wrong(
-    wc, program, gpu, server, tmp_path, store_path, seed
+    wc, program, gpu, server, tmp_path, store_path, seed, monkeypatch
 ):
     flags = ["--network=none", *snapshots.driver_flags(driver := tmp_path / "driver")]
-    snapshot_faults.go_through(seed, flags, server, wc, program, store_path, driver)
+    with own_engine(monkeypatch, server, snapshots.helper_image()) as engine:
+        snapshot_faults.go_through(seed, flags, server, wc, program, store_path, driver, engine)
 
 
 def test_a_disk_that_fills_during_the_dump_leaves_nothing(

@@ -164,9 +164,8 @@ def test_it_outlives_its_helper_image(wc, server, start, new_tag, tmp_path, stor
     container, _ = start("--network=none", server)
     assert ask(container) and "starting" not in logs(container)
     docker("rm", "-f", container)
-    snapshots.settle(store_path)
-    docker("rmi", "-f", image_id, check=False)
     wc("cache", "prune", "--max-size=0")
+    docker("rmi", "-f", image_id, check=False)
     assert not list(store_path.glob("snapshots/helpers/*"))
 
 

@@ -6,38 +6,36 @@ import os
 import random
 import signal
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
-from tests.support import snapshots
+from tests.support import images, snapshots
 from tests.support.images import docker
-from tests.support.proxy import engine_proxy
 from tests.support.snapshots import READY, ask, logs
-from tests.support.stand_in import helpers_of, wait_for
+from tests.support.stand_in import wait_for
 
 SEEDS = range(int(os.environ.get("SNAPSHOT_SEEDS", 1)))
 COUNT = int(os.environ.get("SNAPSHOT_FAULTS", 8))
+MOMENTS = ("any", "waiting", "changing", "resumed")
 
 
-def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
+def go_through(seed, flags, server, wc, program, store_path, stand_in=None, engine=None):
     """Take a snapshot of `server`, and check the outcome of each fault.
 
-    `stand_in` is the folder of the stand-in driver, whose calls can be made to fail.
+    `stand_in` is the folder of the stand-in driver, whose calls can be made to fail and to hang.
+    `engine` is one that may be killed.
     """
     draw, model = random.Random(seed), store_path.with_name("model")
-    model.mkdir()
-    (model / "weights").write_text("one")
-    line = [*flags, f"-v{model}:/model:ro", server]
-    restore_s = json.loads(wc("snapshot", "--json", *READY, *line).stdout)["restored_seconds"]
-    (folder,) = (path.parent for path in store_path.glob("snapshots/*/snapshot.json"))
+    images.write_files(model, {"weights": "one"})
+    line = [*flags, f"-v{model}:/model:ro", "-v/volume", server]
+    hook = "--after-restore=sleep 0.1"
+    taken = json.loads(wc("snapshot", "--json", *READY, hook, *line).stdout)
+    folder, agent = store_path / "snapshots" / taken["id"], snapshots.agent_of(store_path)
     (kernel,) = store_path.glob("caches/*/*/data/triton/kernel")
 
-    def restorer():
-        return helpers_of(store_path, b"snapshot.restorer")
-
-    def helpers():
-        return [row["State"]["Pid"] for row in helper_containers(store_path)]
+    def agents_processes():
+        rows = docker("top", agent, "-o", "pid", check=False).split()
+        return [int(row) for row in rows if row.isdigit()]
 
     def damaged():
         names = json.loads((folder / "snapshot.json").read_text())["files"]
@@ -47,7 +45,6 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
         flipped[draw.randrange(len(flipped))] ^= 1
         return changed(path, draw.choice([None, flipped[:-1] or None, flipped, flipped, flipped]))
 
-    kills = {"restorer": [restorer], "helper": [helpers], "both": [restorer, helpers]}
     states = {
         "damaged": damaged,
         "mount": lambda: changed(model / "new", b""),
@@ -57,44 +54,59 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None):
         states["gpu"] = lambda: changed(
             stand_in / f"fail-{draw.choice(['restore', 'unlock'])}", b""
         )
+    blows = {
+        "agent": lambda: kill(agents_processes()[:1]),
+        "a part of it": lambda: kill(draw.choices(agents_processes() or [0])),
+        "kill": lambda: (docker("kill", container, check=False), docker("start", container)),
+        "restart": lambda: docker("restart", "--time=60", container),
+    }
+    others = ["dump", *["engine"] * bool(engine)]
     for number in range(COUNT):
-        fault = draw.choice([*kills, *kills, *states, "stop", "dump", "engine"])
-        delay_s = draw.uniform(0, restore_s)
-        print(number, fault, delay_s)
+        fault = draw.choice([*blows, *blows, *states, *others])
+        moment, delay_s = draw.choice(MOMENTS), draw.uniform(0, taken["restored_seconds"] / 2)
+        is_again = draw.random() < 0.6
+        print(number, fault, moment, delay_s, is_again, flush=True)
         if fault == "dump":
-            kill_a_dump(
-                program,
-                line,
-                draw.choice(["to dump it", "writing the", "as the proof"]),
-                2 * delay_s,
-            )
+            step = draw.choice(["to dump it", "writing the", "as the proof"])
+            kill_a_dump(program, line, step, 4 * delay_s)
+        container = wc("create", "--warm-snapshot", *line).stdout.strip()
+        if is_again:
+            docker("start", container)
+            check(container)
+            docker("exec", container, "sh", "-c", "echo kept >/volume/own; echo kept >/etc/own")
+            docker("stop", "--time=60", container)
         with states.get(fault, contextlib.nullcontext)():
-            with losing_the_engine() if fault == "engine" else contextlib.nullcontext({}) as env:
-                container = snapshots.start_detached(program, *line, env=env)
-                time.sleep(delay_s)
-            kill([pid for victims in kills.get(fault, ()) for pid in victims()])
-            if fault == "stop":
-                docker("restart", "--time=60", container)
-            snapshots.settle(store_path)
-            check(container, may_refuse=fault in ("both", "stop"))
+            docker("start", container)
+            await_moment(container, moment)
+            time.sleep(delay_s * (moment == "any"))
+            if fault == "engine":
+                engine.restart(signal.SIGKILL)
+                wait_for(agents_processes)
+                docker("start", container)
+            blows.get(fault, list)()
+            check(container)
             assert fault not in states or "starting" in logs(container), logs(container)
-        docker("rm", "-f", container)
-        wait_for(lambda: not helper_containers(store_path))
+        if is_again:
+            assert docker("exec", container, "cat", "/volume/own", "/etc/own") == "kept\nkept"
+        docker("rm", "-fv", container)
         (folder / "failures.json").unlink(missing_ok=True)
     wc("cache", "prune")
     assert os.listdir(store_path / "scratch") == []
     assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""
     wc("cache", "prune", "--max-size=0")
+    assert docker("ps", "-aq", f"--filter=name={agent}") == ""
 
 
-def helper_containers(store_path):
-    ids = docker("ps", "-q", "--filter=label=io.warmcontainer.scratch").split()
-    rows = json.loads(docker("inspect", *ids, check=False) or "[]") if ids else []
-    return [
-        r
-        for r in rows
-        if "warmcontainer.helper" in r["Args"] and str(store_path) in str(r["Mounts"])
-    ]
+def await_moment(container, moment):
+    """Wait until a container's restore is in a state, or past it."""
+    pid = docker("inspect", "-f", "{{.State.Pid}}", container)
+    path = Path(f"/proc/{pid}/root/var/cache/warmcontainer/.state/state")
+    later, deadline = [*MOMENTS[MOMENTS.index(moment) :], "afresh"], time.monotonic() + 60
+    while moment != "any" and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            if path.read_text().strip() in later:
+                return
+        time.sleep(0.001)
 
 
 def kill(pids):
@@ -115,13 +127,6 @@ def changed(path, content):
         path.write_bytes(before)
 
 
-@contextlib.contextmanager
-def losing_the_engine():
-    """Yield a way to the engine that refuses new connections after the block."""
-    with tempfile.TemporaryDirectory() as short, engine_proxy(f"{short}/socket") as url:
-        yield {"DOCKER_HOST": url}
-
-
 def kill_a_dump(program, line, stage, delay_s):
     command = [*program, "snapshot", *READY, "-eOTHER=1", *line]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -130,22 +135,11 @@ def kill_a_dump(program, line, stage, delay_s):
         process.kill()
 
 
-def check(container, may_refuse):
-    """One copy of the program runs on the right files. Or, rarely, none does and it says why."""
-
-    def has_an_outcome():
-        is_running = docker("inspect", "-f", "{{.State.Running}}", container) == "true"
-        # If the container ends meanwhile, the engine's error is the output.
-        said = docker("exec", container, "wget", "-qO-", "127.0.0.1:8080", check=False)
-        return "ended" if not is_running else said.startswith("{")
-
-    if wait_for(has_an_outcome) == "ended":
-        assert may_refuse and "the restore was cut short" in logs(container), logs(container)
-        return
+def check(container):
+    """One copy of the program runs, on the right files."""
     answer = ask(container)
     assert (answer["weights"], answer["kernel"], answer["intact"]) == ("one", "compiled", True)
     assert answer["extra"] == 0
-    assert answer["starts"] == "x" or may_refuse, logs(container)
     pids = docker("top", container, "-o", "pid,comm").splitlines()[1:]
     (pid,) = [row.split()[0] for row in pids if row.endswith("python3")]
     assert "stopped" not in Path(f"/proc/{pid}/status").read_text()

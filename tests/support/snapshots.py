@@ -1,13 +1,16 @@
 """A server to take snapshots of, and a helper image from Debian's packages."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import threading
+from pathlib import Path
 
 from tests.support import images
 from tests.support.stand_in import built, helpers_of, wait_for
+from warmcontainer.planner.keys import digest
 
 HELPER_IMAGE = "warmcontainer-test/criu:2"
 
@@ -117,13 +120,34 @@ def logs(container):
     return done.stdout + done.stderr
 
 
+def agent_of(store_path):
+    return f"warmcontainer-agent-{digest(str(store_path))[:12]}"
+
+
 def settle(store_path):
-    """Wait for the restorer."""
-    wait_for(lambda: not helpers_of(store_path, rb"snapshot"), 200)
+    """Wait until each running container of the store has had its outcome."""
+
+    def is_settled():
+        label = "io.warmcontainer.snapshot"
+        rows = images.docker(
+            "ps", f"--filter=label={label}", f'--format={{{{.ID}}}} {{{{.Label "{label}"}}}}'
+        )
+        for container, token in map(str.split, rows.splitlines()):
+            if (store_path / f"agent/tickets/{token}.ticket.json").exists():
+                pid = images.docker("inspect", "-f", "{{.State.Pid}}", container, check=False)
+                with contextlib.suppress(OSError):
+                    state = Path(f"/proc/{pid}/root/var/cache/warmcontainer/.state/state")
+                    if state.read_text().strip() in ("waiting", "changing"):
+                        return False
+        journals = store_path.glob("agent/tickets/*.journal.json")
+        return all(json.loads(path.read_text())["has_outcome"] for path in journals)
+
+    # An earlier release has a process for each restore.
+    wait_for(lambda: not helpers_of(store_path, rb"snapshot") and is_settled(), 200)
 
 
 def await_outcome(store_path, said):
-    """Wait for the restorer, unless `run` has said how it went."""
+    """Wait for the agent, unless `run` has said how it went."""
     if "resumed in" not in said and "starting from the caches" not in said:
         settle(store_path)
 
@@ -141,5 +165,6 @@ def start_detached(program, *words, env=None):
 
 def driver_flags(folder):
     """A GPU whose driver is mounted by hand. The stand-in logs its calls to `folder`."""
-    images.write_files(folder, {"lib64/libcuda.so.1": built() / "new/libcuda.so.1", "calls": ""})
+    libraries = {f"lib64/{path.name}": path for path in (built() / "new").iterdir()}
+    images.write_files(folder, libraries | {"calls": ""})
     return ["--device=/dev/null:/dev/nvidia0", f"--volume={folder}:/usr/local/nvidia"]

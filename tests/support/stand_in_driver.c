@@ -242,7 +242,7 @@ typedef struct { unsigned pid; uint64_t bytes; unsigned instances[2]; } process_
 static unsigned holders(process_t found[8]) {
   char text[4096], name[16];
   unsigned count = 0;
-  snprintf(text, sizeof text, "%s/memory", setting("STAND_IN_DIR", "/nowhere"));
+  snprintf(text, sizeof text, "%s/memory", setting("STAND_IN_DIR", STEER));
   FILE *list = fopen(text, "r");
   for (; list && count < 8 && fscanf(list, "%15s %lu", name, &found[count].bytes) == 2; count++) {
     snprintf(text, sizeof text, "grep -sx %s /proc/[0-9]*/comm", name);

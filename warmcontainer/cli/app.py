@@ -6,6 +6,7 @@ import typer
 
 from warmcontainer import __version__
 from warmcontainer.cli import (
+    agent,
     bake,
     cache,
     config,
@@ -43,6 +44,7 @@ app.command()(doctor.doctor)
 app.command()(stats.stats)
 transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
+app.add_typer(agent.app, name="agent")
 app.add_typer(generate.app, name="generate")
 app.add_typer(config.app, name="config")
 add_examples(app)

@@ -12,6 +12,7 @@ from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.config.settings import parsed
 from warmcontainer.errors import StoreError
 from warmcontainer.gpu import detect
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping import prune_snapshots
 from warmcontainer.housekeeping.measure import measure_store
 from warmcontainer.housekeeping.outdated import RENEWAL, outdated
@@ -21,7 +22,6 @@ from warmcontainer.housekeeping.usage import GROWING_RUNS, CacheUsage
 from warmcontainer.prepare.setup import Setup, find_cache
 from warmcontainer.snapshot import fit
 from warmcontainer.store import snapshots
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.units import format_duration, format_size, parse_duration, parse_size
 
 app = typer.Typer(help="List, remove and move caches.", no_args_is_help=True)
@@ -160,13 +160,14 @@ def rm(
     for name in names:
         setup = Setup.load(name)
         if snapshot := next((s for s in snapshots.all_in(setup.store) if s.id == name), None):
-            if not snapshot.remove():
+            if not snapshots.remove(snapshot):
                 raise StoreError(f"the snapshot {name} is being restored", fix="try again")
             prune_snapshots.clear_leftovers(setup)
             print(f"removed the snapshot {name}")
             continue
         cache = find_cache(setup, name)
         remove(setup, cache)
+        prune_snapshots.clear_leftovers(setup)
         print(f"removed {cache.name}")
 
 

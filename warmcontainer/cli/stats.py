@@ -8,13 +8,13 @@ import typer
 
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.errors import UsageError
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping.measure import Meter
 from warmcontainer.housekeeping.starts import starts_of
 from warmcontainer.planner.warmth import CacheState
 from warmcontainer.prepare.setup import Setup, find_cache
 from warmcontainer.snapshot import fit
 from warmcontainer.store.cache_folder import CacheFolder
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.units import format_duration, format_size
 
 _METRICS = (

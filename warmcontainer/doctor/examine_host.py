@@ -15,6 +15,7 @@ from warmcontainer.engine import endpoint, podman
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.gpu import detect
+from warmcontainer.housekeeping import agent
 from warmcontainer.housekeeping.outdated import outdated
 from warmcontainer.planner import snapshot_obstacles
 from warmcontainer.precompile import split_compile
@@ -48,8 +49,18 @@ def check_host() -> Host:
         split_faults=tuple(f"sm_{arch}: {fault}" for arch, fault in faults.items() if fault),
         outdated=() if host.store.error else tuple(outdated(store, machine.driver)),
         stale_snapshots=() if host.store.error else tuple(_stale_snapshots()),
+        agent_problem="" if host.store.error else _agent_problem(),
         failures=tuple(f"{time.ctime(at)}: {text}" for at, text in store.failures()),
     )
+
+
+def _agent_problem() -> str:
+    with contextlib.suppress(WarmcontainerError):
+        setup = Setup.load(dry=True)
+        if agent.is_wanted(setup.store):
+            state = agent.details(setup).get("State", {}).get("Status", "gone")
+            return "" if state == "running" else f"{agent.name_for(setup.store)} is {state}"
+    return ""
 
 
 def _stale_snapshots() -> Iterator[str]:

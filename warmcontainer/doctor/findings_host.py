@@ -63,6 +63,7 @@ class Host:
     outdated: tuple[str, ...] = ()
     lacks_for_snapshots: tuple[str, ...] = ()
     stale_snapshots: tuple[str, ...] = ()
+    agent_problem: str = ""
 
 
 def host_findings(host: Host) -> tuple[Finding, ...]:
@@ -84,6 +85,12 @@ def _precompiling(host: Host) -> Iterator[Finding]:
         summary = "Some snapshots do not resume, so their containers start from the caches."
         fix = "Take each again with `warmcontainer snapshot`, or `warmcontainer cache rm ID` it."
         yield Finding("snapshots-stale", Severity.WARNING, summary, host.stale_snapshots, fix)
+    if host.agent_problem:
+        summary = (
+            "The agent does not run, so containers wait for it and then start from the caches."
+        )
+        fix = "Start any with --warm-snapshot to replace it, or run `warmcontainer agent stop`."
+        yield Finding("agent-down", Severity.WARNING, summary, (host.agent_problem,), fix)
     if host.split_faults:
         yield Finding(
             "split-compile-off",

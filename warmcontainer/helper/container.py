@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import re
+import select
 import signal
 import sys
 import time
@@ -47,6 +48,19 @@ class Container:
         # A restore empties these, so the host's word alone is not enough.
         ending = {path for path, mount in self.mounts.items() if mount.ends_with_container}
         self.own_folders = sorted(ending.intersection(folders).difference(self.inputs))
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(select.select([self.pidfd], [], [], 0)[0])
+
+    def mount_over(self, path: str) -> str:
+        """Return the mount point that a path without links lies in."""
+        while path not in self.mounts and path != "/":
+            path = os.path.dirname(path)
+        return path
+
+    def is_on_overlay(self, path: str) -> bool:
+        return self.mounts[self.mount_over(path)].filesystem == "overlay"
 
     def read_mounts(self) -> dict[str, Mount]:
         """Return what is mounted at each path."""
@@ -137,7 +151,7 @@ class Child(Generic[_T]):
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                linux.libc.prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+                linux.end_with_parent()
                 with open(writer, "wb") as pipe:
                     try:
                         pipe.write(pickle.dumps(work()))
@@ -147,14 +161,21 @@ class Child(Generic[_T]):
                 os._exit(0)
         os.close(writer)
 
+    def fileno(self) -> int:
+        """This can be read once the work is done."""
+        return self._reader
+
+    def kill(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+
     def result(self) -> _T:
         """Wait for its end. Return what the work has returned, or raise what that has raised."""
         with open(self._reader, "rb") as answer:
-            data = answer.read()
+            try:
+                result: _T | Exception = pickle.load(answer)
+            except (EOFError, pickle.UnpicklingError):
+                result = Failure("a part of the helper was killed")
         os.waitpid(self._pid, 0)
-        if not data:
-            raise Failure("a part of the helper was killed")
-        result: _T | Exception = pickle.loads(data)
         if isinstance(result, Exception):
             raise result
         return result

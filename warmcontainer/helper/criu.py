@@ -5,7 +5,6 @@ import glob
 import os
 import re
 import resource
-import signal
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ _FLAGS = (
     *("--no-default-config", "--leave-stopped", "--file-locks", "--ext-unix-sk", "--link-remap"),
     *("--tcp-established", "--network-lock=skip", "--manage-cgroups=ignore", "--log-file=log"),
 )
-_PR_SET_PDEATHSIG = 1
 # It reports these in any container, and goes on.
 _HARMLESS = re.compile("tun: |rlimit: Can't setup RLIMIT_NOFILE for self")
 # By the file of its source in which CRIU gives up.
@@ -52,6 +50,16 @@ class Criu:
         # Any command leaves the features in /run/criu.kdat.
         command = [_PROGRAM, "cpuinfo", "dump", "--no-default-config", "-D", _WORK, "-o", "log"]
         self._probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, env={})
+
+    def await_probe(self) -> None:
+        self._probe.wait()
+
+    def make_own_folder(self) -> None:
+        """Give this process's runs a working folder apart from those of other processes."""
+        kept = {path: path.read_bytes() for path in Path(_WORK).iterdir() if path.is_file()}
+        linux.mount_memory(_WORK)
+        for path, data in kept.items():
+            path.write_bytes(data)
 
     def dump(self, container: Container, pid: int, streams: Sequence[str]) -> None:
         """Save the tree below the process that has this PID in the container."""
@@ -107,7 +115,7 @@ def _run_in(container: Container, words: Sequence[str], fds: Collection[int]) ->
     # Only a new child is in the PID namespace.
     if (child := os.fork()) == 0:
         try:
-            linux.libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            linux.end_with_parent()
             os.dup2(2, 1)
             for fd in (root, folder, work, program, *fds):
                 os.set_inheritable(fd, True)

@@ -12,7 +12,6 @@ from warmcontainer.helper import (
     held_files,
     kernel_view,
     linux,
-    listeners,
     lookups,
     memory,
     mounts,
@@ -24,6 +23,7 @@ from warmcontainer.helper import (
     sleepers,
     state,
     streams,
+    waiting_room,
     watches,
 )
 from warmcontainer.helper.container import FIRST_PID, Container, in_a_child
@@ -31,7 +31,7 @@ from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.format import Contents, FileSet
 from warmcontainer.helper.gpu import Gpu, device_files
 from warmcontainer.helper.network_files import NetworkFiles
-from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Obstacle, Watched
+from warmcontainer.helper.protocol import SNAPSHOT, Failure, Obstacle, Watched
 from warmcontainer.helper.start_watch import StartWatch
 from warmcontainer.helper.state import State
 
@@ -49,7 +49,7 @@ def examine(container: Container) -> None:
 def examine_input(container: Container) -> None:
     if name := streams.reader_of_input(container):
         cure = "have it read its input after its snapshot point"
-        raise Failure([Obstacle(f"{name} waits for its stdin as it starts", cure)], Cause.PROGRAM)
+        raise Failure([Obstacle(f"{name} waits for its stdin as it starts", cure)])
 
 
 class WatchedStart:
@@ -57,7 +57,7 @@ class WatchedStart:
 
     def __init__(self, container: Container) -> None:
         self._container, self._began = container, time.time()
-        state.claim(container)
+        state.await_first(container)
         self._files, self._network_files = files.Files(container), NetworkFiles(container)
         self._listing = container.inside(self._files.listing)
         self._sandbox = sandbox.read(container, self._network_files)
@@ -68,13 +68,13 @@ class WatchedStart:
         streams.free_terminal(container)
         with container.joined("pid"):
             in_a_child(lambda: linux.set_sysctl("kernel.ns_last_pid", FIRST_PID))
-        state.enter(container, State.STARTED)
+        state.claim(container, State.STARTED)
 
     def halt(self) -> Watched:
         container = self._container
         connections.await_idle(container, container.program_pids().values())
         seen = self._watch.finish()
-        self._mounts = seen.mounts
+        self._mounts, self._own_uses = seen.mounts, seen.own_uses
         self._stopped = container.stop_program()
         has_changed = seen.mounts.has_made_files or bool(seen.mounts.conflict)
         heeded = 0
@@ -88,7 +88,7 @@ class WatchedStart:
     def sleep(self, room_bytes: int) -> None:
         self._sleepers = sleepers.put_to_sleep(self._container, room_bytes)
 
-    def dump(self, criu: Criu, gpu: Gpu | None, room_bytes: int) -> list[str]:
+    def dump(self, criu: Criu, gpu: Gpu | None, room_bytes: int, gpu_bytes: int) -> list[str]:
         """Save the program, and end it. Return notes for the user."""
         container, folder = self._container, Path(SNAPSHOT)
         parent, program = self._own_pids()
@@ -102,6 +102,8 @@ class WatchedStart:
 
         tree = list(pids.values())
         survey, reopened, locks = held_files.take_note(container, tree, self._mounts.survey)
+        uses, own_logs = held_files.own_logs(tree, self._files.is_lasting, self._own_uses)
+        format.write(SNAPSHOT, format.OWN_USES, uses)
         notes = [*connections.close_outside(container, tree), *reseed.notes(tree)]
         notes += self._note_on_outputs(set(survey.outputs) - {file.path for file in reopened})
         reseed.wipe_as_a_fork_does(tree)
@@ -115,16 +117,18 @@ class WatchedStart:
             gpu_pids=[inner for inner, pid in pids.items() if pid in gpu_pids],
             gpu_uuids=gpu_uuids,
             gpu_devices=container.inside(device_files),
+            gpu_bytes=gpu_bytes,
             sleepers=self._sleepers,
             network_files=self._network_files.edits(),
             hostname=self._network_files.hostname,
             semaphores=semaphores.read(container),
             watches=taken_out,
-            sandbox=self._sandbox,
+            sandbox=self._sandbox if gpu_pids else sandbox.without_gpu(self._sandbox),
             mounts=mounts.with_checksums(container, survey),
             reopened=reopened,
             locks=locks,
-            host_ports=listeners.ports_of(tree) if container.is_on_host_network else [],
+            own_logs=own_logs,
+            listeners=waiting_room.listeners_of(tree),
             cache_files=mounts.cache_files_of(container, tree),
             lookups=self._lookups.finish() if self._lookups else [],
         )
@@ -188,7 +192,7 @@ class WatchedStart:
             if (needed := files.disk_bytes(described)) > max(0, room_bytes):
                 problem = f"it has written {needed >> 20:,} MiB of files, and there is no room"
                 cure = "free some space, raise `snapshot_max_size`, or download those to a mount"
-                raise Failure([Obstacle(problem, cure)], Cause.PROGRAM)
+                raise Failure([Obstacle(problem, cure)])
             return files.with_content(described, data_fd)
 
         with open(f"{SNAPSHOT}/{format.FILES_DATA}", "wb", 0) as data:

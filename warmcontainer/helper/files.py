@@ -13,13 +13,14 @@ Listing = Mapping[str, int]
 """The change time of each own file, by its path."""
 # Each container has a label of its own.
 _NOT_SAVED = ("security.selinux",)
+_PARTIAL = ".warmcontainer-partial"
 
 
 class Files:
     """The files that are a container's own: its root filesystem, /dev and its own folders."""
 
     def __init__(self, container: Container) -> None:
-        self._mounts = container.mounts
+        self._mounts, self._mount_over = container.mounts, container.mount_over
         is_own_dev = "/dev" not in container.inputs and self._mounts["/dev"].ends_with_container
         self._tops = ["/", *container.own_folders, *(["/dev"] if is_own_dev else [])]
 
@@ -55,12 +56,14 @@ class Files:
             self._remove(path)
         files = [file for file in saved.files if self._is_own(file.path)]
         for file in files:
-            if not (stat.S_ISDIR(file.mode) and _is_folder(file.path)):
+            if stat.S_ISDIR(file.mode) and _is_folder(file.path):
+                continue
+            if stat.S_ISSOCK(file.mode) or stat.S_ISDIR(file.mode) or _is_folder(file.path):
                 self._remove(file.path)
-                if not stat.S_ISSOCK(file.mode):
-                    _create(file, data_fd)
-        for file in reversed(files):
             if not stat.S_ISSOCK(file.mode):
+                _put(file, data_fd)
+        for file in reversed(files):
+            if stat.S_ISDIR(file.mode):
                 _set_attributes(file)
 
     def finish(self, saved: FileSet) -> None:
@@ -71,10 +74,13 @@ class Files:
             if stat.S_IFMT(file.mode) in (stat.S_IFSOCK, stat.S_IFDIR) and self._is_own(file.path):
                 _set_attributes(file)
 
+    def is_lasting(self, path: str) -> bool:
+        """Return whether it is an own file that is still there when the container starts again."""
+        point = self._mount_over(path)
+        return point in self._tops and (point == "/" or self._mounts[point].filesystem != "tmpfs")
+
     def _is_own(self, path: str) -> bool:
-        while path not in self._mounts and path != "/":
-            path = os.path.dirname(path)
-        return path in self._tops
+        return self._mount_over(path) in self._tops
 
     def _walk(self, top: str) -> Iterator[tuple[str, os.stat_result]]:
         """Yield a path and all below it, parents first, and never what lies in another mount."""
@@ -157,6 +163,16 @@ def _attribute_names(path: str) -> list[str]:
         if error.errno != errno.ENOTSUP:
             raise
         return []
+
+
+def _put(file: File, data_fd: int) -> None:
+    """Make a file in one step, so that a container that is killed now keeps no half of it."""
+    partial = file._replace(path=os.path.join(os.path.dirname(file.path), _PARTIAL))
+    with contextlib.suppress(FileNotFoundError):
+        (os.rmdir if _is_folder(partial.path) else os.unlink)(partial.path)
+    _create(partial, data_fd)
+    _set_attributes(partial)
+    os.replace(partial.path, file.path)
 
 
 def _create(file: File, data_fd: int) -> None:

@@ -6,6 +6,7 @@ for good. One that is added has a default, and needs no new version.
 
 # ruff: noqa: RUF012
 
+import contextlib
 import hashlib
 import json
 import os
@@ -16,6 +17,7 @@ from warmcontainer.helper import codec
 
 VERSION = 2
 RECORD, CONTENTS, PROOF = "snapshot.json", "contents.json", "proof.json"
+OWN_USES = "own-uses.json"
 FILES_DATA, ORIGINALS_DATA = "files.data", "originals.data"
 TOOL_PREFIX = "init-"
 """Of the programs that the dumped processes have open, and so must get again as they were."""
@@ -144,6 +146,34 @@ class Lock(NamedTuple):
     is_shared: bool
 
 
+class Listener(NamedTuple):
+    """A TCP port that the program listens on."""
+
+    address: str
+    port: int
+    is_ipv6_only: bool
+    has_device: bool
+
+
+class Folder(NamedTuple):
+    """One of the container's lasting folders, in which the program has used something."""
+
+    stamp: int
+    """Its change time."""
+    files: dict[str, list[int]]
+    """What it found under each name that it asked for, as `own_uses` describes that."""
+    is_listed: bool
+    names: list[str]
+
+
+class OwnUses(NamedTuple):
+    """What the program has used of the container's layer and anonymous volumes."""
+
+    folders: dict[str, Folder] = {}
+    outputs: list[str] = []
+    """Its logs, and the files that it wrote without looking first. Those may change."""
+
+
 class CacheFile(NamedTuple):
     """A file of our caches that the program has mapped or open."""
 
@@ -194,6 +224,8 @@ class Contents(NamedTuple):
     gpu_pids: list[int] = []
     gpu_uuids: list[str] = []
     gpu_devices: list[str] = []
+    gpu_bytes: int = 0
+    """What it holds of the GPU once it is awake."""
     sleepers: list[int] = []
     """The processes that have moved GPU memory to the file gpu-PID."""
     memory: dict[str, list[int]] = {}
@@ -209,8 +241,9 @@ class Contents(NamedTuple):
     mounts: Survey = Survey()
     reopened: list[Reopened] = []
     locks: list[Lock] = []
-    host_ports: list[int] = []
-    """The TCP ports that it listens on, if it is on the host's network."""
+    own_logs: list[Reopened] = []
+    """Those among the container's lasting files."""
+    listeners: list[Listener] = []
     cache_files: dict[str, CacheFile] = {}
     lookups: list[Lookup] = []
 
@@ -269,6 +302,15 @@ def read_for_restore(folder: str, own_folders: Iterable[str]) -> tuple[Contents,
     return read(folder, CONTENTS, Contents), proof
 
 
+def read_own_uses(folder: str) -> OwnUses:
+    """It can name 50,000 files, for which `read` would be slow."""
+    data = read_json(folder, OWN_USES)
+    folders = {
+        path: Folder(*map(fields.get, Folder._fields)) for path, fields in data["folders"].items()
+    }
+    return OwnUses(folders, data["outputs"])
+
+
 def read(folder: str, name: str, kind: type[_T]) -> _T:
     return codec.decode(kind, read_json(folder, name))
 
@@ -279,13 +321,26 @@ def read_json(folder: str, name: str) -> Any:
 
 
 def write(folder: str, name: str, value: object) -> None:
-    """Write one file of a snapshot that is not in the store yet."""
-    with open(os.path.join(folder, name), "w", opener=_private) as file:
-        file.write(json.dumps(codec.encode(value), indent=1 if name == RECORD else None))
+    """Replace a private file in one step."""
+    text = json.dumps(codec.encode(value), indent=1 if name == RECORD else None)
+    partial = os.path.join(folder, f"{name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(partial, "x", opener=open_private) as file:
+            file.write(text)
+        os.replace(partial, os.path.join(folder, name))
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(partial)
 
 
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+def open_private(path: str, flags: int) -> int:
+    """Open a file for the owner of its folder alone, also if root makes it."""
+    fd = os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    if os.geteuid() == 0:
+        owner = os.stat(os.path.dirname(path))
+        with contextlib.suppress(PermissionError):
+            os.fchown(fd, owner.st_uid, owner.st_gid)
+    return fd
 
 
 def identity(status: os.stat_result) -> list[int]:

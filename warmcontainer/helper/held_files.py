@@ -1,4 +1,4 @@
-"""The mounted files that a program holds open. No restore may write over what is in them."""
+"""The lasting files that a program holds open. No restore may write over what is in them."""
 
 import contextlib
 import fcntl
@@ -6,12 +6,12 @@ import os
 import re
 import socket
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from warmcontainer.helper import linux, mounts, proc, survey
 from warmcontainer.helper.container import Container
-from warmcontainer.helper.format import Contents, Lock, Reopened, Survey
-from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+from warmcontainer.helper.format import Contents, Lock, OwnUses, Reopened, Survey
+from warmcontainer.helper.protocol import Failure, Obstacle
 
 _LOG_NAME = re.compile(r"(?i)(^|[/._-])logs?($|[/._-])")
 _DELETED = " (deleted)"
@@ -53,12 +53,32 @@ def take_note(
     return found, [file for path, file in reopened.items() if path not in needed], locks
 
 
+def own_logs(
+    pids: Iterable[int], is_lasting: Callable[[str], bool], uses: OwnUses
+) -> tuple[OwnUses, list[Reopened]]:
+    """Return the logs that a program holds among its own files. Only those may change meanwhile."""
+    logs, others = {}, set()
+    for pid in pids:
+        others |= proc.mapped_paths(pid)
+        for fd, path in proc.descriptors(pid).items():
+            if path.startswith("/") and not path.endswith(_DELETED) and is_lasting(path):
+                status = os.stat(f"/proc/{pid}/fd/{fd}")
+                flags = int(proc.text(pid, f"fdinfo/{fd}").split()[3], 8) & ~os.O_CLOEXEC
+                is_log = flags & os.O_APPEND or _LOG_NAME.search(path)
+                if is_log and flags & os.O_ACCMODE == os.O_WRONLY and stat.S_ISREG(status.st_mode):
+                    logs[path] = Reopened(path, flags, status.st_mode, status.st_uid, status.st_gid)
+                else:
+                    others.add(path)
+    outputs = sorted({*uses.outputs, *logs} - others)
+    return uses._replace(outputs=outputs), [logs[path] for path in logs.keys() - others]
+
+
 def _status(pid: int, fd: int, path: str) -> os.stat_result | None:
     """Return the status of an open, regular file that has a name."""
     status = os.stat(f"/proc/{pid}/fd/{fd}")
     if path.endswith(_DELETED) and status.st_nlink:  # CRIU would leave a link in the mount.
         problem = f"it holds the mounted file {path.removesuffix(_DELETED)}, whose name has gone"
-        raise Failure([Obstacle(problem, "have it close that first")], Cause.PROGRAM)
+        raise Failure([Obstacle(problem, "have it close that first")])
     return status if stat.S_ISREG(status.st_mode) and status.st_nlink else None
 
 

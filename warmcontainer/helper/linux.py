@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import signal
 import struct
 import sys
 import termios
@@ -25,6 +26,7 @@ _IS_ARM = os.uname().machine == "aarch64"
 _IOPRIO_SET, _IOPRIO_GET = (30, 31) if _IS_ARM else (251, 252)
 _OPENAT2, _PIDFD_GETFD = 437, 438  # The same on every architecture.
 _RESOLVE_IN_ROOT, _MS_BIND = 0x10, 0x1000
+_MS_READ_ONLY, _MS_REMOUNT, _PR_SET_PDEATHSIG = 1, 0x20, 1
 _SPAN, _ONE, _NO_FLAGS = struct.Struct("QQ"), ctypes.c_ulong(1), ctypes.c_ulong(0)
 
 
@@ -93,8 +95,20 @@ def mount_memory(path: str) -> None:
     checked(libc.mount(b"tmpfs", path.encode(), b"tmpfs", ctypes.c_ulong(0), None))
 
 
-def mount_over(source: str, target: str) -> None:
+def mount_over(source: str, target: str, read_only: bool = False) -> None:
     checked(libc.mount(source.encode(), target.encode(), None, ctypes.c_ulong(_MS_BIND), None))
+    if read_only:
+        flags = ctypes.c_ulong(_MS_BIND | _MS_REMOUNT | _MS_READ_ONLY)
+        checked(libc.mount(None, target.encode(), None, flags, None))
+
+
+def make_own_mounts() -> None:
+    """Keep what this process mounts from now on from all others."""
+    checked(libc.unshare(NAMESPACES["mnt"]))
+
+
+def end_with_parent() -> None:
+    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def set_sysctl(name: str, value: int) -> None:

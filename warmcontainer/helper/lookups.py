@@ -4,14 +4,13 @@ A program keeps the address that it got, and an engine soon gives that to anothe
 """
 
 import contextlib
-import ctypes
 import select
 import socket
 import struct
 import time
 from collections.abc import Iterator, Sequence
 
-from warmcontainer.helper import proc
+from warmcontainer.helper import proc, waiting_room
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.format import Lookup
 
@@ -38,10 +37,7 @@ class Listener:
         self._container = container
         with container.joined("net"):
             self._socket = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_UDP)
-        code = b"".join(struct.pack("HBBI", *step) for step in _FROM_A_SERVER)
-        program = ctypes.create_string_buffer(code)
-        reference = struct.pack("HP", len(_FROM_A_SERVER), ctypes.addressof(program))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
+        waiting_room.attach(self._socket, _SO_ATTACH_FILTER, _FROM_A_SERVER)
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 32 << 20)
 
     def finish(self) -> list[Lookup]:

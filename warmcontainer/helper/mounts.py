@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from warmcontainer.helper import format, proc, survey
 from warmcontainer.helper.container import Container
@@ -26,24 +26,18 @@ def mounted_test(container: Container) -> Callable[[str], bool]:
     for point in sorted(container.mounts):
         is_ours = f"{point}/".startswith(f"{ROOT}/") and point not in container.inputs
         is_kernels = container.mounts[point].filesystem in _KERNELS
-        is_below = is_users.get(_mount_over(os.path.dirname(point), is_users), False)
+        is_below = is_users.get(container.mount_over(os.path.dirname(point)), False)
         is_given = point in container.inputs or is_below
         is_users[point] = is_given and not (is_ours or is_kernels or point in container.own_folders)
     tops = tuple(point for point in is_users if is_users[point])
-    return lambda path: path.startswith(tops) and is_users[_mount_over(path, is_users)]
-
-
-def _mount_over(path: str, points: Collection[str]) -> str:
-    while path not in points and path != "/":
-        path = os.path.dirname(path)
-    return path
+    return lambda path: path.startswith(tops) and is_users[container.mount_over(path)]
 
 
 def with_checksums(container: Container, found: Survey) -> Survey:
     """Add those of the files that lie on a filesystem in memory."""
     regular = (path for path, state in found.files.items() if state and stat.S_ISREG(state[0]))
     mounts = container.mounts
-    paths = [p for p in regular if mounts[_mount_over(p, mounts)].filesystem in _IN_MEMORY]
+    paths = [p for p in regular if mounts[container.mount_over(p)].filesystem in _IN_MEMORY]
     return found._replace(checksums=_checksums(container, paths))
 
 
@@ -72,7 +66,7 @@ def cache_files_of(container: Container, pids: Iterable[int]) -> dict[str, Cache
     """Describe the files of our caches that these processes have mapped or open."""
     paths = {p for pid in pids for p in (*proc.mapped_paths(pid), *proc.descriptors(pid).values())}
     cached = [p for p in paths if p.startswith(f"{ROOT}/") and not p.startswith((STATE, TOOLS))]
-    cached = [p for p in cached if _mount_over(p, container.mounts) not in container.own_folders]
+    cached = [p for p in cached if container.mount_over(p) not in container.own_folders]
     return container.inside(
         lambda: {
             path: CacheFile(format.identity(os.stat(path)), _hash(path))

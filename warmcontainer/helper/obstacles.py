@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 
 from warmcontainer.helper import connections, kernel_view, proc, semaphores, sockets
 from warmcontainer.helper.container import Container
-from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+from warmcontainer.helper.protocol import Failure, Obstacle
 
 # No watched start gets a ring: see calls.py.
 _SAVED_KINDS = re.compile(r"eventfd|eventpoll|signalfd|timerfd|pidfd|inotify|io_uring")
@@ -33,7 +33,7 @@ def refuse_any(
             own += _in_socket(container, each, ends)
         found += [obstacle._replace(problem=f"{name} {obstacle.problem}") for obstacle in own]
     if found:
-        raise Failure(list(dict.fromkeys(found)), Cause.PROGRAM)
+        raise Failure(list(dict.fromkeys(found)))
 
 
 def daemons(pids: Collection[int], tree: Collection[int]) -> list[Obstacle]:

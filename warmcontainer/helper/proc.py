@@ -116,3 +116,8 @@ def security_label(pid: int) -> str:
 def may_set_limits(pid: int | str) -> bool:
     """Return whether a process, or a container that it starts, can have CAP_SYS_RESOURCE."""
     return bool(int(status(pid).get("CapBnd", "0"), 16) >> _SYS_RESOURCE & 1)
+
+
+def free_memory_bytes() -> int:
+    found = re.search(r"MemAvailable: +(\d+)", text(".", "meminfo"))
+    return int(found[1]) << 10 if found else 0

@@ -1,9 +1,10 @@
-"""What the host and the helper say to each other, as a line of JSON each.
+"""What `snapshot` and its helper say to each other, as a line of JSON each.
 
-The host sends a request. The helper answers with any number of `Progress`, and then with `Done` or
-`Failed`. When its input ends, it takes back a restore that has not been committed, and exits.
+The host sends a request, and the helper answers with `Done` or `Failed`. It exits when its input
+ends.
 """
 
+import errno
 import json
 from enum import Enum
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from warmcontainer.helper import codec
 
 SNAPSHOT = "/snapshot"
 """Where the helper has the snapshot's folder."""
+SNAPSHOTS, AGENT = "/snapshots", "/agent"
+"""Where the agent has those two folders of the store."""
 VOLUME = "/volume"
 """Where it has the volume that `Install` fills, and that a container has at TOOLS."""
 ROOT = "/var/cache/warmcontainer"
 """Where the workload has its caches, and the folders below."""
-TOOLS, STATE, GATES = (f"{ROOT}/.{name}" for name in ("init", "state", "gates"))
+TOOLS, STATE, BELL = (f"{ROOT}/.{name}" for name in ("init", "state", "bell"))
 
 
 class Obstacle(NamedTuple):
@@ -29,8 +32,8 @@ class Obstacle(NamedTuple):
 class Cause(Enum):
     """Whose fault a failure is."""
 
-    PROGRAM = "program"
-    """The program has state that cannot be saved."""
+    CONTAINER = "container"
+    """It lies in this one container or its program, and says nothing of a snapshot."""
     STALE = "stale"
     """The snapshot is sound, but something that it depends on has changed."""
     FAULT = "fault"
@@ -43,6 +46,14 @@ class Failure(Exception):
         super().__init__(obstacles, cause)
         self.obstacles = [Obstacle(obstacles)] if isinstance(obstacles, str) else obstacles
         self.cause = cause
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            return cls([Obstacle("a disk is full", "free some space")])
+        if isinstance(error, Failure):
+            return error
+        return cls(f"the helper failed: {error if isinstance(error, OSError) else repr(error)}")
 
     def __str__(self) -> str:
         return "; ".join(obstacle.problem for obstacle in self.obstacles)
@@ -60,6 +71,34 @@ class Target(NamedTuple):
     own_folders: list[str]
     """The mounts that end with the container, whose files belong to the snapshot."""
     is_on_host_network: bool = False
+
+
+class Step(NamedTuple):
+    """An `--after-restore` request, ready to be sent. It has a command, or else is one of HTTP."""
+
+    command: list[str]
+    method: str
+    port: int
+    path: str
+    body: str
+    """In Base64."""
+    key: str
+
+
+class Needs(NamedTuple):
+    """What a restore must know of a container, apart from what the kernel shows."""
+
+    inputs: list[str]
+    own_folders: list[str]
+    is_on_host_network: bool
+    """These three are as in `Target`."""
+    has_gpu: bool
+    hooks: list[Step] = []  # noqa: RUF012
+    timeout_s: float = 0
+    """For each hook."""
+
+    def target(self, container: str, pid: int) -> Target:
+        return Target(container, pid, self.inputs, self.own_folders, self.is_on_host_network)
 
 
 class Install(NamedTuple):
@@ -99,34 +138,14 @@ class Dump(NamedTuple):
     """Save the halted program, and end it. Answered with notes for the user."""
 
     room_bytes: int
+    gpu_bytes: int
 
 
-class Resume(NamedTuple):
-    """Restore the program in a waiting container. With hooks, only they can reach it."""
-
-    target: Target
-    gate: str
-    has_hooks: bool
-    is_proof: bool = False
-    """Compare it with the dumped one, and add what a later restore needs to the snapshot."""
-
-
-class Commit(NamedTuple):
-    """Give the container to the resumed program for good."""
-
-    releases_job: bool = True
-
-
-class Undo(NamedTuple):
-    """Take back what a killed helper has left. Answered with whether it had committed."""
+class Prove(NamedTuple):
+    """Restore the dumped program in a waiting container, and compare the two."""
 
     target: Target
-
-
-class Progress(NamedTuple):
-    """A part of a request is done."""
-
-    part: str
+    needs: Needs
 
 
 class Watched(NamedTuple):
@@ -149,18 +168,16 @@ class Done(NamedTuple):
     versions: dict[str, str] = {}  # noqa: RUF012
     notes: list[str] = []  # noqa: RUF012
     watched: Watched = Watched()
-    was_committed: bool = False
     proving_s: float = 0
-    """The part of a proof's `Resume` that no other restore takes."""
+    """The part of `Prove` that no other restore takes."""
 
 
 class Failed(NamedTuple):
     obstacles: list[Obstacle]
-    cause: Cause
 
 
-Request = Install | Examine | ExamineInput | Watch | Halt | Sleep | Dump | Resume | Commit | Undo
-Message = Request | Progress | Done | Failed
+Request = Install | Examine | ExamineInput | Watch | Halt | Sleep | Dump | Prove
+Message = Request | Done | Failed
 _BY_NAME = {kind.__name__: kind for kind in Message.__args__}
 
 

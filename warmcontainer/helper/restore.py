@@ -1,21 +1,23 @@
-"""Resume a snapshot in a waiting container, and take that back if it is not committed."""
+"""Resume a snapshot in a waiting container, or take back a restore that has not been committed."""
 
 import contextlib
-import json
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from warmcontainer.helper import (
     format,
+    format_1,
     held_files,
-    listeners,
+    hooks,
     lookups,
     memory,
     mounts,
     network_files,
+    own_uses,
     proc,
     repairs,
     sandbox,
@@ -27,126 +29,146 @@ from warmcontainer.helper import (
 )
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu, has_apparmor
+from warmcontainer.helper.file_plan import Plan, Planner
 from warmcontainer.helper.files import Files
-from warmcontainer.helper.format import FileSet
-from warmcontainer.helper.gpu import Gpu, device_files
+from warmcontainer.helper.format import FileSet, OwnUses
+from warmcontainer.helper.gpu import Gpu, device_files, for_container
 from warmcontainer.helper.network_files import NetworkFiles
-from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Resume, Target
+from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Needs
 from warmcontainer.helper.state import State
+from warmcontainer.helper.waiting_room import WaitingRoom
 
-_AS_MADE = "network-files.json"
+
+class Undo(NamedTuple):
+    """What is needed to take a restore back. It is kept before anything is changed."""
+
+    kept: list[str]
+    """As in `Plan`."""
+    network_files: dict[str, str]
 
 
 class Restore:
-    """One snapshot, and the container that it goes into."""
+    """The snapshot at SNAPSHOT, and the container that it goes into."""
 
-    def __init__(self, target: Target) -> None:
-        self._container = container = Container(target)
-        self._contents, self._proof = format.read_for_restore(SNAPSHOT, container.own_folders)
-        self._files, self._guard = Files(container), contextlib.ExitStack()
-        self.proving_s = 0.0
-
-    def resume(
-        self, request: Resume, criu: Criu, gpu: Gpu | None, report: Callable[[str], None]
+    def __init__(
+        self, container: Container, gpu: Gpu | None, keep_undo: Callable[[Undo], None]
     ) -> None:
-        """Bring the program back. It stays stopped until the commit, unless it has hooks."""
-        container, contents = self._container, self._contents
-        # While this is open, the container's PID 1 waits for the outcome.
-        os.open(request.gate, os.O_RDWR)
-        state.claim(container)
-        network = NetworkFiles(container)
-        if change := self._first_change(network):
-            raise Failure(change, Cause.STALE)
-        if request.is_proof:
-            self._save_originals()
-        report("checks")
+        self._container, self._gpu, self._keep_undo = container, gpu, keep_undo
+        self._contents, self._proof = format.read_for_restore(SNAPSHOT, container.own_folders)
+        self._files, self._guards = Files(container), contextlib.ExitStack()
+        self.steps: dict[str, float] = {}
 
-        container.inside(lambda: state.write(_AS_MADE, json.dumps(network.as_made)))
-        state.enter(container, State.CHANGING)
-        self._put_back(contents.own_files)
+    def resume(self, needs: Needs, criu: Criu, prepare: Callable[[], object] = str) -> None:
+        """Bring the program back, send it the hooks, and give it the container for good.
+
+        Clients already wait during `prepare`.
+        """
+        container, listeners = self._container, self._contents.listeners
+        taken = proc.listeners(container.pid) if container.is_on_host_network else {}
+        for port in (each.port for each in listeners if each.port in taken):
+            raise Failure(f"the host's port {port} is in use", Cause.CONTAINER)
+        with self._guards:
+            room = self._guards.enter_context(WaitingRoom(container, listeners, bool(needs.hooks)))
+            prepare()
+            self._bring_back(criu)
+            if needs.hooks:
+                pids = container.program_pids().values()
+                if self._contents.format == 1:
+                    self._guards.enter_context(format_1.on_loopback_only(pids))
+                room.let_hooks_in()
+                container.signal_program(signal.SIGCONT, but=self._contents.stopped_pids)
+                hooks.send(container, needs)
+            self._commit()
+
+    def _bring_back(self, criu: Criu) -> None:
+        container, contents = self._container, self._contents
+        gpu = for_container(self._gpu, container, contents.gpu_uuids) if contents.gpu_pids else None
+        network = NetworkFiles(container)
+        self._check(network)
+        plan = self._plan()
+        self._keep_undo(Undo(plan.kept, network.as_made))
+        self._end_step("checks")
+
+        state.claim(container, State.CHANGING)
+        self._put_back(plan.to_put)
         network.apply(contents.network_files, contents.hostname)
         semaphores.create(container, contents.semaphores)
-        report("files")
-        self._restore_processes(criu)
-        container.inside(lambda: self._files.finish(contents.own_files))
-        if request.is_proof:
-            self._compare()
-        else:
-            repairs.make(container, self._proof.repairs)
+        self._end_step("files")
+        self._restore_processes(criu, plan)
+        container.inside(lambda: self._files.finish(plan.to_put))
+        self._repair()
         watches.put_back(container, contents.watches)
-        report("processes")
+        self._end_step("processes")
 
         pids = container.program_pids()
-        # Without hooks, a client that comes early can simply wait in the port's queue.
-        guarded = pids.values() if request.has_hooks else []
-        ports = self._guard.enter_context(listeners.on_loopback_only(guarded))
         memory.fill(Path(SNAPSHOT), contents.memory, pids)
-        report("memory")
-        if gpu and contents.gpu_pids:
+        self._end_step("memory")
+        if gpu:
             container.inside(lambda: _alias_gpu_devices(contents.gpu_devices))
-            gpu.restore([pids[inner] for inner in contents.gpu_pids], contents.gpu_uuids)
-            report("gpu")
+            gpu.restore(
+                [pids[inner] for inner in contents.gpu_pids], contents.gpu_uuids, contents.gpu_bytes
+            )
+            self._end_step("gpu")
         if contents.sleepers:
             sleepers.wake(container, contents.sleepers)
-            report("model")
-        if request.has_hooks:
-            listeners.drop_queued(ports)
-            container.signal_program(signal.SIGCONT, but=contents.stopped_pids)
+            self._end_step("model")
 
-    def commit(self, releases_job: bool) -> None:
-        """From here on the container is the program's, and never starts it afresh."""
-        contents = self._contents
-        self._guard.close()
-
-        def write() -> None:
-            state.write("parent", str(contents.parent_pid))
-            state.write("program", str(contents.program_pid))
-            state.write("blocked", f"{contents.blocked_signals % (1 << 64):x}")
-            state.write("state", State.RESUMED.value)
-
-        self._container.inside(write)
-        self._let_go(releases_job)
-
-    def undo(self) -> bool:
+    def undo(self, undo: Undo) -> bool:
         """Take back a restore that has not been committed. Return whether it had been."""
-        container = self._container
+        container, originals, kept = self._container, self._proof.originals, set(undo.kept)
         found = state.read(container)
         if found == State.RESUMED:
-            self._let_go(releases_job=True)
+            self._let_go()
         elif found == State.CHANGING:
             container.kill_program()
-            self._guard.close()
-            self._put_back(self._proof.originals)
-            as_made = container.inside((state.FOLDER / _AS_MADE).read_text)
-            network_files.write(container, json.loads(as_made))
+            files = [file for file in originals.files if file.path not in kept]
+            absent = [path for path in originals.absent if path not in kept]
+            self._put_back(originals._replace(files=files, absent=absent))
+            network_files.write(container, undo.network_files)
             semaphores.remove_all(container)
             container.inside(lambda: (state.FOLDER / "status").unlink(missing_ok=True))
-            state.enter(container, State.AFRESH)
         return found == State.RESUMED
 
-    def _first_change(self, network: NetworkFiles) -> str:
-        """Say what the snapshot depends on that has changed, or return nothing."""
+    def _check(self, network: NetworkFiles) -> None:
+        """Fail if something outside the container's own files has changed."""
         container, contents = self._container, self._contents
-        taken = [port for port in contents.host_ports if port in proc.listeners(container.pid)]
-        return (
+        if change := (
             sandbox.first_difference(contents.sandbox, sandbox.read(container, network))
             or mounts.first_change(container, contents.mounts)
             or container.inside(lambda: mounts.first_replaced(contents.cache_files))
             or container.inside(lambda: held_files.first_in_the_way(contents))
             or lookups.first_change(container, contents.lookups)
-            or next((f"the host's port {port} is in use" for port in taken), "")
-        )
+        ):
+            raise Failure(change, Cause.STALE)
 
-    def _restore_processes(self, criu: Criu) -> None:
+    def _plan(self) -> Plan:
+        container, contents = self._container, self._contents
+        saved, uses = contents.own_files, OwnUses()
+        if contents.format > 1:
+            uses = format.read_own_uses(SNAPSHOT)
+
+        def plan(data_fd: int) -> Plan:
+            layers = own_uses.Layers(container.mounts, container.is_on_overlay)
+            settled = {*saved.absent, *(file.path for file in saved.files)}
+            if change := own_uses.first_change(uses, layers, settled):
+                raise Failure(change, Cause.CONTAINER)
+            return Planner(
+                self._files, saved, self._proof.originals, data_fd, contents.format
+            ).plan({*uses.outputs})
+
+        with open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data:
+            return container.inside(lambda: plan(data.fileno()))
+
+    def _restore_processes(self, criu: Criu, plan: Plan) -> None:
         """Run CRIU. Whatever it does, no process may end up outside the container's sandbox."""
-        container, label = self._container, proc.security_label(self._container.pid)
-        if self._contents.format == 1 and has_apparmor() and label != "unconfined":
-            from warmcontainer.helper import format_1
-
+        container, contents = self._container, self._contents
+        label = proc.security_label(container.pid)
+        if contents.format == 1 and has_apparmor() and label != "unconfined":
             format_1.confine(SNAPSHOT, label)
+        grown = [log for log in contents.own_logs if log.path in plan.changed_outputs]
         with (
-            streams.in_place_of(container, self._contents.pipes) as pipes,
-            held_files.reopening(container, self._contents.reopened) as logs,
+            streams.in_place_of(container, contents.pipes) as pipes,
+            held_files.reopening(container, [*contents.reopened, *grown]) as logs,
         ):
             criu.restore(container, pipes | logs)
         for pid in filter(proc.is_alive, container.program_pids().values()):
@@ -155,36 +177,36 @@ class Restore:
                     f"restored, {proc.name_of(pid)} has the security label {own}, not {label}"
                 )
 
+    def _repair(self) -> None:
+        repairs.make(self._container, self._proof.repairs)
+
     def _put_back(self, saved: FileSet) -> None:
         with open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data:
             self._container.inside(lambda: self._files.put_back(saved, data.fileno()))
 
-    def _let_go(self, releases_job: bool) -> None:
+    def _commit(self) -> None:
+        """From here on the container is the program's, and never starts it afresh."""
+        contents = self._contents
+
+        def write() -> None:
+            state.write("parent", str(contents.parent_pid))
+            state.write("program", str(contents.program_pid))
+            state.write("blocked", f"{contents.blocked_signals % (1 << 64):x}")
+            state.write("state", State.RESUMED.value)
+
+        self._container.inside(write)
+        self._guards.close()
+        self._let_go()
+
+    def _let_go(self) -> None:
         """Let the program go on. It may end the container at once."""
         self._container.signal_program(signal.SIGCONT, but=self._contents.stopped_pids)
-        if releases_job:
-            with contextlib.suppress(OSError, Failure):
-                self._container.inside(lambda: state.write("released", ""))
+        with contextlib.suppress(OSError, Failure):
+            self._container.inside(lambda: state.write("released", ""))
+        state.ring(self._container)
 
-    def _save_originals(self) -> None:
-        with self._proving():
-            from warmcontainer.helper import proof
-
-            originals = proof.save_originals(self._container, self._contents.own_files)
-            self._proof = self._proof._replace(originals=originals)
-
-    def _compare(self) -> None:
-        with self._proving():
-            from warmcontainer.helper import proof
-
-            made = proof.compare(self._container, self._contents)
-            format.write(SNAPSHOT, format.PROOF, self._proof._replace(repairs=made))
-
-    @contextlib.contextmanager
-    def _proving(self) -> Iterator[None]:
-        began = time.monotonic()
-        yield
-        self.proving_s += time.monotonic() - began
+    def _end_step(self, name: str) -> None:
+        self.steps[name] = time.time()
 
 
 def _alias_gpu_devices(old: list[str]) -> None:

@@ -7,10 +7,12 @@ and its DNS servers can all change while a snapshot lies in the store.
 import contextlib
 import ctypes
 import hashlib
+import os
 import re
 import socket
 import struct
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from warmcontainer.helper import kernel_view, proc, threads
 from warmcontainer.helper.container import Container
@@ -20,6 +22,7 @@ from warmcontainer.helper.network_files import NetworkFiles
 _FIELDS = ("Uid", "Gid", "Groups", "CapBnd", "CapEff", "NoNewPrivs", "Umask", "Cpus_allowed_list")
 # The kernel sizes these by the memory that is free as it boots.
 _UNSTEADY_LIMITS = ("Max processes", "Max pending signals")
+_DRIVER = "host's driver"
 _SECCOMP_GET_FILTER, _JUMP = 0x420C, 5
 _NETLINK_NETFILTER, _NFT_GET_GENERATION = 12, 10 << 8 | 16
 
@@ -33,7 +36,24 @@ def read(container: Container, network_files: NetworkFiles) -> dict[str, str]:
     # SELinux gives each container two categories of its own.
     found["security label"] = re.sub(r":c\d+,c\d+$", "", proc.security_label(container.pid))
     found["seccomp filter"] = _seccomp_digest(container.pid)
-    return found | network_files.settings()
+    return found | network_files.settings() | _host()
+
+
+def _host() -> dict[str, str]:
+    """A container that is started again may find itself on another kernel or driver."""
+    features = re.search(r"(?m)^(flags|Features)\s*:.*", proc.text(".", "cpuinfo"))
+    found = {
+        "host's kernel": os.uname().release,
+        "host's CPU": hashlib.sha256((features[0] if features else "").encode()).hexdigest()[:16],
+        _DRIVER: "",
+    }
+    with contextlib.suppress(OSError):
+        found[_DRIVER] = Path("/sys/module/nvidia/version").read_text().strip()
+    return found
+
+
+def without_gpu(found: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in found.items() if name != _DRIVER}
 
 
 def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:

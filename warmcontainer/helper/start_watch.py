@@ -8,6 +8,8 @@ from typing import NamedTuple
 from warmcontainer.helper import mounts, proc
 from warmcontainer.helper.calls import Calls
 from warmcontainer.helper.container import Child, Container
+from warmcontainer.helper.files import Files
+from warmcontainer.helper.format import OwnUses
 from warmcontainer.helper.touches import Summary, Touches
 from warmcontainer.helper.tracer import Tracer
 
@@ -18,6 +20,7 @@ class Seen(NamedTuple):
     """What a program has done as it started."""
 
     mounts: Summary
+    own_uses: OwnUses
     shared_objects: list[str]
     """What it has used or looked for of the objects that `--ipc=host` would share."""
     has_asked_for_io_uring: bool
@@ -36,7 +39,7 @@ class StartWatch:
         def watch() -> Seen:
             os.close(self._finish_fd)
             container.enter_files()
-            touches = Touches(mounts.mounted_test(container))
+            touches = Touches(mounts.mounted_test(container), Files(container).is_lasting)
             calls = Calls(touches, proc_fd)
             tracer = Tracer(calls.on_call, calls.on_exec)
             tracer.attach(container.pid)
@@ -45,6 +48,7 @@ class StartWatch:
             shared = sorted({*touches.shared_objects, *calls.keys})
             return Seen(
                 touches.summary(),
+                touches.own.summary(),
                 shared,
                 calls.has_asked_for_io_uring,
                 tracer.delay_s,

@@ -4,21 +4,23 @@ It is one word in a file in the container's memory, and only its owner writes it
 the helper both try to make the folder `owner`, so exactly one of them ever starts the program.
 """
 
+import contextlib
 import os
+import stat
 import time
 from enum import Enum
 from pathlib import Path
 
 from warmcontainer.helper.container import Container
-from warmcontainer.helper.protocol import STATE, Failure
+from warmcontainer.helper.protocol import STATE, Cause, Failure
 
 FOLDER = Path(STATE)
-_START_TIMEOUT_S = 60
+_START_TIMEOUT_S = 30
+_WORD_BYTES = 20
 
 
 class State(Enum):
     WAITING = "waiting"
-    CHECKING = "checking"
     CHANGING = "changing"
     RESUMED = "resumed"
     AFRESH = "afresh"
@@ -26,26 +28,51 @@ class State(Enum):
     DUMPED = "dumped"
 
 
-def claim(container: Container) -> None:
+def await_first(container: Container) -> State:
+    """Wait until the container's first process has said where it stands."""
+    deadline = time.monotonic() + _START_TIMEOUT_S
+    while True:
+        try:
+            return read(container)
+        except FileNotFoundError:
+            if time.monotonic() > deadline or container.has_ended:
+                raise Failure("the container does not wait for a restore") from None
+            time.sleep(0.002)
+
+
+def claim(container: Container, state: State) -> None:
     """Become the owner of a waiting container, unless it has started its program afresh."""
 
     def take() -> None:
-        deadline = time.monotonic() + _START_TIMEOUT_S
-        while not (FOLDER / "state").exists():
-            if time.monotonic() > deadline or not FOLDER.exists():
-                raise Failure("the container does not wait for a restore")
-            time.sleep(0.002)
         try:
             (FOLDER / "owner").mkdir()
         except FileExistsError:
-            raise Failure("the program has started already") from None
-        write("state", State.CHECKING.value)
+            raise Failure("the program has started already", Cause.CONTAINER) from None
+        write("state", state.value)
 
     container.inside(take)
 
 
+def decline(container: Container, why: str) -> None:
+    """Have a container whose files are as they were start its program afresh, and say why."""
+    text = "".join(each if each.isprintable() else "?" for each in why)
+
+    def tell() -> None:
+        write("why", f"warmcontainer: warning: starting from the caches, since {text}")
+        (FOLDER / "owner").mkdir(exist_ok=True)
+        write("state", State.AFRESH.value)
+
+    container.inside(tell)
+    ring(container)
+
+
 def read(container: Container) -> State:
-    return State(container.inside((FOLDER / "state").read_text).strip())
+    return State(text_of(container, "state"))
+
+
+def text_of(container: Container, name: str, most_bytes: int = _WORD_BYTES) -> str:
+    with open(container.open(f"{FOLDER}/{name}"), "rb", 0) as file:
+        return (file.read(most_bytes) or b"").decode(errors="replace").strip()
 
 
 def enter(container: Container, state: State) -> None:
@@ -56,7 +83,27 @@ def write(name: str, text: str) -> None:
     """Replace a file of the state's folder in one step. This runs in `Container.inside`."""
     partial = FOLDER / f"{name}.new"
     partial.unlink(missing_ok=True)  # A program whose hooks have run could have left a link.
-    with open(partial, "x") as file:
+    with open(partial, "xb") as file:
         os.fchmod(file.fileno(), 0o644)
-        print(text, file=file)
+        file.write(os.fsencode(f"{text}\n"))
     os.replace(partial, FOLDER / name)
+
+
+def ring(container: Container, word: str = "") -> None:
+    """Have the container's first process look at its state again, and know that we are alive."""
+    with (
+        contextlib.suppress(OSError),
+        open(container.open(f"{FOLDER}/doorbell", os.O_WRONLY | os.O_NOFOLLOW), "wb", 0) as bell,
+    ):
+        if stat.S_ISFIFO(os.fstat(bell.fileno()).st_mode):
+            bell.write(f"{word}\n".encode())
+
+
+def has_crashed(folder_fd: int) -> bool:
+    """Return whether an ended container's program has failed, with no signal from outside."""
+    names = os.listdir(folder_fd)
+    if "status" not in names or "signalled" in names:
+        return False
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open("status", flags, dir_fd=folder_fd), "rb", 0) as file:
+        return file.read(_WORD_BYTES) != b"0\n"

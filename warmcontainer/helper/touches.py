@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmcontainer.helper import survey
+from warmcontainer.helper import own_uses, survey
 from warmcontainer.helper.format import Survey
-from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+from warmcontainer.helper.protocol import Failure, Obstacle
 from warmcontainer.helper.system_calls import Use
 
 MAX_FILES = 200_000
@@ -46,9 +46,11 @@ class Summary(NamedTuple):
 
 
 class Touches:
-    def __init__(self, is_mounted: Callable[[str], bool]) -> None:
-        """`is_mounted` tells whether a path, which has no links in it, is in a user's mount."""
-        self._is_mounted = is_mounted
+    def __init__(
+        self, is_mounted: Callable[[str], bool], is_own: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        """The two tell whether a path without links is in a user's mount, or is a lasting one."""
+        self._is_mounted, self._is_own, self.own = is_mounted, is_own, own_uses.Recorder()
         self._touched: dict[str, _Touch] = {}
         self._folders: dict[str, str] = {}
         """Where each folder's path has led."""
@@ -97,6 +99,8 @@ class Touches:
         if not self._is_mounted(path):
             if path.startswith(_SHARED_FOLDERS):
                 self.shared_objects.add("/".join(path.split("/")[:4]))
+            elif path.startswith("/") and self._is_own(path):
+                self.own.note(path, use, flags)
             return
         touch = self._touched.get(path) or self._add(path)
         for each in self._uses_of_open(path, flags) if use == Use.OPEN else [use]:
@@ -116,7 +120,7 @@ class Touches:
         if len(self._touched) >= MAX_FILES:
             problem = f"it uses more than {MAX_FILES:,} mounted files as it starts"
             cure = "have it read those after its snapshot point"
-            raise Failure([Obstacle(problem, cure)], Cause.PROGRAM)
+            raise Failure([Obstacle(problem, cure)])
         touch = self._touched[path] = _Touch(survey.state(path))
         return touch
 

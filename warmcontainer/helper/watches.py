@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 from warmcontainer.helper import linux, proc
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.format import Watch
-from warmcontainer.helper.protocol import Cause, Failure, Obstacle
+from warmcontainer.helper.protocol import Failure, Obstacle
 
 _WATCH = re.compile(r"(?m)^inotify wd:(\w+) ino:(\w+) sdev:(\w+) mask:(\w+)")
 _SET_NEXT_NUMBER, _DONT_FOLLOW = 0x40044900, 0x02000000
@@ -42,7 +42,7 @@ def take_out(container: Container) -> list[Watch]:
         for _, _, name, queue in queues:
             if linux.unread_bytes(queue.fileno()):
                 problem = f"{name} has inotify events that it has not read"
-                raise Failure([Obstacle(problem, _CURE)], Cause.PROGRAM)
+                raise Failure([Obstacle(problem, _CURE)])
         return [
             Watch(inner, fd, *each)
             for inner, fd, name, queue in queues
@@ -70,9 +70,7 @@ def _take_out_of(container: Container, fd: int, name: str) -> list[tuple[int, st
     files = {(device, inode) for _, inode, device, _ in rows}
     paths = container.inside(lambda: dict(_paths_of(container, files))) if rows else {}
     if files - paths.keys():
-        raise Failure(
-            [Obstacle(f"{name} watches a deleted file with inotify", _CURE)], Cause.PROGRAM
-        )
+        raise Failure([Obstacle(f"{name} watches a deleted file with inotify", _CURE)])
     for number, *_ in rows:
         linux.checked(linux.libc.inotify_rm_watch(fd, number))
     while size := linux.unread_bytes(fd):  # Each removal is an event.

@@ -75,7 +75,7 @@ def _take_away(
         }
         for snapshot in snapshots.all_in(setup.store, cache.name):
             if folders is None:
-                snapshot.remove()
+                snapshots.remove(snapshot)
             elif set(snapshot.record.parts) & set(removed):
                 raise InUse(f"a snapshot needs the cache {cache.name}", fix="remove that first")
         names = os.listdir(cache.path) if is_whole else list(removed)
@@ -142,7 +142,7 @@ def prune(
     found = snapshots.all_in(setup.store)
     limit = settings.snapshot_max_size if max_bytes is None else max_bytes
     gone = prune_snapshots.choose(found, driver, used_before, limit)
-    gone = [eviction for eviction in gone if dry_run or eviction.snapshot.remove()]
+    gone = [eviction for eviction in gone if dry_run or snapshots.remove(eviction.snapshot)]
     kept = [snapshot for snapshot in found if all(e.snapshot != snapshot for e in gone)]
     if not dry_run and setup.store.check():
         clear_leftovers(setup)

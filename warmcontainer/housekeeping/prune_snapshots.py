@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from warmcontainer.engine import volumes
 from warmcontainer.errors import EngineError
+from warmcontainer.helper.stored import Snapshot
+from warmcontainer.housekeeping import agent
 from warmcontainer.housekeeping.usage import CacheUsage
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import snapshots
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.system import tree
 
 
@@ -64,13 +65,17 @@ def with_snapshots(caches: list[CacheUsage], kept: list[Snapshot]) -> list[Cache
 
 
 def clear_leftovers(setup: Setup) -> None:
-    """Remove half-removed snapshots, and the volumes and helper images that no snapshot needs."""
+    """Remove half-removed snapshots, and what no snapshot needs: volumes, helpers and the agent."""
     store = setup.store
     for path in snapshots.half_removed_in(store):
         tree.remove(path)
     if not os.path.isdir(snapshots.folder_of(store)) or os.listdir(store.scratch_path):
         return  # A snapshot that is being taken has no record yet.
     kept = snapshots.all_in(store)
+    with contextlib.suppress(EngineError):
+        agent.clear_tickets(setup)
+        if not kept:
+            agent.stop(setup)
     if any(snapshot.unreadable for snapshot in kept):
         return
     copies = {snapshots.helper_copy(store, snapshot.record.helper_image) for snapshot in kept}

@@ -131,7 +131,7 @@ def _with_cache(
     say, later = transcript.reporter(quiet=settings.quiet), request.verb == "create"
     detached = later or args.is_on("--detach")
     line = None
-    if settings.snapshot and not later:
+    if settings.snapshot:
         from warmcontainer.snapshot import run_line
 
         line = run_line.to_restore(args, planned, say)
@@ -142,7 +142,9 @@ def _with_cache(
     label = start_publisher(ready.planned, say)
     if line:
         line = line._replace(planned=ready.planned)
-        request = request._replace(args=run_line.restoring(args, line, say, ready.lock_fds))
+        request = request._replace(
+            args=run_line.restoring(args, line, say, ready.lock_fds, waits=detached and not later)
+        )
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
     if request.replay_words and not label and not settings.snapshot:
         replay_recipe.record(

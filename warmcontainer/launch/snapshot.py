@@ -6,6 +6,7 @@ from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine import capture
 from warmcontainer.errors import UsageError
 from warmcontainer.helper.protocol import Obstacle
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.launch.before_start import ready_to_start
 from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
 from warmcontainer.launch.compose.line import ComposeLine
@@ -21,7 +22,6 @@ from warmcontainer.snapshot.refusal import NoSnapshot
 from warmcontainer.snapshot.take import Caches, take
 from warmcontainer.store import scan_summary
 from warmcontainer.store.cache_folder import FILLS
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
 from warmcontainer.workload import bytecode

@@ -8,6 +8,7 @@ from warmcontainer.gpu import detect
 from warmcontainer.helper import format, survey
 from warmcontainer.helper.format import Hook
 from warmcontainer.helper.protocol import Failure
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.planner import former_snapshot_keys, snapshot_key
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.facts import Machine
@@ -18,7 +19,6 @@ from warmcontainer.snapshot import helper_image
 from warmcontainer.snapshot.line import Line, this_host
 from warmcontainer.snapshot.sleep import hooks_of
 from warmcontainer.store import snapshots
-from warmcontainer.store.snapshots import Snapshot
 
 
 def with_snapshots_caches(line: Line) -> Line:
@@ -88,12 +88,8 @@ def _are_other(given: list[str], stored: list[Hook], known_count: int = 0) -> bo
 
 def why_unusable(setup: Setup, snapshot: Snapshot) -> str:
     """Say why a snapshot is not even tried, or return nothing."""
-    if snapshot.unreadable:
-        return str(snapshot.unreadable)
-    if name := snapshot.damaged_file():
-        return f"damaged (the file {name})"
-    if snapshot.is_set_aside:
-        return f"set aside, having failed again ({[*snapshot.failures.values()][-1]})"
+    if problem := snapshot.why_unusable():
+        return problem
     with contextlib.suppress(EngineError):
         if helper_image.is_lost(setup, snapshot.record.helper_image):
             return f"stale: its helper image {snapshot.record.helper_image} is gone"

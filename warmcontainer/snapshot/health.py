@@ -13,7 +13,7 @@ from warmcontainer.prepare.setup import Setup
 
 
 def held(check: Sequence[str], has_shell: bool) -> list[str]:
-    """Return a check, in the form of Docker's `Test`, that waits at the gate. Empty if none.
+    """Return a check, in the form of Docker's `Test`, that waits for the outcome. Empty if none.
 
     With a shell, it also works in an image that is committed from the container.
     """

@@ -1,4 +1,4 @@
-"""The helper container. The `warmcontainer.helper` package is the program in it."""
+"""The helper container of `snapshot`. The `warmcontainer.helper` package is the program in it."""
 
 import contextlib
 import os
@@ -9,14 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from warmcontainer.engine.scratch import Scratch, create_helper, scratch
-from warmcontainer.errors import EngineError
 from warmcontainer.helper import protocol
 from warmcontainer.helper.protocol import Failure
 from warmcontainer.planner.container import VISIBLE_DEVICES
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.system import trace
 
 PACKAGE_FOLDER = os.path.dirname(os.path.abspath(protocol.__file__))
 # Beyond Docker's default ones, which CRIU hands on to the restored processes.
@@ -39,29 +37,15 @@ _ENTERING = {
     "SecurityOpt": ["label=disable", "seccomp=unconfined", "apparmor=unconfined"],
 }
 _STREAMS = ("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr")
-# A restore would wait a tenth of a second for Python to compile the program.
-_PYTHON = ("/usr/bin/python3", "-S", "-X", f"pycache_prefix={protocol.VOLUME}/bytecode")
+PYTHON = ("/usr/bin/python3", "-S")
 
 
-class HelperNeeds(NamedTuple):
-    """What the helper must know of a container. It crosses to the restorer as JSON."""
+class Access(NamedTuple):
+    """What lets a helper work on the containers of one line."""
 
     host: dict[str, Any]
-    env: list[str]
-    """These two give the helper the container's GPUs, capabilities and limits."""
+    """As `access.for_helper` gives it."""
     has_gpu: bool
-    inputs: list[str]
-    own_folders: list[str]
-    is_on_host_network: bool
-    """These three are as in `protocol.Target`."""
-
-    def target(self, setup: Setup, container: str) -> protocol.Target:
-        """Describe a running container to the helper."""
-        if not (pid := pid_of(setup, container)):
-            raise Failure("the container has ended")
-        return protocol.Target(
-            container, pid, self.inputs, self.own_folders, self.is_on_host_network
-        )
 
 
 class Helper:
@@ -81,36 +65,33 @@ class Helper:
             print(protocol.to_line(request), end="", file=self._cli.stdin, flush=True)
             for message in map(protocol.from_line, self._cli.stdout):
                 match message:
-                    case protocol.Progress(part):
-                        trace.event("snapshot", step="restore", done=part)
                     case protocol.Done():
                         return message
-                    case protocol.Failed(obstacles, cause):
-                        raise Failure(obstacles, cause)
+                    case protocol.Failed(obstacles):
+                        raise Failure(obstacles)
         self._errors.seek(0)
         said = " ".join(self._errors.read()[-400:].decode(errors="replace").split())
         raise Failure(f"the helper ended early: {said or 'it was killed, or took too long'}")
 
     def dismiss(self) -> None:
-        """Close the helper's input, on which it takes back an unfinished restore and exits."""
+        """Close the helper's input, on which it exits."""
         with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
             self._cli.communicate(timeout=10)
         self._cli.kill()
         self._cli.wait()
 
 
-def create(
-    setup: Setup, space: Scratch, image: str, mounts: Sequence[Mount], needs: HelperNeeds | None
+def _create(
+    setup: Setup, space: Scratch, image: str, mounts: Sequence[Mount], access: Access | None
 ) -> str:
-    """Create a helper, and return its ID. With a container's `needs`, it can enter that."""
     request = CreateRequest({}).changed(_APART, User="0", Env=[f"{VISIBLE_DEVICES}=void"])
     mounts = [Mount("/program/warmcontainer/helper", PACKAGE_FOLDER, True), *mounts]
-    program = [*_PYTHON, "-m", "warmcontainer.helper"]
-    if needs:
-        capabilities = {"CapAdd": [*_CAPABILITIES, *needs.host["CapAdd"]]}
-        request = request.changed(needs.host | _ENTERING | capabilities, Env=needs.env)
+    program = [*PYTHON, "-m", "warmcontainer.helper"]
+    if access:
+        host = {**access.host, **_ENTERING, "CapAdd": [*_CAPABILITIES, *access.host["CapAdd"]]}
+        request = request.changed(host, Env=host.pop("Env"))
         mounts.append(Mount("/sys/fs/cgroup", "/sys/fs/cgroup"))
-        program += ["--enters", "--gpu"] if needs.has_gpu else ["--enters"]
+        program += ["--enters", "--gpu"] if access.has_gpu else ["--enters"]
     else:
         request = request.changed({"Init": True})  # It copies the engine's init.
     for mount in mounts:
@@ -122,20 +103,11 @@ def create(
 
 @contextlib.contextmanager
 def started(
-    setup: Setup, image: str, mounts: Sequence[Mount], needs: HelperNeeds | None
+    setup: Setup, image: str, mounts: Sequence[Mount], access: Access | None
 ) -> Iterator[Helper]:
-    """Create and start a helper, and remove it however the block ends."""
-    with (
-        scratch(setup.store, setup.engine) as space,
-        attached(setup, create(setup, space, image, mounts, needs)) as helper,
-    ):
-        yield helper
-
-
-@contextlib.contextmanager
-def attached(setup: Setup, container: str) -> Iterator[Helper]:
-    """Start a helper that has been created, and end it with the block."""
-    with tempfile.TemporaryFile() as errors:
+    """Start a helper, and remove it however the block ends. With `access`, it enters containers."""
+    with scratch(setup.store, setup.engine) as space, tempfile.TemporaryFile() as errors:
+        container = _create(setup, space, image, mounts, access)
         cli = subprocess.Popen(
             setup.engine.endpoint.command("start", "--attach", "--interactive", container),
             stdin=subprocess.PIPE,
@@ -149,8 +121,6 @@ def attached(setup: Setup, container: str) -> Iterator[Helper]:
             yield helper
         finally:
             helper.dismiss()
-            with contextlib.suppress(EngineError):
-                setup.engine.remove_container(container)
 
 
 def pid_of(setup: Setup, container: str) -> int:

@@ -1,22 +1,22 @@
 """Snapshots for a `docker run` line, which we start with flags and not with a request."""
 
 import os
-import select
 import signal
 import time
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine import capture
+from warmcontainer.housekeeping.agent import TICKET_LABEL
 from warmcontainer.planner import former_snapshot_keys
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import fit, health, host_ipc, start
-from warmcontainer.snapshot.line import INIT_VARIABLE, Line, Mode
-from warmcontainer.snapshot.restore import LABEL
-from warmcontainer.system import processes
+from warmcontainer.snapshot import fit, start
+from warmcontainer.snapshot.line import Additions, Line
+from warmcontainer.store.root import Store
 from warmcontainer.text.reporter import Reporter
 
 _LONGEST_WAIT_S = 20
+_FLAGS = {"Init": "--init", "IpcMode": "--ipc", "ShmSize": "--shm-size"}
 
 
 def line_of(args: RunArgs, planned: Planned) -> Line:
@@ -34,56 +34,50 @@ def to_restore(args: RunArgs, planned: Planned, say: Reporter) -> Line | None:
     return None
 
 
-def restoring(args: RunArgs, line: Line, say: Reporter, held_fds: list[int]) -> RunArgs:
-    """Begin a restore if a snapshot fits, and return the line to run.
+def restoring(
+    args: RunArgs, line: Line, say: Reporter, held_fds: list[int], waits: bool
+) -> RunArgs:
+    """Return the line to run, which resumes a snapshot if one fits.
 
-    That must keep `held_fds` open, which gains one. A detached line is run by a child, to which
-    this returns: we stay behind to say how the restore went.
+    If it `waits`, this returns to a child, which gets the `held_fds`. We stay behind to say how the
+    restore went.
     """
-    reader, writer = os.pipe()
-    with open(reader, "rb", 0) as outcome, open(writer, "wb"), start.or_from_the_caches(say):
-        outcome_fd = processes.duplicate_to_give(writer)
-        try:
-            choice = start.choose(line, say, "snapshot", outcome_fd)
-        finally:
-            os.close(outcome_fd)
-        if choice:
-            held_fds.append(choice.watched_fd)
-            if args.is_on("--detach") and (child := os.fork()):
-                for fd in (writer, *held_fds):
+    with start.or_from_the_caches(say):
+        if added := start.choose(line, say, "snapshot"):
+            if waits and (child := os.fork()):
+                for fd in held_fds:
                     os.close(fd)
-                os._exit(_await_outcome(child, outcome.fileno(), say))
-            return args.with_flags([*args.flags, *_flags(line, choice)])
+                os._exit(
+                    _await_outcome(child, line.planned.setup.store, added.labels[TICKET_LABEL], say)
+                )
+            return args.with_flags([*args.flags, *_flags(added, line.planned.info.selinux)])
     return args
 
 
-def _await_outcome(cli: int, outcome_fd: int, say: Reporter) -> int:
+def _await_outcome(cli: int, store: Store, token: str, say: Reporter) -> int:
     """Wait for `docker run --detach`, and then a while for the restore. Return the exit status."""
     began = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     status = os.waitstatus_to_exitcode(os.waitpid(cli, 0)[1])
     if status:
         return status if status > 0 else 128 - status
-    if not select.select([outcome_fd], [], [], _LONGEST_WAIT_S)[0]:
-        say("the restore goes on; the container's log will say so if it starts afresh")
-    elif (outcome := os.read(outcome_fd, 1 << 16).decode(errors="replace")) == "\n":
+    journal = start.await_outcome(store, token, _LONGEST_WAIT_S)
+    if not journal.has_outcome:
+        say("the restore has no outcome yet; the container's log will say so if it starts afresh")
+    elif journal.why_afresh:
+        say.warn(f"starting from the caches, since {journal.why_afresh}")
+    else:
         say(f"resumed in {time.monotonic() - began:.1f} s")
-    elif outcome:
-        say.warn(outcome.strip())
     return 0
 
 
-def _flags(line: Line, choice: start.Choice) -> list[Flag]:
-    """Return the flags for the container's label, our init, and a health check that waits."""
-    flags = [Flag("--label", f"{LABEL}={choice.token}"), Flag("--init")]
-    flags.append(Flag("--env", f"{INIT_VARIABLE}={line.init_variable(Mode.RESTORE, choice.token)}"))
-    if host_ipc.is_asked_for(line.request):  # The last of a flag counts.
-        size_bytes = host_ipc.in_its_place()["ShmSize"]
-        flags += [Flag("--ipc", "private"), Flag("--shm-size", str(size_bytes))]
-    for mount in line.init_mounts(choice.tools):
-        flags.append(Flag(*mount.docker_flags(selinux=line.planned.info.selinux)))
+def _flags(added: Additions, selinux: bool) -> list[Flag]:
+    """Return the additions as flags. Of one that the line has too, the last counts."""
+    flags = [Flag("--label", f"{name}={value}") for name, value in added.labels.items()]
+    flags += [Flag("--env", f"{name}={value}") for name, value in added.variables.items()]
+    flags += [Flag(_FLAGS[field], str(value).lower()) for field, value in added.host.items()]
+    flags += [Flag(*mount.docker_flags(selinux=selinux)) for mount in added.mounts]
     # Docker gives `--health-cmd` to /bin/sh, so an image without that keeps its check as it is.
-    check = line.request.health_check(line.planned.facts.image)
-    if choice.record.has_shell and (held := health.held(check, has_shell=True)):
-        flags.append(Flag("--health-cmd", held[1]))
+    if added.health_check[:1] == ["CMD-SHELL"]:
+        flags.append(Flag("--health-cmd", added.health_check[1]))
     return flags

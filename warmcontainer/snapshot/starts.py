@@ -12,14 +12,11 @@ from warmcontainer.gpu.detect import GpuMemory, gpu_memory
 from warmcontainer.helper import proc, protocol
 from warmcontainer.helper.protocol import Failure, Obstacle, Watched
 from warmcontainer.snapshot import host_ipc, idleness, inspection, progress, sleep, stops
-from warmcontainer.snapshot.gate import Gate
 from warmcontainer.snapshot.helper import Helper, pid_of
-from warmcontainer.snapshot.line import POINT_LINE, POINT_VARIABLE, Line, Mode, gates_folder
+from warmcontainer.snapshot.line import POINT_LINE, POINT_VARIABLE, Line, Mode
 from warmcontainer.snapshot.refusal import NoSnapshot
-from warmcontainer.snapshot.restore import Restore
 from warmcontainer.snapshot.stops import Stopped
 from warmcontainer.snapshot.tools import Tools
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
 from warmcontainer.workload.runner import RunningWorkload, Workload, started
@@ -59,6 +56,8 @@ class Halted(NamedTuple):
     watched: Watched
     container: str
     gpus_before: list[GpuMemory]
+    gpu_bytes: int
+    """What the driver says that it holds, before any hook."""
 
 
 def server_of_line(line: Line) -> Server | None:
@@ -71,7 +70,7 @@ class Starts:
 
     def __init__(self, line: Line, tools: Tools, helper: Helper, say: Reporter) -> None:
         self._line, self._tools, self._helper, self._say = line, tools, helper, say
-        self._setup, self._needs = line.planned.setup, line.helper_needs()
+        self._setup, self._needs = line.planned.setup, line.needs()
         self._sleep, server = sleep.of(line.planned), server_of_line(line)
         self._is_job = server is None
         self._server = server or Server(Probe(ProbeKind.LOG, POINT_LINE))
@@ -87,7 +86,7 @@ class Starts:
             self._send_hooks(client)
             found = self._lack_of_room(container, gpus_before, not self._sleep.has_plugin)
             try:
-                self._ask(protocol.Examine(self._needs.target(self._setup, container)))
+                self._ask(protocol.Examine(self._target(container)))
             except Failure as failure:
                 found += failure.obstacles
             if found:
@@ -105,13 +104,15 @@ class Starts:
         with contextlib.ExitStack() as stack:
             quiet = stack.enter_context(contextlib.ExitStack())
             running = stack.enter_context(self._started(Mode.DUMP, progress_in=quiet))
-            target = self._needs.target(self._setup, running.await_container())
+            target = self._target(running.await_container())
             began = time.monotonic()
             self._ask(protocol.Watch(target))
             held_s = time.monotonic() - began
             try:
                 with self._ready(running) as client:
                     served = self._serve(running, client, rounds)
+                    gpus = self._gpus()
+                    gpu_bytes = inspection.gpu_bytes(target.pid, gpus, before=gpus)
                     self._send_hooks(client)
             except WorkloadFailed as failure:
                 if self._halt().has_asked_for_io_uring:
@@ -121,7 +122,7 @@ class Starts:
             watched = self._halt()
             quiet.close()
             served = served._replace(seconds=served.seconds - held_s - watched.delay_s)
-            yield Halted(served, watched, target.container, gpus_before)
+            yield Halted(served, watched, target.container, gpus_before, gpu_bytes)
 
     def _halt(self) -> Watched:
         watched = self._ask(protocol.Halt()).watched
@@ -141,27 +142,21 @@ class Starts:
                 self._ask(protocol.Sleep(room_bytes))
             if found := self._lack_of_room(halted.container, halted.gpus_before):
                 raise NoSnapshot(*found)
-            notes = self._ask(protocol.Dump(room_bytes)).notes
+            notes = self._ask(protocol.Dump(room_bytes, halted.gpu_bytes)).notes
         for note in notes:
             self._say.warn(note)
 
-    def prove(self, snapshot: Snapshot, halted: Halted, ordinary: Served | None) -> Served:
-        """Restore it as `run` would. Probe it, send the requests, and stop it."""
-        shut = Gate.shut(gates_folder(self._line.planned))
-        restore = Restore(self._setup, snapshot, self._needs, shut, is_proof=True)
+    def prove(self, halted: Halted, ordinary: Served | None) -> Served:
+        """Restore it as the agent would. Probe it, send the requests, and stop it."""
         with contextlib.ExitStack() as stack:
-            stack.callback(shut.remove)
-            at_gate = stack.enter_context(contextlib.ExitStack())
-            at_gate.callback(shut.open)
-            helper = at_gate.enter_context(restore.helper())
-            running = stack.enter_context(self._started(Mode.PROVE, shut.name))
+            running = stack.enter_context(self._started(Mode.PROVE))
             container = running.await_container()
             client = stack.enter_context(ServerClient(self._setup, container, list))
-            proving_s = restore.run(helper, client, releases_job=False)
+            needs = self._line.needs(self._sleep.after_restore)
+            proving_s = self._ask(protocol.Prove(self._target(container), needs)).proving_s
             limit_s = min(self._timeout_s, 30 + max(0, (ordinary or halted.served).seconds))
             self._probe_restored(client, limit_s)
             served = self._serve(running, client, limit_s=limit_s)
-            at_gate.close()
             served = served._replace(seconds=served.seconds - proving_s)
             before = ordinary.stopped if ordinary else None
             if self._is_job or not self._heeds_stop(container, halted.watched.heeded_signals):
@@ -181,7 +176,7 @@ class Starts:
     def _probe_restored(self, client: ServerClient, limit_s: float) -> None:
         """Wait for the probe. The line that a `log:` probe waits for is not printed again."""
         probe, deadline = self._server.probe, time.monotonic() + limit_s
-        pid = self._needs.target(self._setup, client.container).pid
+        pid = self._target(client.container).pid
         while probe.kind != ProbeKind.LOG and not client.is_ready(probe):
             if time.monotonic() > deadline:
                 break
@@ -193,10 +188,10 @@ class Starts:
 
     @contextlib.contextmanager
     def _started(
-        self, mode: Mode, gate_name: str = "-", progress_in: contextlib.ExitStack | None = None
+        self, mode: Mode, progress_in: contextlib.ExitStack | None = None
     ) -> Iterator[RunningWorkload]:
         """Run the line under our init in a private container. A failure becomes `NoSnapshot`."""
-        request = self._line.under_init(mode, self._tools, gate_name)
+        request = self._line.with_additions(self._line.additions(mode, self._tools))
         if mode != Mode.PROVE:
             request = self._sleep.applied_to(request, self._line.planned)
         # The engine's checks would be in the way of a dump. `--ready health` runs them by itself.
@@ -228,7 +223,7 @@ class Starts:
         if self._is_job:
             looks.append(idleness.ForgottenProbe(pid, self._others_ports, self._say))
         if any(map(self._line.request.body.get, ("OpenStdin", "Tty"))):
-            question = protocol.ExamineInput(self._needs.target(self._setup, container))
+            question = protocol.ExamineInput(self._target(container))
             looks.append(idleness.WhenIdle(pid, lambda: self._ask(question)))
         return looks
 
@@ -279,6 +274,11 @@ class Starts:
         size_bytes = inspection.memory_bytes(pid) + gpu_bytes
         lack = inspection.lack_of_room(self._setup, size_bytes, gpu_bytes)
         return [Obstacle(lack, ROOM_CURE)] if lack else []
+
+    def _target(self, container: str) -> protocol.Target:
+        if not (pid := pid_of(self._setup, container)):
+            raise Failure("the container has ended")
+        return self._needs.target(container, pid)
 
     def _gpus(self) -> list[GpuMemory]:
         return gpu_memory() if self._line.planned.has_gpu else []

@@ -11,12 +11,15 @@ from warmcontainer.engine.scratch import scratch
 from warmcontainer.helper import protocol
 from warmcontainer.helper.format import MadeBy, Record
 from warmcontainer.helper.protocol import Failure, Obstacle
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping import prune_snapshots
+from warmcontainer.housekeeping.agent import containers
 from warmcontainer.planner import secrets
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.snapshot import (
+    access,
+    agent,
     fit,
-    gate,
     health,
     helper,
     helper_image,
@@ -28,11 +31,10 @@ from warmcontainer.snapshot import (
     stops,
     tools,
 )
-from warmcontainer.snapshot.line import Line, gates_folder
+from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.refusal import NoSnapshot
 from warmcontainer.snapshot.starts import ROOM_CURE, WAKE_CURE, Halted, Served, Starts
 from warmcontainer.store import snapshots
-from warmcontainer.store.snapshots import Snapshot
 from warmcontainer.system import locks, tree
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode
@@ -54,7 +56,6 @@ def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
     setup = line.planned.setup
     record = _record_of(line, helper_image.for_a_new_snapshot(setup, say))
     os.makedirs(snapshots.folder_of(setup.store), 0o700, exist_ok=True)
-    gate.make_folder(gates_folder(line.planned))
     with scratch(setup.store, setup.engine) as space:
         snapshot = Snapshot(os.path.join(space.path, "snapshot"), record)
         os.mkdir(snapshot.path, 0o700)
@@ -63,7 +64,10 @@ def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
         except Failure as failure:
             raise NoSnapshot(*failure.obstacles) from failure
         with progress.step(say, "taking the snapshot's checksums"):
-            return _keep(line, snapshot)
+            snapshot = _keep(line, snapshot)
+    if containers(setup):  # Those of an earlier snapshot of this line will resume the new one.
+        agent.ensure(setup, record.helper_image, access.for_agent(line), say)
+    return snapshot
 
 
 def _record_of(line: Line, image: str) -> Record:
@@ -94,14 +98,14 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
     installed, versions = tools.install_new(setup, record, snapshot.path)
     mounts = [Mount(protocol.SNAPSHOT, snapshot.path), tools.helpers_mount(setup, record)]
     with contextlib.ExitStack() as stack:
-        needs = line.helper_needs()
+        needs = helper.Access(access.for_helper(line), line.planned.has_gpu)
         dumper = stack.enter_context(helper.started(setup, record.helper_image, mounts, needs))
         starts = Starts(line, installed, dumper, say)
         trial = None if caches.are_warm else starts.trial()
         with _halted_from_the_caches(line, starts, caches, trial is not None, say) as halted:
             _tell_differences(line, halted, say)
             starts.dump(halted, snapshot.path)
-            restored = starts.prove(snapshot, halted, trial)
+            restored = starts.prove(halted, trial)
         _compare_answers([*(trial.rounds if trial else ()), *halted.served.rounds], restored, say)
         cached_s, wanted_s = (
             halted.served.seconds,
@@ -179,6 +183,6 @@ def _keep(line: Line, snapshot: Snapshot) -> Snapshot:
                     tree.remove(older.path)
         others = snapshots.all_in(setup.store)
         for eviction in prune_snapshots.choose(others, "", None, room_bytes):
-            eviction.snapshot.remove()
+            snapshots.remove(eviction.snapshot)
         os.rename(snapshot.path, kept.path)
     return kept

@@ -12,8 +12,9 @@ from warmcontainer.helper.format import Record
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import helper
+from warmcontainer.snapshot import helper, helper_image
 from warmcontainer.store.snapshots import volume_prefix
+from warmcontainer.text.reporter import Reporter
 
 
 class Tools(NamedTuple):
@@ -30,7 +31,7 @@ def digest_for(helper_image: str) -> str:
 
 
 def helpers_mount(setup: Setup, record: Record) -> Mount:
-    """Return the volume as each helper gets it, which also keeps its own bytecode there."""
+    """Return the volume as a helper gets it."""
     return Mount(protocol.VOLUME, volume_prefix(setup.store, record) + digest(_script("pid1"))[:8])
 
 
@@ -40,10 +41,11 @@ def install_new(setup: Setup, record: Record, folder: str) -> tuple[Tools, dict[
     return tools, _fill(setup, record, Mount(protocol.SNAPSHOT, folder), tools, created_at)
 
 
-def install(setup: Setup, record: Record, folder: str) -> Tools:
+def install(setup: Setup, record: Record, folder: str, say: Reporter) -> Tools:
     """Fill the volume from the snapshot in `folder`, unless that is known to be done."""
     tools, created_at = _create(setup, record)
     if setup.store.recall(tools.volume) != created_at:
+        helper_image.load_if_missing(setup, record.helper_image, say)
         _fill(setup, record, Mount(protocol.SNAPSHOT, folder, read_only=True), tools, created_at)
     return tools
 

@@ -4,7 +4,6 @@ A helper in the container's network makes sockets there, and hands them to us.
 """
 
 import contextlib
-import http.client
 import os
 import socket
 import sys
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 
 from warmcontainer.engine.host_program import host_program
 from warmcontainer.engine.scratch import scratch
+from warmcontainer.helper import web
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.system import tree
 
@@ -58,34 +58,15 @@ class Ports:
         self._channel = channel
 
     def connect(self, port: int, timeout_s: float) -> socket.socket:
-        """Return a socket that is connected to the port, over IPv4 or IPv6."""
-        for family, address in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-            self._channel.send(bytes([family]))
-            for fd in socket.recv_fds(self._channel, 1, 1)[1]:
-                made = socket.socket(fileno=fd)
-                made.settimeout(timeout_s)
-                if made.connect_ex((address, port)) == 0:
-                    return made
-                made.close()
-        raise ConnectionRefusedError(f"nothing listens on port {port}")
+        return web.connect(self._new_socket, port, timeout_s)
 
     def ask(
         self, method: str, port: int, path: str, body: bytes, timeout_s: float, key: str = ""
     ) -> tuple[int, str]:
         """Send an HTTP request, and return the reply's status and the start of its body."""
-        with contextlib.closing(http.client.HTTPConnection("localhost", port)) as connection:
-            connection.sock = self.connect(port, timeout_s)
-            is_json = body.lstrip()[:1] in (b"{", b"[")
-            kind = {"Content-Type": "application/json" if is_json else "application/octet-stream"}
-            headers: dict[str, str | bytes] = dict(kind if body else {})
-            if key and key.isprintable():
-                headers["Authorization"] = f"Bearer {key}".encode()
-            try:
-                connection.request(method, path, body or None, headers)
-                reply = connection.getresponse()
-                start = reply.read(1 << 16)
-                while reply.read(1 << 16):
-                    pass
-            except http.client.HTTPException as error:
-                raise ConnectionError(f"the reply is not HTTP: {error!r}") from error
-            return reply.status, start.decode(errors="replace")
+        return web.ask(self.connect(port, timeout_s), method, path, body, key)
+
+    def _new_socket(self, family: socket.AddressFamily) -> socket.socket | None:
+        self._channel.send(bytes([family]))
+        fds = socket.recv_fds(self._channel, 1, 1)[1]
+        return socket.socket(fileno=fds[0]) if fds else None

@@ -21,6 +21,7 @@ from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.reporter import Reporter
 
 SERVICE_LABEL = "com.docker.compose.service"
+_ONE_OFF_LABEL = "com.docker.compose.oneoff"
 _ADDED_LABEL = "io.warmcontainer.added"
 """Lists our mounts and variables, so that a later start can be planned without them."""
 
@@ -44,7 +45,7 @@ class Containers:
             settings = fallback.settings = self._setup_for(request.image).settings
             say = self._once(say, f"{request.labels[SERVICE_LABEL]}: ", settings.quiet)
             planned = self.plan(request)
-            may_restore = settings.snapshot and "up" in self._project.line.words
+            may_restore = settings.snapshot and request.labels.get(_ONE_OFF_LABEL) != "True"
             if may_restore:
                 from warmcontainer.snapshot import service
 

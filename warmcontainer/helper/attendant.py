@@ -1,0 +1,189 @@
+"""See one start of a container through: have it restored, or taken back, and note how it went.
+
+This is a process of the agent's. The restore runs in a child, so that it can be ended.
+"""
+
+import contextlib
+import fcntl
+import os
+import select
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from warmcontainer.helper import format, linux, read_ahead, state, stored, tickets
+from warmcontainer.helper.container import Child, Container
+from warmcontainer.helper.criu import Criu
+from warmcontainer.helper.gpu import Gpu
+from warmcontainer.helper.protocol import AGENT, SNAPSHOT, SNAPSHOTS, Cause, Failure, Target
+from warmcontainer.helper.restore import Restore, Undo
+from warmcontainer.helper.state import State
+from warmcontainer.helper.stored import Afresh, Snapshot
+from warmcontainer.helper.tickets import Journal, Ticket
+
+TICKETS = f"{AGENT}/tickets"
+BUSY = "/run/busy"
+"""Each restore shares a lock on this."""
+MAX_CRASHES = 2
+SOON_S = 60
+_SHORT_WORK_S = 120
+_SLOWEST_BYTES_PER_S = 20 << 20
+_HEADINGS = {Cause.STALE: "the snapshot no longer fits: ", Cause.FAULT: "the restore failed: "}
+_T = TypeVar("_T")
+
+
+class Caller(NamedTuple):
+    """A container that has been started with one of our tickets."""
+
+    target: Target
+    start: str
+    token: str
+    ticket: Ticket
+
+
+def attend(caller: Caller, criu: Criu, gpu: Gpu | None, on_outcome: Callable[[], None]) -> None:
+    try:
+        attendant = Attendant(caller, criu)
+        has_resumed = attendant.decide(gpu)
+    finally:
+        if gpu:
+            gpu.end()
+    on_outcome()
+    if has_resumed:
+        attendant.watch_for_a_crash()
+
+
+class Attendant:
+    def __init__(self, caller: Caller, criu: Criu) -> None:
+        self._caller, self._criu, self._container = caller, criu, Container(caller.target)
+        self._journal = tickets.read_journal(TICKETS, caller.token)
+        # Its files can still be read through this once the container has ended.
+        self._state_fd = self._container.open(str(state.FOLDER), os.O_DIRECTORY)
+
+    def decide(self, gpu: Gpu | None) -> bool:
+        """Give a waiting container its outcome. Return whether it has resumed just now."""
+        caller, last = self._caller, self._journal
+        found = state.await_first(self._container)
+        if last.start == caller.start:  # Each start gets one try, whatever the container says.
+            if not last.has_outcome:
+                self._end_in_failure(Failure("the agent was ended during it", Cause.CONTAINER))
+            return False
+        if found != State.WAITING:
+            return False
+        if last.container not in ("", caller.target.container):
+            state.decline(self._container, "its snapshot is another container's")
+            return False
+
+        fitting = (each for each in stored.all_in(SNAPSHOTS) if caller.ticket.fits(each.record))
+        snapshot = next(fitting, None)
+        self._journal = Journal(caller.target.container, caller.start, crashes=last.crashes)
+        try:
+            self._note(snapshot=snapshot.id if snapshot else "")
+            if not snapshot:
+                raise Failure("its snapshot is gone", Cause.CONTAINER)
+            self._refuse_again(snapshot, last)
+            steps = self._restore(snapshot, gpu)
+        except Exception as error:
+            if gpu:
+                gpu.end()
+            attempt = caller.start if last.start else caller.ticket.attempt
+            return self._end_in_failure(Failure.of(error), attempt)
+        snapshot.note_restore()
+        self._note(has_outcome=True, steps=steps)
+        return True
+
+    def _refuse_again(self, snapshot: Snapshot, last: Journal) -> None:
+        if last.crashes >= MAX_CRASHES:
+            self._note(crashes=0)
+            problem = f"it has crashed soon after each of its last {last.crashes} resumes"
+            raise Failure(problem, Cause.CONTAINER)
+        if snapshot.record.format == 1 and last.start:
+            problem = "an earlier release took its snapshot, which serves only a first start"
+            raise Failure(problem, Cause.CONTAINER)
+
+    def _restore(self, snapshot: Snapshot, gpu: Gpu | None) -> dict[str, float]:
+        needs = self._caller.ticket.needs
+
+        def refuse_damage() -> None:
+            if problem := snapshot.why_unusable():
+                raise Failure(f"its snapshot is {problem}", Cause.CONTAINER)
+
+        def restore() -> dict[str, float]:
+            self._enter(snapshot)
+            read_ahead.start(snapshot)
+            try:
+                work = Restore(self._container, gpu, self._keep_undo)
+            except (OSError, ValueError):
+                refuse_damage()
+                raise
+            work.resume(needs, self._criu, refuse_damage)
+            return work.steps
+
+        limit_s = _SHORT_WORK_S + snapshot.size_bytes / _SLOWEST_BYTES_PER_S
+        with open(format.open_private(snapshot.lock_path, os.O_RDWR | os.O_CREAT)) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            return self._within(limit_s + needs.timeout_s * len(needs.hooks), restore)
+
+    def _keep_undo(self, undo: Undo) -> None:
+        format.write(TICKETS, tickets.undo_name(self._caller.token), undo)
+
+    def _end_in_failure(self, failure: Failure, attempt: str = "") -> bool:
+        """Have the program start afresh. Return True if it had resumed after all."""
+        snapshot = stored.read(f"{SNAPSHOTS}/{self._journal.snapshot}")
+        why = _HEADINGS.get(failure.cause, "") + str(failure)
+
+        def take_back() -> bool:
+            if not snapshot or state.read(self._container) == State.WAITING:
+                return False
+            self._enter(snapshot)
+            undo = format.read(TICKETS, tickets.undo_name(self._caller.token), Undo)
+            return Restore(self._container, None, self._keep_undo).undo(undo)
+
+        try:
+            has_resumed = self._within(_SHORT_WORK_S, take_back)
+            if not has_resumed:
+                state.decline(self._container, why)
+        except (Failure, OSError):  # The container has been stopped, or ends itself.
+            self._note(has_outcome=True, why_afresh=why)
+            return False
+        if snapshot and has_resumed:
+            snapshot.note_restore()
+        elif snapshot:
+            if failure.cause == Cause.FAULT:
+                snapshot.note_failure(attempt, str(failure))
+            snapshot.note_afresh(Afresh(str(failure), failure.cause == Cause.STALE))
+        self._note(has_outcome=True, why_afresh="" if has_resumed else why)
+        return has_resumed
+
+    def _enter(self, snapshot: Snapshot) -> None:
+        """Give this process the snapshot at SNAPSHOT, and working folders of its own."""
+        linux.make_own_mounts()
+        linux.mount_over(snapshot.path, SNAPSHOT, read_only=True)
+        linux.mount_memory("/tmp")
+        self._criu.make_own_folder()
+
+    def _within(self, limit_s: float, work: Callable[[], _T]) -> _T:
+        """Return `work()`, done by a child. Meanwhile tell the container that we are alive."""
+        child, deadline = Child(work), time.monotonic() + limit_s
+        while not select.select([child.fileno(), self._container.pidfd], [], [], 1)[0]:
+            state.ring(self._container)
+            if time.monotonic() > deadline:
+                child.kill()
+                raise Failure(f"it took more than {limit_s:.0f} s")
+        if not select.select([child], [], [], 1)[0]:
+            child.kill()
+        return child.result()
+
+    def _note(self, **fields: object) -> None:
+        self._journal = self._journal._replace(**fields)  # type: ignore[arg-type]
+        with contextlib.suppress(OSError):
+            format.write(TICKETS, tickets.journal_name(self._caller.token), self._journal)
+
+    def watch_for_a_crash(self) -> None:
+        with contextlib.suppress(OSError):
+            has_ended = select.select([self._container.pidfd], [], [], SOON_S)[0]
+            has_crashed = has_ended and state.has_crashed(self._state_fd)
+            # The next start may have its own journal by now.
+            self._journal = tickets.read_journal(TICKETS, self._caller.token)
+            if has_crashed or self._journal.crashes:
+                self._note(crashes=self._journal.crashes + 1 if has_crashed else 0)

@@ -1,0 +1,74 @@
+"""What the host tells the agent of a container, and what the agent notes of its starts.
+
+A container knows only its ticket's name. Both files lie in a folder that it cannot reach.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+from warmcontainer.helper import format
+from warmcontainer.helper.format import Hook, Record
+from warmcontainer.helper.protocol import Needs
+
+VERSION = 1
+HOST_FIELDS = ("driver", "gpu_model", "cpu_model", "cpu_features", "kernel")
+"""Those of a key that can change while a container lasts. The agent looks at the host itself."""
+
+
+class Ticket(NamedTuple):
+    """Lets one container resume the snapshot of its line, also one that is taken again."""
+
+    needs: Needs
+    key: dict[str, str]
+    tools: str
+    hooks: list[Hook]
+    attempt: str
+    """Names the command that made it. The first starts of all its containers count as one."""
+    format: int = VERSION
+
+    def fits(self, record: Record) -> bool:
+        names = (self.key.keys() | record.key.keys()) - set(HOST_FIELDS)
+        has_same_key = all(self.key.get(name) == record.key.get(name) for name in names)
+        return has_same_key and (self.tools, self.hooks) == (record.tools, record.after_restore)
+
+
+class Journal(NamedTuple):
+    """The last start of a ticket's container."""
+
+    container: str = ""
+    """Its ID. The ticket is of no use to another."""
+    start: str = ""
+    """Differs for each start."""
+    snapshot: str = ""
+    has_outcome: bool = False
+    why_afresh: str = ""
+    steps: dict[str, float] = {}  # noqa: RUF012
+    """When each part of the restore ended."""
+    crashes: int = 0
+    """How many resumes in a row have soon ended in one."""
+    format: int = VERSION
+
+
+def ticket_name(token: str) -> str:
+    return f"{token}.ticket.json"
+
+
+def journal_name(token: str) -> str:
+    return f"{token}.journal.json"
+
+
+def undo_name(token: str) -> str:
+    return f"{token}.undo.json"
+
+
+def read_ticket(folder: str, token: str) -> Ticket | None:
+    with contextlib.suppress(OSError, ValueError):
+        ticket = format.read(folder, ticket_name(token), Ticket)
+        return ticket if ticket.format <= VERSION else None
+    return None
+
+
+def read_journal(folder: str, token: str) -> Journal:
+    with contextlib.suppress(OSError, ValueError):
+        return format.read(folder, journal_name(token), Journal)
+    return Journal()

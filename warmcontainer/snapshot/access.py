@@ -1,0 +1,72 @@
+"""What the helper and the agent need of a line's GPUs, capabilities and limits."""
+
+from typing import Any
+
+from warmcontainer.helper import proc
+from warmcontainer.planner.container import VISIBLE_DEVICES, is_gpu_device, is_within
+from warmcontainer.snapshot.line import DRIVER_BY_HAND, Line
+
+# A low value of the other limits would hamper the helper.
+_LIMITS_TO_SHARE = ("memlock", "rtprio", "nice", "msgqueue", "core")
+_MANY = 4096
+_DRIVER_PARTS = "NVIDIA_DRIVER_CAPABILITIES=compute,utility"
+
+
+def for_helper(line: Line) -> dict[str, Any]:
+    """Return a HostConfig for the same GPUs, with `Env`. CRIU can give only what it has."""
+    theirs = line.request.host
+    capabilities, limits = list(theirs.get("CapAdd") or ()), []
+    if proc.may_set_limits(line.planned.setup.engine.pid()):
+        capabilities.append("SYS_RESOURCE")
+    else:  # Then CRIU cannot raise a hard limit above its own.
+        for limit in theirs.get("Ulimits") or ():
+            hard = limit.get("Hard", 0)
+            is_high = hard == -1 or (limit["Name"] == "nofile" and hard >= _MANY)
+            if is_high or limit["Name"] in _LIMITS_TO_SHARE:
+                limits.append(limit)
+    found = {
+        "CapAdd": capabilities,
+        "Ulimits": limits,
+        "Privileged": bool(theirs.get("Privileged")),
+    }
+    if not line.planned.has_gpu:
+        return found | {"Env": [f"{VISIBLE_DEVICES}=void"]}
+    devices = [
+        device
+        for device in theirs.get("Devices") or ()
+        if is_gpu_device(f"{device['PathOnHost']}:{device['PathInContainer']}")
+    ]
+    env, visible = [_DRIVER_PARTS], line.planned.facts.env
+    if VISIBLE_DEVICES in visible and not line.request.gpu_requests():
+        env.append(f"{VISIBLE_DEVICES}={visible[VISIBLE_DEVICES]}")
+    gpus = {name: theirs.get(name) for name in ("DeviceRequests", "Runtime", "Annotations")}
+    return {**found, **gpus, "Devices": devices, "Mounts": _driver_mounts(line), "Env": env}
+
+
+def for_agent(line: Line) -> dict[str, Any]:
+    """Return the same for all of the host's GPUs, got in the way that the line gets its own."""
+    if not line.planned.has_gpu:
+        return {}
+    if mounts := _driver_mounts(line):  # It is privileged, and so has the devices.
+        return {"Mounts": mounts, "Env": [f"{VISIBLE_DEVICES}=void"]}
+    theirs, env = line.request.host, [_DRIVER_PARTS, f"{VISIBLE_DEVICES}=all"]
+    if line.request.gpu_requests():
+        return {"DeviceRequests": [{"Count": -1, "Capabilities": [["gpu"]]}], "Env": env}
+    kinds = {name.partition("=")[0] for name in line.request.devices() if is_gpu_device(name)}
+    if names := sorted(f"{kind}=all" for kind in kinds if not kind.startswith("/")):
+        return {"DeviceRequests": [{"Driver": "cdi", "DeviceIDs": names}], "Env": env[:1]}
+    return {"Runtime": theirs.get("Runtime"), "Annotations": theirs.get("Annotations"), "Env": env}
+
+
+def _driver_mounts(line: Line) -> list[dict[str, Any]]:
+    """A volume is left out, since the engine may have filled it from the image."""
+    return [
+        {
+            "Type": "bind",
+            "Source": mount.source,
+            "Target": mount.target,
+            "ReadOnly": mount.read_only,
+        }
+        for mount in line.planned.facts.container.mounts
+        if is_within(mount.target, DRIVER_BY_HAND) and mount.source.startswith("/")
+    ]

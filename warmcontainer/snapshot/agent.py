@@ -1,0 +1,136 @@
+"""Make sure that the store's agent runs. `helper/agent.py` is the program in its container."""
+
+import io
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from warmcontainer import __version__
+from warmcontainer.helper import protocol
+from warmcontainer.housekeeping import agent
+from warmcontainer.planner.container import VISIBLE_DEVICES
+from warmcontainer.planner.keys import digest
+from warmcontainer.prepare.setup import Setup
+from warmcontainer.snapshot import helper_image
+from warmcontainer.snapshot.helper import PACKAGE_FOLDER, PYTHON
+from warmcontainer.store import snapshots
+from warmcontainer.system import locks
+from warmcontainer.text.reporter import Reporter
+
+_HOST = {
+    "RestartPolicy": {"Name": "unless-stopped"},
+    "NetworkMode": "none",
+    # It gives the processes of any line their capabilities and limits.
+    "Privileged": True,
+    "PidMode": "host",
+    "CgroupnsMode": "host",
+    "UsernsMode": "host",
+    "SecurityOpt": ["label=disable"],
+    "Tmpfs": {"/run": "", "/tmp": "", protocol.SNAPSHOT: ""},
+    "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
+}
+
+
+class Recipe(NamedTuple):
+    """What an agent's container was made of. It is that container's label."""
+
+    release: str
+    program: str
+    """A digest of its code."""
+    image: str
+    folders: list[int]
+    """The inodes of the store's folders that it has mounted."""
+    gpus: dict[str, Any]
+    """The fields of a HostConfig that give it all GPUs, if it has any."""
+
+
+def recipe_of(details: dict[str, Any]) -> Recipe | None:
+    try:
+        return Recipe(**json.loads(details["Config"]["Labels"][agent.LABEL]))
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def is_outdated(recipe: Recipe | None) -> bool:
+    return recipe is None or recipe.program != _program_digest()
+
+
+def ensure(setup: Setup, image: str, gpus: dict[str, Any], say: Reporter) -> None:
+    """Start an agent, in place of one that is of another release or lacks what a line needs."""
+    store = setup.store
+    for folder in (snapshots.agent_folder(store), snapshots.tickets_folder(store)):
+        os.makedirs(folder, 0o700, exist_ok=True)
+    os.makedirs(snapshots.bell_folder(store), exist_ok=True)
+    os.chmod(snapshots.bell_folder(store), 0o755)
+    with locks.holding(os.path.join(snapshots.agent_folder(store), "lock")):
+        details = agent.details(setup)
+        old, folders = (
+            recipe_of(details),
+            [os.stat(path).st_ino for path in _mounts(setup).values()],
+        )
+        wanted = Recipe(
+            __version__, _program_digest(), image, folders, gpus or (old.gpus if old else {})
+        )
+        state = details.get("State", {})
+        # A store that was deleted and made again can have the same inodes, but has no bell.
+        is_fit = old == wanted and agent.is_wanted(store)
+        if not (is_fit and state.get("Running") and not state.get("Paused")):
+            helper_image.load_if_missing(setup, image, say)
+            agent.remove_container(setup)
+            _start(setup, wanted)
+            if not details:
+                say("started the agent that resumes containers; `warmcontainer agent` has more")
+            with open(agent.bell_path(store), "w") as bell:
+                os.fchmod(bell.fileno(), 0o644)
+
+
+def _mounts(setup: Setup) -> dict[str, str]:
+    store = setup.store
+    return {
+        protocol.SNAPSHOTS: snapshots.folder_of(store),
+        protocol.AGENT: snapshots.agent_folder(store),
+    }
+
+
+def _start(setup: Setup, recipe: Recipe) -> None:
+    # Unlike `-v`, these make no folder once the store has been deleted.
+    binds = _mounts(setup) | {"/sys/fs/cgroup": "/sys/fs/cgroup"}
+    mounts = [{"Type": "bind", "Source": path, "Target": target} for target, path in binds.items()]
+    gpus = dict(recipe.gpus)
+    env = gpus.pop("Env", [f"{VISIBLE_DEVICES}=void"])
+    body = {
+        "Image": recipe.image,
+        "Entrypoint": [*PYTHON, "-m", "warmcontainer.helper.agent", *["--gpu"] * bool(recipe.gpus)],
+        "WorkingDir": "/program",
+        "User": "0",
+        "Env": env,
+        "Labels": {agent.LABEL: json.dumps(recipe._asdict())},
+        "HostConfig": {**_HOST, **gpus, "Mounts": [*mounts, *gpus.get("Mounts", ())]},
+    }
+    engine, name = setup.engine, agent.name_for(setup.store)
+    engine.call("POST", "/containers/create", {"name": name}, body=body)
+    # A copy, so that an upgrade never changes the code of an agent that runs.
+    engine.call("PUT", f"/containers/{name}/archive", {"path": "/"}, body=_program_archive())
+    engine.call("POST", f"/containers/{name}/start")
+
+
+def _program_files() -> Iterator[tuple[str, bytes]]:
+    for name in sorted(name for name in os.listdir(PACKAGE_FOLDER) if name.endswith(".py")):
+        with open(os.path.join(PACKAGE_FOLDER, name), "rb") as file:
+            yield name, file.read()
+
+
+def _program_digest() -> str:
+    return digest([[name, data.decode()] for name, data in _program_files()])
+
+
+def _program_archive() -> bytes:
+    import tarfile
+
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for name, data in _program_files():
+            member = tarfile.TarInfo(f"program/warmcontainer/helper/{name}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return packed.getvalue()
