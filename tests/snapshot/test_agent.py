@@ -52,7 +52,7 @@ def test_create_start_restart_and_the_commands_of_sablier_and_llama_swap(wc, ser
     docker("stop", container)
     with subprocess.Popen(["docker", "start", "--attach", container]) as child:
         wait_for(lambda: docker("ps", "-q", f"--filter=id={container}"))
-        assert has_resumed(container)
+        assert has_resumed(container), logs(container)
         docker("stop", container)
     assert child.returncode == 42 and listed()[0]["restores"] == 4
     assert "resumed" in wc("agent", "status").stdout
@@ -63,7 +63,7 @@ def test_a_restart_policy_resumes_it_until_it_has_crashed_twice(wc, server, star
     wc("snapshot", *READY, *line)
     container, _ = start("--restart=always", *line)
     for count in (1, 2):
-        assert has_resumed(container)
+        assert has_resumed(container), logs(container)
         docker("exec", container, "killall", "-9", "python3", check=False)
         wait_for(lambda: docker("inspect", "-f", "{{.RestartCount}}", container) == str(count))  # noqa: B023
         wait_for(lambda: docker("inspect", "-f", "{{.State.Status}}", container) == "running")
@@ -89,11 +89,13 @@ def test_an_engine_that_starts_again(wc, server, monkeypatch, how):
     with own_engine(monkeypatch, server, snapshots.helper_image()) as engine:
         line = ["--network=none", server]
         wc("snapshot", *READY, *line)
-        container = wc("run", "--warm-snapshot", "-d", "--restart=always", *line).stdout.strip()
+        done = wc("run", "--warm-snapshot", "-d", "--restart=always", *line)
+        assert "resumed in" in done.stderr, done.stderr
+        container = done.stdout.strip()
         started = docker("inspect", "-f", "{{.State.StartedAt}}", container)
         engine.restart(how)
         wait_for(lambda: docker("inspect", "-f", "{{.State.StartedAt}}", container) != started)
-        assert has_resumed(container)
+        assert has_resumed(container), logs(container)
 
 
 OWN_FILES = """
@@ -114,8 +116,8 @@ def keeper(wc, helper, new_tag, tmp_path, gpu):
     files = {"etc/setting": "one", "opt/junk/a": ""}
     image = snapshots.server_image(new_tag(), tmp_path / "image", files, ["VOLUME /volume"])
     line = ["--network=none", *snapshots.driver_flags(tmp_path / "driver"), f"-eSETUP={OWN_FILES}"]
-    wc("snapshot", "--ready=tcp:8080", *line, "-eANSWER=log.write('asked ')", image)
-    return [*line, "-eANSWER=log.write('asked ')", image]
+    wc("snapshot", "--ready=tcp:8080", *line, "-eANSWER=print('asked', file=log)", image)
+    return [*line, "-eANSWER=print('asked', file=log)", image]
 
 
 def test_what_it_wrote_stays_through_a_resume_and_through_a_failed_one(keeper, start, tmp_path):
@@ -124,7 +126,7 @@ def test_what_it_wrote_stays_through_a_resume_and_through_a_failed_one(keeper, s
     shell(container, "echo a >/volume/new; echo b >/etc/new; echo later >/etc/output")
     written = "cat /volume/new /etc/new /etc/output /volume/db /volume/app.log"
     stop_and_start(container)
-    assert has_resumed(container)
+    assert has_resumed(container), logs(container)
     assert shell(container, written).split() == ["a", "b", "later", "emptyasked", "asked"]
 
     (tmp_path / "driver/fail-restore").touch()
@@ -176,7 +178,7 @@ def test_without_a_working_agent_it_starts_afresh_and_says_so_once(
     else:
         docker(*{"pause": ["pause"], "rm": ["rm", "-f"]}[trouble], agent_of(store_path))
     assert ("agent does not run" in wc("doctor", status=None).stdout) == (trouble != "stop")
-    assert has_resumed(container)
+    assert has_resumed(container), logs(container)
     stop_and_start(container)
     assert ask(container)["starts"] == "xx" and logs(container).count("no agent has answered") == 1
     assert "resumed in" in start("--network=none", server)[1]
@@ -195,7 +197,7 @@ def test_an_upgrade_replaces_it_and_the_last_snapshot_takes_it_along(
     assert docker("inspect", "-f", "{{.Id}}", agent_of(store_path)) != before
     assert "upgrades it" in wc("agent", "status").stdout and has_resumed(container)
     stop_and_start(container)
-    assert has_resumed(container)
+    assert has_resumed(container), logs(container)
     assert docker("inspect", "-f", "{{.HostConfig.NetworkMode}}", agent_of(store_path)) == "none"
 
     wc("cache", "prune", "--max-size=0")
@@ -273,7 +275,7 @@ def test_it_waits_for_the_last_model_to_leave_the_gpu(wc, gpu, server, start, tm
     assert not shell(container, "timeout 1 wget -qO- http://127.0.0.1:8080/ || true")
     assert (gpu.folder / "calls").read_text() == ""
     (gpu.folder / "memory").write_text("")
-    assert has_resumed(container)
+    assert has_resumed(container), logs(container)
 
 
 def test_a_job_that_is_started_again_runs_once_each_time(wc, server, start):

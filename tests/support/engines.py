@@ -59,5 +59,7 @@ def own_engine(monkeypatch, *tags):
         left = docker(f"-H={engine.url}", "ps", "-aq", check=False).split()
         docker(f"-H={engine.url}", "rm", "-f", *left, check=False)
         engine.stop()
-        subprocess.run(["umount", folder / "exec/netns/default"], capture_output=True)
+        subprocess.run(
+            ["umount", folder / "exec/netns/default", folder / "data"], capture_output=True
+        )
         subprocess.run(["rm", "-rf", "--one-file-system", folder])

@@ -247,8 +247,8 @@ static unsigned holders(process_t found[8]) {
   for (; list && count < 8 && fscanf(list, "%15s %lu", name, &found[count].bytes) == 2; count++) {
     snprintf(text, sizeof text, "grep -sx %s /proc/[0-9]*/comm", name);
     FILE *match = popen(text, "r");
-    if (fscanf(match, "/proc/%u", &found[count].pid) != 1) found[count].pid = 0;
-    pclose(match);
+    if (!match || fscanf(match, "/proc/%u", &found[count].pid) != 1) found[count].pid = 0;
+    if (match) pclose(match);
   }
   if (list) fclose(list);
   return count;

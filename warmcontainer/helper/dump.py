@@ -107,6 +107,7 @@ class WatchedStart:
         notes = [*connections.close_outside(container, tree), *reseed.notes(tree)]
         notes += self._note_on_outputs(set(survey.outputs) - {file.path for file in reopened})
         reseed.wipe_as_a_fork_does(tree)
+        listeners = waiting_room.prepare(pids)
         format.write(SNAPSHOT, VIEW, kernel_view.view(container))
         contents = Contents(
             parent_pid=parent,
@@ -128,7 +129,7 @@ class WatchedStart:
             reopened=reopened,
             locks=locks,
             own_logs=own_logs,
-            listeners=waiting_room.listeners_of(tree),
+            listeners=listeners,
             cache_files=mounts.cache_files_of(container, tree),
             lookups=self._lookups.finish() if self._lookups else [],
         )

@@ -147,12 +147,15 @@ class Lock(NamedTuple):
 
 
 class Listener(NamedTuple):
-    """A TCP port that the program listens on."""
+    """A TCP socket that the program listens on."""
 
+    pid: int
+    fd: int
     address: str
     port: int
     is_ipv6_only: bool
-    has_device: bool
+    was_shared: bool
+    """Whether it had SO_REUSEPORT, with which it is dumped in any case."""
 
 
 class Folder(NamedTuple):

@@ -39,7 +39,7 @@ class Gpu:
         # Where a driver that is mounted by hand lies.
         env = {"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64:/usr/local/nvidia/lib"}
         self._worker = subprocess.Popen(
-            [sys.executable, "-S", "-m", __name__],
+            [sys.executable, "-S", "-X", f"pycache_prefix={sys.pycache_prefix}", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -36,7 +36,7 @@ from warmcontainer.helper.gpu import Gpu, device_files, for_container
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Needs
 from warmcontainer.helper.state import State
-from warmcontainer.helper.waiting_room import WaitingRoom
+from warmcontainer.helper.waiting_room import WaitingRoom, stop_sharing
 
 
 class Undo(NamedTuple):
@@ -196,6 +196,7 @@ class Restore:
 
         self._container.inside(write)
         self._guards.close()
+        stop_sharing(contents.listeners, self._container.program_pids())
         self._let_go()
 
     def _let_go(self) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 import socket
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from warmcontainer.helper import linux, sockets
@@ -20,6 +20,7 @@ _ATTACH_FILTER, _ATTACH_CHOICE = 26, 51
 _MIGRATION_NAME = "net.ipv4.tcp_migrate_req"
 _MIGRATION = Path("/proc/sys", *_MIGRATION_NAME.split("."))
 """Linux has it since 5.14."""
+_SHARING = (socket.SOL_SOCKET, socket.SO_REUSEPORT)
 _QUEUE = 4096
 _DEVICE_BYTES = 16
 # Classic BPF that chooses a socket by its number. The last takes the program's for loopback.
@@ -28,16 +29,31 @@ _BY_INTERFACE = [(0x20, 0, 0, 0xFFFFF008), (0x15, 0, 1, 1), *_THE_PROGRAMS, *_OU
 _DROP_ALL = [(6, 0, 0, 0)]
 
 
-def listeners_of(pids: Iterable[int]) -> list[Listener]:
-    """Return where these processes listen for TCP connections."""
+def prepare(pids: Mapping[int, int]) -> list[Listener]:
+    """Return where a stopped program listens, and let a waiting room share each of those ports."""
     found = []
-    for each in (each for pid in pids for _, each in sockets.all_of(pid)):
-        if each.family in sockets.INTERNET and sockets.is_listening(each):
-            address, port = each.getsockname()[:2]
-            device = each.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE_BYTES)
-            is_ipv6_only = each.family == socket.AF_INET6 and _is_ipv6_only(each)
-            found.append(Listener(address, port, is_ipv6_only, has_device=any(device)))
-    return list(dict.fromkeys(found))
+    for inner, pid in pids.items():
+        for fd, each in sockets.all_of(pid):
+            if each.family in sockets.INTERNET and sockets.is_listening(each):
+                address, port = each.getsockname()[:2]
+                is_ipv6_only = each.family == socket.AF_INET6 and _is_ipv6_only(each)
+                device = each.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, _DEVICE_BYTES)
+                was_shared = bool(each.getsockopt(*_SHARING))
+                if not any(device):
+                    found.append(Listener(inner, fd, address, port, is_ipv6_only, was_shared))
+                    each.setsockopt(*_SHARING, 1)
+    return found
+
+
+def stop_sharing(listeners: Sequence[Listener], pids: Mapping[int, int]) -> None:
+    """Take back what `prepare` has set. A hook may have had the program close a listener."""
+    for listener in listeners:
+        if not listener.was_shared:
+            with (
+                contextlib.suppress(OSError, KeyError),
+                sockets.copy_of(pids[listener.pid], listener.fd) as each,
+            ):
+                each.setsockopt(*_SHARING, 0)
 
 
 def _is_ipv6_only(each: socket.socket) -> bool:
@@ -50,14 +66,14 @@ class WaitingRoom(contextlib.ExitStack):
     def __init__(self, container: Container, listeners: Sequence[Listener], has_hooks: bool):
         super().__init__()
         self._sockets: list[socket.socket] = []
-        listeners = [each for each in listeners if not each.has_device]
+        ports = {(each.address, each.port): each for each in listeners}
         with contextlib.ExitStack() as stack, container.joined("net"):
             # On the host's network, that setting is not ours to change.
             can_move = not container.is_on_host_network and _MIGRATION.exists()
             if can_move:
                 stack.callback(_set_migration, container, int(_MIGRATION.read_text()))
                 linux.set_sysctl(_MIGRATION_NAME, 1)
-            for each in listeners:
+            for each in ports.values():
                 family = socket.AF_INET6 if ":" in each.address else socket.AF_INET
                 self._sockets.append(made := stack.enter_context(socket.socket(family)))
                 _listen(made, each, can_move)

@@ -1,6 +1,5 @@
 """Make sure that the store's agent runs. `helper/agent.py` is the program in its container."""
 
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -12,21 +11,20 @@ from warmcontainer.housekeeping import agent
 from warmcontainer.planner.container import VISIBLE_DEVICES
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.snapshot import helper_image
-from warmcontainer.snapshot.helper import PACKAGE_FOLDER, PYTHON
+from warmcontainer.snapshot import access, helper_image
+from warmcontainer.snapshot.helper import PACKAGE_FOLDER, PYTHON, UNCONFINED
 from warmcontainer.store import snapshots
-from warmcontainer.system import locks
+from warmcontainer.system import locks, tree
+from warmcontainer.system.small_files import write_atomically
 from warmcontainer.text.reporter import Reporter
 
 _HOST = {
-    "RestartPolicy": {"Name": "unless-stopped"},
+    "RestartPolicy": {"Name": "always"},
     "NetworkMode": "none",
-    # It gives the processes of any line their capabilities and limits.
-    "Privileged": True,
     "PidMode": "host",
     "CgroupnsMode": "host",
     "UsernsMode": "host",
-    "SecurityOpt": ["label=disable"],
+    "SecurityOpt": UNCONFINED,
     "Tmpfs": {"/run": "", "/tmp": "", protocol.SNAPSHOT: ""},
     "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
 }
@@ -102,16 +100,20 @@ def _start(setup: Setup, recipe: Recipe) -> None:
     body = {
         "Image": recipe.image,
         "Entrypoint": [*PYTHON, "-m", "warmcontainer.helper.agent", *["--gpu"] * bool(recipe.gpus)],
-        "WorkingDir": "/program",
+        "WorkingDir": f"{protocol.AGENT}/program",
         "User": "0",
         "Env": env,
         "Labels": {agent.LABEL: json.dumps(recipe._asdict())},
-        "HostConfig": {**_HOST, **gpus, "Mounts": [*mounts, *gpus.get("Mounts", ())]},
+        "HostConfig": {
+            **_HOST,
+            **gpus,
+            "CapAdd": access.all_capabilities(setup.engine),
+            "Mounts": [*mounts, *gpus.get("Mounts", ())],
+        },
     }
     engine, name = setup.engine, agent.name_for(setup.store)
     engine.call("POST", "/containers/create", {"name": name}, body=body)
-    # A copy, so that an upgrade never changes the code of an agent that runs.
-    engine.call("PUT", f"/containers/{name}/archive", {"path": "/"}, body=_program_archive())
+    _copy_program(os.path.join(snapshots.agent_folder(setup.store), "program"))
     engine.call("POST", f"/containers/{name}/start")
 
 
@@ -125,12 +127,9 @@ def _program_digest() -> str:
     return digest([[name, data.decode()] for name, data in _program_files()])
 
 
-def _program_archive() -> bytes:
-    import tarfile
-
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
-        for name, data in _program_files():
-            member = tarfile.TarInfo(f"program/warmcontainer/helper/{name}")
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return packed.getvalue()
+def _copy_program(folder: str) -> None:
+    """The agent has a copy, so that an upgrade never changes its code while it runs."""
+    tree.remove(folder)
+    os.makedirs(package := os.path.join(folder, "warmcontainer/helper"), 0o700)
+    for name, data in _program_files():
+        write_atomically(os.path.join(package, name), data)

@@ -29,15 +29,16 @@ _APART = {
     "SecurityOpt": ["label=disable"],
     "LogConfig": {"Type": "none"},  # Its messages name the user's files, and belong in no log.
 }
+# Linux lets no process with a seccomp filter of its own suspend another's.
+UNCONFINED = ["label=disable", "seccomp=unconfined", "apparmor=unconfined"]
 _ENTERING = {
     "PidMode": "host",
     "CgroupnsMode": "host",
     "Tmpfs": {"/run": "", "/tmp": ""},
-    # Linux lets no process with a seccomp filter of its own suspend another's.
-    "SecurityOpt": ["label=disable", "seccomp=unconfined", "apparmor=unconfined"],
+    "SecurityOpt": UNCONFINED,
 }
 _STREAMS = ("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr")
-PYTHON = ("/usr/bin/python3", "-S")
+PYTHON = ("/usr/bin/python3", "-S", "-X", "pycache_prefix=/run/bytecode")
 
 
 class Access(NamedTuple):
