@@ -8,6 +8,7 @@ import time
 
 from tests.bench.timing import PROGRAM
 from tests.support import gpu_images, images, servers, snapshots, workloads
+from tests.support.stand_in import wait_for
 from warmcontainer.gpu import detect
 
 
@@ -33,6 +34,21 @@ def show_snapshot(store):
     options, command = servers.jax_server(24)
     line = [*options, "--network=none", images.jax_image(), *command]
     subprocess.run([*PROGRAM, "snapshot", *line], env=environment, check=True)
+    print("\nIt is stopped as an idle server would be, and plain `docker start` resumes it.")
+    create = [*PROGRAM, "create", "--warm-snapshot", *line[len(options) :]]
+    container = subprocess.check_output(create, env=environment, text=True).strip()
+    try:
+        for _ in range(2):
+            began = time.perf_counter()
+            images.docker("start", container)
+            ask = ("exec", container, "wget", "-qO-", f"http://127.0.0.1:{servers.PORT}/")
+            wait_for(lambda: subprocess.run(["docker", *ask], capture_output=True).returncode == 0)  # noqa: B023
+            print(f"  from `docker start` to its answer: {time.perf_counter() - began:.1f} s")
+            images.docker("stop", "-t1", container)
+        subprocess.run([*PROGRAM, "agent", "status"], env=environment, check=True)
+    finally:
+        images.docker("rm", "-f", container)
+        subprocess.run([*PROGRAM, "agent", "stop"], env=environment, check=True)
 
 
 def main():

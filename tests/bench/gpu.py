@@ -3,6 +3,7 @@
 Further arguments name the groups to measure again; the others keep their figures.
 """
 
+import contextlib
 import json
 import os
 import statistics
@@ -18,6 +19,7 @@ from tests.bench import (
     large_model,
     other_starts,
     overhead,
+    scale_to_zero,
     snapshots,
 )
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
@@ -30,6 +32,7 @@ from tests.support.gpu_images import (
     cublas_image,
     lazy_image,
 )
+from tests.support.snapshots import agent_of
 from tests.support.stand_in import helpers_of, wait_for
 from warmcontainer.gpu import detect
 
@@ -131,6 +134,7 @@ def judge(s):
     against_by_hand.judge(targets, s)
     snapshots.judge(targets, s)
     large_model.judge(targets, s)
+    scale_to_zero.judge(targets, s)
     return targets
 
 
@@ -140,7 +144,16 @@ GROUPS += (other_starts.server, other_starts.torch_compile, other_starts.compose
 GROUPS += (against_by_hand.vllm, against_by_hand.torch_server)
 GROUPS += (snapshots.vllm_snapshot, snapshots.torch_server_snapshot)
 GROUPS += (large_model.vllm_7b_answers, large_model.vllm_7b_timed_answers)
-GROUPS += (large_model.vllm_7b_snapshot,)
+GROUPS += (scale_to_zero.vllm_7b, scale_to_zero.vllm_start)
+
+
+@contextlib.contextmanager
+def removing_agents(folder):
+    try:
+        yield
+    finally:
+        for path in Path(folder).glob("*/store/agent"):
+            images.docker("rm", "-f", agent_of(path.parent), check=False)
 
 
 def main(output, *names):
@@ -148,7 +161,7 @@ def main(output, *names):
     host = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
     record = json.loads(Path(output).read_text()) if names else {**host, "seconds": {}}
     groups = {group.__name__: group for group in GROUPS}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, removing_agents(folder):
         for group in names or groups:
             if host != {key: record[key] for key in host}:
                 record.setdefault("other_hosts", {})[group] = host

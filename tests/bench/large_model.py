@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -24,7 +25,7 @@ from tests.support.stand_in import helpers_of, wait_for
 NETWORK = "warmcontainer-bench"
 SMALL_CACHE = ["--kv-cache-memory-bytes=1000000000", "--gpu-memory-utilization=0.05"]
 RUN, RESUME = [*PROGRAM, "run"], [*PROGRAM, "run", "--warm-snapshot"]
-_PORTS = itertools.count(21000)
+PORTS = itertools.count(21000)
 _BODY = {"prompt": "A cold cache", "max_tokens": 8, "temperature": 0, "logprobs": 1}
 
 
@@ -52,27 +53,34 @@ def line_of(downloads, *options, repeatable=True):
     return [*flags, os.environ["VLLM_IMAGE"], *command]
 
 
-def first_answer(program, line, store):
-    """The seconds to the first answer on a published port, and its log probabilities."""
-    port, env = next(_PORTS), {**os.environ, "WARMCONTAINER_HOME": str(store)}
+def await_answer(container, port):
+    """The log probabilities of a server's answer on a published port. It must not be an error."""
     url, kind = f"http://127.0.0.1:{port}/v1/completions", {"Content-Type": "application/json"}
     request = urllib.request.Request(url, json.dumps(_BODY).encode(), kind)
-    opener, started = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic()
-    words = [*program, "-d", f"-p127.0.0.1:{port}:8000", *line]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for attempt in itertools.count(1):
+        try:
+            return current_servers.log_probabilities(opener.open(request, timeout=900).read())
+        except urllib.error.HTTPError:
+            raise
+        except OSError:
+            time.sleep(0.01)
+        if attempt % 1000 == 0:
+            assert docker("ps", "-q", f"--filter=id={container}"), logs(container)[-3000:]
+    return None
+
+
+def first_answer(program, line, store):
+    """The seconds from a command to the first answer, and that. `program` ends with `run`."""
+    port, env = next(PORTS), {**os.environ, "WARMCONTAINER_HOME": str(store)}
+    words, started = [*program, "-d", f"-p127.0.0.1:{port}:8000", *line], time.monotonic()
     with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True) as run:
         container = run.stdout.readline().strip()
         try:
-            for attempt in itertools.count(1):
-                try:
-                    answer = opener.open(request, timeout=900).read()
-                    break
-                except OSError:
-                    time.sleep(0.01)
-                if attempt % 1000 == 0:
-                    assert docker("ps", "-q", f"--filter=id={container}"), logs(container)[-3000:]
+            answer = await_answer(container, port)
             taken_s = time.monotonic() - started
             assert "starting from the caches" not in logs(container), logs(container)[:900]
-            return taken_s, current_servers.log_probabilities(answer)
+            return taken_s, answer
         finally:
             docker("rm", "-f", container)
 
@@ -86,7 +94,7 @@ def take(line, store):
 
 def restores(line, store, count=5):
     def restore():
-        wait_for(lambda: not helpers_of(store))
+        time.sleep(1.5)  # The agent gets its next driver ready.
         return first_answer(RESUME, line, store)
 
     times, answers = zip(*(restore() for _ in range(count)), strict=True)
@@ -152,7 +160,7 @@ def vllm_7b_timed_answers(folder):
     )
 
 
-def vllm_7b_snapshot(folder, store=None):
+def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: ()):
     line = line_of(download_folder(folder))
     if not store:
         first_answer(RUN, line, store := empty_store(folder))
@@ -165,16 +173,19 @@ def vllm_7b_snapshot(folder, store=None):
     for name, paths in (("weights", weights), ("snapshot", snapshot.iterdir())):
         yield f"vllm_7b_{name}_gib", sum(path.stat().st_size for path in paths) / (1 << 30)
     os.sync()
+    first_answer(RESUME, line, store)  # It starts the agent.
     restored_s, answer = restores(line, store)
     yield "vllm_7b_restored", restored_s
     yield "vllm_7b_restored_to_cached_millionths", 1e6 * largest_difference(answer, wanted)
     yield from zip(("vllm_7b_disk_read", "vllm_7b_disk_write"), disk_seconds(snapshot), strict=True)
     drop_page_cache()
     yield "vllm_7b_restored_from_disk", restores(line, store, 1)[0]
+    yield from meanwhile(line, store)
 
     seconds([*PROGRAM, "cache", "rm", snapshot.name], store)
     take([*line, *SMALL_CACHE], store)
     os.sync()
+    first_answer(RESUME, [*line, *SMALL_CACHE], store)
     yield "vllm_7b_small_cache_restored", restores([*line, *SMALL_CACHE], store)[0]
 
 

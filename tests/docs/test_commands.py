@@ -42,7 +42,10 @@ def app(gpu, new_tag, tmp_path):
 def server(new_tag, tmp_path):
     ports = 'exec python3 -c "$(sed s/8080/${PORT:-8080}/ /server.py)"'
     files, start = (
-        {"server.py": servers.SERVER, "start": f"#!/bin/sh\n{ports}"},
+        {
+            "server.py": servers.SERVER,
+            **dict.fromkeys(("start", "bin/vllm"), f"#!/bin/sh\n{ports}"),
+        },
         'ENTRYPOINT ["/start"]',
     )
     return images.derived(
@@ -57,7 +60,7 @@ def fit_for_snapshots(block, driver_folder):
     port = re.search(r":(80\d\d)", block)[1]
     block = block.replace("--gpus all", shlex.join(snapshots.driver_flags(driver_folder)))
     flags = f"--network=none -e DELAY=8 -e PORT={port}"
-    return re.sub(SERVERS, f"{flags} myserver", block)
+    return re.sub(SERVERS, rf"{flags} \g<0>", block)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -103,7 +106,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
             r"/weights(?=:/)|/models/qwen": str(tmp_path / ".venv"),
             r"registry\.example\.com[\w/]+": registry.repository,
             rf"(?:{APPS})(?![.\w])": app,
-            r"vllm/vllm-openai": f"-e PORT=8000 {server}",
+            r"vllm/vllm-openai": f"-e PORT=8000 --entrypoint=vllm {server} serve",
             r"tensorflow/serving:[\w.-]+": f"-e PORT=8501 {server}",
             SERVERS: server,
             r"--gpus (all|device=0)": shlex.join(gpu.flags),

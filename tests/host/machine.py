@@ -4,6 +4,7 @@ It has Debian's kernel, systemd, cgroup v2, AppArmor, every capability and Docke
 and no network. Any arguments go to pytest. It is emulated, so it runs anywhere, slowly.
 """
 
+import hashlib
 import os
 import shlex
 import subprocess
@@ -16,8 +17,10 @@ from tests.support import releases, snapshots
 from tests.support.images import BUILD, REPO, one_at_a_time
 
 SUITE, PYTHON = "trixie", "3.13"
-PACKAGES = "linux-image-amd64 systemd-sysv dbus udev apparmor docker.io docker-cli iptables python3"
-FOLDER = BUILD / f"host-{SUITE}"
+PACKAGES = "linux-image-amd64 systemd-sysv dbus udev apparmor docker.io docker-cli iptables"
+PACKAGES += " python3 curl"
+FOLDER = BUILD / f"host-{SUITE}-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:6]}"
+REBOOT_MARK = "/var/lib/awaits-a-reboot"
 _UNIT = """
 [Unit]
 Wants=docker.service
@@ -66,14 +69,20 @@ def pack_job(work, arguments):
     """Pack the project, at the same path as here, and the script that runs the tests."""
     passed_on = [f"{name}={os.environ[name]}" for name in ("TEST_RELEASE",) if name in os.environ]
     tests = ["env", *passed_on, f"PYTHONPATH={REPO}", "python3", "-m", "pytest", "-v", "--tb=short"]
+    tests += ["--color=no", "tests/host"]
     python = shlex.quote(sys.executable)  # An earlier release's command names it.
     (work / "job").write_text(
         f"mkdir -p $(dirname {python}); ln -sf /usr/bin/python3 {python}\n"
-        f"docker import -c 'ENV PATH=/usr/bin' /helper.tar {snapshots.HELPER_IMAGE}\n"
         f"cd {shlex.quote(str(REPO))}\n"
-        f"{shlex.join([*tests, '--color=no', 'tests/host', *arguments])} && echo {_PASSED}\n"
+        f"if [ -e {REBOOT_MARK} ]; then {shlex.join([*tests, '-k', 'a_reboot'])} || exit; else\n"
+        f"docker import -c 'ENV PATH=/usr/bin' /helper.tar {snapshots.HELPER_IMAGE}\n"
+        f"{shlex.join([*tests, *arguments])} || exit\n"
+        f"if [ -e {REBOOT_MARK} ]; then sync; systemctl reboot --force --force; fi\n"
+        f"fi; echo {_PASSED}\n"
     )
-    paths = [REPO / name for name in ("warmcontainer", "templates", "tests", "pyproject.toml")]
+    paths = [
+        REPO / name for name in ("warmcontainer", "templates", "tests", "docs", "pyproject.toml")
+    ]
     paths = [str(path).lstrip("/") for path in (*paths, releases.code_of("c591ac1"))]
     run(
         "tar",
@@ -102,7 +111,7 @@ def boot(work):
         "none",
         "-snapshot",
     ]
-    command += ["-serial", f"file:{FOLDER}/console", "-serial", "stdio", "-no-reboot"]
+    command += ["-serial", f"file:{FOLDER}/console", "-serial", "stdio"]
     command += ["-kernel", FOLDER / "vmlinuz", "-initrd", FOLDER / "initrd.img"]
     command += ["-append", "root=/dev/vda rw console=ttyS0 quiet panic=1"]
     for disk in (FOLDER / "disk", work / "job.tar"):
