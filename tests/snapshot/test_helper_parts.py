@@ -11,7 +11,8 @@ from warmcontainer.planner import secrets
 
 
 def test_a_message_survives_its_line_and_added_fields():
-    sent = protocol.Resume(protocol.Target("id", 7, ["/a\udcff"], []), "/gate", has_hooks=True)
+    needs = protocol.Needs(["/a\udcff"], [], False, True, [protocol.Step(["a"], "", 0, "", "", "")])
+    sent = protocol.Prove(needs.target("id", 7), needs)
     assert protocol.from_line(protocol.to_line(sent)) == sent
     assert codec.decode(format.Checksum, {"size_bytes": 1, "added": 2}) == format.Checksum(1)
 

@@ -12,7 +12,7 @@ from warmcontainer.helper.system_calls import PathArgument, Use
 from warmcontainer.helper.touches import Touches
 
 _CWD = -100
-_PATH_BYTES = 4096
+_PATH_BYTES, _USUAL_PATH_BYTES = 4096, 256
 _IO_URING_RESERVED = 28
 """The offset of a field of `struct io_uring_params` that must be zero."""
 
@@ -109,7 +109,8 @@ class Calls:
 
 
 def _text_at(thread: int, address: int) -> str:
-    return _text(linux.read_memory(thread, address, _PATH_BYTES))
+    start = linux.read_memory(thread, address, _USUAL_PATH_BYTES)
+    return _text(start if b"\0" in start else linux.read_memory(thread, address, _PATH_BYTES))
 
 
 def _text(data: bytes) -> str:

@@ -55,9 +55,9 @@ class Container:
 
     def mount_over(self, path: str) -> str:
         """Return the mount point that a path without links lies in."""
-        while path not in self.mounts and path != "/":
-            path = os.path.dirname(path)
-        return path
+        while path and path not in self.mounts:
+            path = path.rpartition("/")[0]
+        return path or "/"
 
     def is_on_overlay(self, path: str) -> bool:
         return self.mounts[self.mount_over(path)].filesystem == "overlay"

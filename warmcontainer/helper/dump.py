@@ -16,6 +16,7 @@ from warmcontainer.helper import (
     memory,
     mounts,
     obstacles,
+    own_uses,
     proc,
     reseed,
     sandbox,
@@ -74,7 +75,7 @@ class WatchedStart:
         container = self._container
         connections.await_idle(container, container.program_pids().values())
         seen = self._watch.finish()
-        self._mounts, self._own_uses = seen.mounts, seen.own_uses
+        self._mounts, self._own_uses = seen.mounts, seen.own
         self._stopped = container.stop_program()
         has_changed = seen.mounts.has_made_files or bool(seen.mounts.conflict)
         heeded = 0
@@ -102,8 +103,9 @@ class WatchedStart:
 
         tree = list(pids.values())
         survey, reopened, locks = held_files.take_note(container, tree, self._mounts.survey)
-        uses, own_logs = held_files.own_logs(tree, self._files.is_lasting, self._own_uses)
-        format.write(SNAPSHOT, format.OWN_USES, uses)
+        with open(folder / format.OWN_USES, "wb") as records:
+            uses = own_uses.write(records, self._own_uses, container.mounts)
+        uses, own_logs = held_files.own_logs(tree, self._files.is_lasting, uses)
         notes = [*connections.close_outside(container, tree), *reseed.notes(tree)]
         notes += self._note_on_outputs(set(survey.outputs) - {file.path for file in reopened})
         reseed.wipe_as_a_fork_does(tree)
@@ -128,6 +130,7 @@ class WatchedStart:
             mounts=mounts.with_checksums(container, survey),
             reopened=reopened,
             locks=locks,
+            own_uses=uses,
             own_logs=own_logs,
             listeners=listeners,
             cache_files=mounts.cache_files_of(container, tree),

@@ -17,7 +17,7 @@ from warmcontainer.helper import codec
 
 VERSION = 2
 RECORD, CONTENTS, PROOF = "snapshot.json", "contents.json", "proof.json"
-OWN_USES = "own-uses.json"
+OWN_USES = "own-uses.data"
 FILES_DATA, ORIGINALS_DATA = "files.data", "originals.data"
 TOOL_PREFIX = "init-"
 """Of the programs that the dumped processes have open, and so must get again as they were."""
@@ -158,21 +158,11 @@ class Listener(NamedTuple):
     """Whether it had SO_REUSEPORT, with which it is dumped in any case."""
 
 
-class Folder(NamedTuple):
-    """One of the container's lasting folders, in which the program has used something."""
-
-    stamp: int
-    """Its change time."""
-    files: dict[str, list[int]]
-    """What it found under each name that it asked for, as `own_uses` describes that."""
-    is_listed: bool
-    names: list[str]
-
-
 class OwnUses(NamedTuple):
     """What the program has used of the container's layer and anonymous volumes."""
 
-    folders: dict[str, Folder] = {}
+    tops: dict[str, list[int]] = {}
+    """Of each outermost folder: its change time, and its record's offset and size in OWN_USES."""
     outputs: list[str] = []
     """Its logs, and the files that it wrote without looking first. Those may change."""
 
@@ -244,6 +234,7 @@ class Contents(NamedTuple):
     mounts: Survey = Survey()
     reopened: list[Reopened] = []
     locks: list[Lock] = []
+    own_uses: OwnUses = OwnUses()
     own_logs: list[Reopened] = []
     """Those among the container's lasting files."""
     listeners: list[Listener] = []
@@ -303,15 +294,6 @@ def read_for_restore(folder: str, own_folders: Iterable[str]) -> tuple[Contents,
         return format_1.contents(folder, own_folders)
     proof = read(folder, PROOF, Proof) if PROOF in names else Proof()
     return read(folder, CONTENTS, Contents), proof
-
-
-def read_own_uses(folder: str) -> OwnUses:
-    """It can name 50,000 files, for which `read` would be slow."""
-    data = read_json(folder, OWN_USES)
-    folders = {
-        path: Folder(*map(fields.get, Folder._fields)) for path, fields in data["folders"].items()
-    }
-    return OwnUses(folders, data["outputs"])
 
 
 def read(folder: str, name: str, kind: type[_T]) -> _T:

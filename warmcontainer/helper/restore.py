@@ -31,7 +31,7 @@ from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu, has_apparmor
 from warmcontainer.helper.file_plan import Plan, Planner
 from warmcontainer.helper.files import Files
-from warmcontainer.helper.format import FileSet, OwnUses
+from warmcontainer.helper.format import FileSet
 from warmcontainer.helper.gpu import Gpu, device_files, for_container
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Needs
@@ -143,21 +143,21 @@ class Restore:
 
     def _plan(self) -> Plan:
         container, contents = self._container, self._contents
-        saved, uses = contents.own_files, OwnUses()
-        if contents.format > 1:
-            uses = format.read_own_uses(SNAPSHOT)
+        saved, uses = contents.own_files, contents.own_uses
+        # The planner looks after the snapshot's own files.
+        ignored = {*saved.absent, *(f.path for f in saved.files), *container.mounts, *uses.outputs}
 
-        def plan(data_fd: int) -> Plan:
-            layers = own_uses.Layers(container.mounts, container.is_on_overlay)
-            settled = {*saved.absent, *(file.path for file in saved.files)}
-            if change := own_uses.first_change(uses, layers, settled):
+        def plan(records_fd: int, data_fd: int) -> Plan:
+            if change := own_uses.first_change(uses, records_fd, container.is_on_overlay, ignored):
                 raise Failure(change, Cause.CONTAINER)
-            return Planner(
-                self._files, saved, self._proof.originals, data_fd, contents.format
-            ).plan({*uses.outputs})
+            planner = Planner(self._files, saved, self._proof.originals, data_fd, contents.format)
+            return planner.plan(set(uses.outputs))
 
-        with open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data:
-            return container.inside(lambda: plan(data.fileno()))
+        with (
+            open(f"{SNAPSHOT}/{format.OWN_USES}" if uses.tops else os.devnull, "rb", 0) as records,
+            open(f"{SNAPSHOT}/{saved.data_name}", "rb", 0) as data,
+        ):
+            return container.inside(lambda: plan(records.fileno(), data.fileno()))
 
     def _restore_processes(self, criu: Criu, plan: Plan) -> None:
         """Run CRIU. Whatever it does, no process may end up outside the container's sandbox."""

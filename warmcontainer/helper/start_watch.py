@@ -5,11 +5,10 @@ import os
 import time
 from typing import NamedTuple
 
-from warmcontainer.helper import mounts, proc
+from warmcontainer.helper import mounts, own_uses, proc
 from warmcontainer.helper.calls import Calls
 from warmcontainer.helper.container import Child, Container
 from warmcontainer.helper.files import Files
-from warmcontainer.helper.format import OwnUses
 from warmcontainer.helper.touches import Summary, Touches
 from warmcontainer.helper.tracer import Tracer
 
@@ -20,7 +19,7 @@ class Seen(NamedTuple):
     """What a program has done as it started."""
 
     mounts: Summary
-    own_uses: OwnUses
+    own: own_uses.Summary
     shared_objects: list[str]
     """What it has used or looked for of the objects that `--ipc=host` would share."""
     has_asked_for_io_uring: bool

@@ -4,13 +4,15 @@ Nothing else shows a file that a program has looked for in vain. A seccomp filte
 but could never be taken off again.
 """
 
+import contextlib
 import ctypes
+import itertools
 import os
 import select
 import signal
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from warmcontainer.helper import linux, system_calls
 from warmcontainer.helper.protocol import Failure, Obstacle
@@ -24,6 +26,8 @@ _ANY_THREAD = 0x40000000
 _CALL = struct.Struct("B3xI16x7Q")
 """Whether it is an entry, the architecture, the number, and six arguments."""
 _TRIAL_CALLS = 1000
+_FAIR_TURNS = 16
+_POLLS = 200 if len(os.sched_getaffinity(0)) > 1 else 0
 
 OnCall = Callable[[int, str, Sequence[int]], None]
 """Gets a thread, and the name and the arguments of the call that it is about to make."""
@@ -60,13 +64,16 @@ class Tracer:
         self._run_until_end_of(sentinel)
 
     def _run_until_end_of(self, child: int) -> None:
-        has_ended = False
-        while not has_ended:
-            # All that wait get their turn, or else the kernel would name the busiest again.
-            for thread, status in list(_all_stopped()):
+        for turn in itertools.count():
+            # The kernel would name the busiest thread again and again, so at times all get a turn.
+            has_ended = False
+            for thread, status in _next_stopped(takes_all=turn % _FAIR_TURNS == 0):
                 if os.WIFSTOPPED(status):
                     self._answer(thread, status)
-                has_ended |= thread == child and not os.WIFSTOPPED(status)
+                elif thread == child:
+                    has_ended = True
+            if has_ended:
+                return
 
     def _answer(self, thread: int, status: int) -> None:
         """Let a stopped thread go on as it would have without us."""
@@ -113,12 +120,15 @@ class Tracer:
         return (time.monotonic() - began) / _TRIAL_CALLS
 
 
-def _all_stopped() -> Iterator[tuple[int, int]]:
-    """Wait for one thread to stop or end, and yield it with all others that have."""
-    found = os.waitpid(-1, _ANY_THREAD)
-    while found[0]:
-        yield found
-        try:
-            found = os.waitpid(-1, _ANY_THREAD | os.WNOHANG)
-        except ChildProcessError:
-            return
+def _next_stopped(takes_all: bool) -> list[tuple[int, int]]:
+    """Wait for a thread to stop or end, and return it. With `takes_all`, also any others."""
+    for _ in range(_POLLS):  # To be woken takes longer than most calls do.
+        if (found := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
+            break
+    else:
+        found = os.waitpid(-1, _ANY_THREAD)
+    stopped = [found]
+    with contextlib.suppress(ChildProcessError):
+        while takes_all and (found := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
+            stopped.append(found)
+    return stopped
