@@ -84,7 +84,8 @@ class Driver:
 
     def __init__(self) -> None:
         self._cuda = ctypes.CDLL("libcuda.so.1")
-        self._check("cuInit", 0)
+        if status := self._cuda.cuInit(0):
+            raise Failure(f"the driver's cuInit failed with status {status}", Cause.CONTAINER)
         self._nvml = _load_nvml()
 
     @functools.cached_property

@@ -33,7 +33,7 @@ class Cause(Enum):
     """Whose fault a failure is."""
 
     CONTAINER = "container"
-    """It lies in this one container or its program, and says nothing of a snapshot."""
+    """It lies in this one start, and says nothing of the snapshot."""
     STALE = "stale"
     """The snapshot is sound, but something that it depends on has changed."""
     FAULT = "fault"

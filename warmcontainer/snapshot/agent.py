@@ -21,6 +21,8 @@ from warmcontainer.text.reporter import Reporter
 _HOST = {
     "RestartPolicy": {"Name": "always"},
     "NetworkMode": "none",
+    # Or else it would lose the GPUs of NVIDIA's toolkit as soon as systemd is reloaded.
+    "DeviceCgroupRules": ["c *:* rwm"],
     "PidMode": "host",
     "CgroupnsMode": "host",
     "UsernsMode": "host",
