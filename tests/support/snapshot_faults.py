@@ -55,7 +55,7 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None, engi
             stand_in / f"fail-{draw.choice(['restore', 'unlock'])}", b""
         )
     blows = {
-        "agent": lambda: kill(agents_processes()[:1]),
+        "agent": lambda: kill([int(docker("inspect", "-f", "{{.State.Pid}}", agent))]),
         "a part of it": lambda: kill(draw.choices(agents_processes() or [0])),
         "kill": lambda: (docker("kill", container, check=False), docker("start", container)),
         "restart": lambda: docker("restart", "--time=60", container),

@@ -35,6 +35,8 @@ class Agent:
         self._criu = Criu()
         self._criu.await_probe()
         self._seen: set[str] = set()
+        self._attendants: dict[int, tuple[int, str]] = {}
+        """The PID of each and the start that it attends to, by its pidfd."""
         self._bell = linux.checked(linux.libc.inotify_init1(os.O_CLOEXEC))
         linux.add_watch(self._bell, f"{AGENT}/bell", _IN_OPEN)
 
@@ -48,9 +50,23 @@ class Agent:
                     self._attend(caller)
             self._seen = {caller.start for caller in callers}
             time.sleep(rest_s)
-            while not select.select([self._bell], [], [], self._tidy())[0]:
-                pass
-            os.read(self._bell, 1 << 16)
+            self._await_news()
+
+    def _await_news(self) -> None:
+        """Wait until a container rings, or an attendant has been killed."""
+        while True:
+            ready = select.select([self._bell, *self._attendants], [], [], self._prepare_driver())[
+                0
+            ]
+            for pidfd in self._attendants.keys() & ready:
+                os.close(pidfd)
+                pid, start = self._attendants.pop(pidfd)
+                if os.WIFSIGNALED(os.waitpid(pid, 0)[1]):
+                    self._seen.discard(start)  # The next one takes its work back.
+                    return
+            if self._bell in ready:
+                os.read(self._bell, 1 << 16)
+                return
 
     def _attend(self, caller: Caller) -> None:
         gpu = None
@@ -58,7 +74,7 @@ class Agent:
             gpu, self._spare = self._spare, None
         with open(BUSY, "a") as busy:
             fcntl.flock(busy, fcntl.LOCK_SH)
-            if os.fork() == 0:
+            if (pid := os.fork()) == 0:
                 try:
                     linux.end_with_parent()
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -67,18 +83,18 @@ class Agent:
                     print(f"an attendant has failed: {type(error).__name__}", file=sys.stderr)
                 finally:
                     os._exit(0)
+        self._attendants[os.pidfd_open(pid)] = pid, caller.start
         if gpu:
             gpu.let_go()
 
-    def _tidy(self) -> float:
-        """Reap the ended children, and get the next driver ready. Return how long to wait."""
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    def _prepare_driver(self) -> float:
+        """Get the driver ready for the next restore. Return when to look at that again."""
         if self._has_gpu and not (self._spare and self._spare.is_alive):
             # To load the driver would slow a restore that is under way.
             with contextlib.suppress(BlockingIOError), open(BUSY, "a") as busy:
                 fcntl.flock(busy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self._spare:
+                    self._spare.let_go()
                 self._spare = Gpu()
         return 0.2 if self._has_gpu and not self._spare else 30
 

@@ -56,7 +56,7 @@ class Gpu:
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def let_go(self) -> None:
-        """Close this process's ends, once a child has them."""
+        """Close this process's ends. `subprocess` reaps the worker as it starts the next."""
         assert self._worker.stdin and self._worker.stdout
         self._worker.stdin.close()
         self._worker.stdout.close()
