@@ -1,5 +1,6 @@
-"""The program that dumps and restores containers. It runs as root, in a container of its own.
+"""The helper that takes snapshots, and the agent that resumes them. Each runs as root, apart.
 
-It imports nothing from the rest of warmcontainer, and knows nothing of Docker's API. The host talks
-to it by `protocol`, and shares `format` with it. docs/architecture.md has the states of a restore.
+They import nothing from the rest of warmcontainer, and know nothing of Docker's API. The host talks
+to the helper by `protocol`, and to the agent by `tickets`.
+docs/architecture.md has the states of a restore.
 """
