@@ -156,6 +156,13 @@ def test_a_change_to_what_it_depends_on_starts_it_afresh(keeper, start, listed, 
     assert not listed()[0]["stale"] and "resumed in" in start(*keeper)[1]
 
 
+def test_a_device_in_the_place_of_its_log_is_not_opened_for_it(keeper, start):
+    container, _ = start(*keeper)
+    shell(container, "rm /volume/app.log; mknod /volume/app.log c 1 3")
+    stop_and_start(container)
+    assert not has_resumed(container) and "/volume/app.log has been replaced" in logs(container)
+
+
 def test_a_snapshot_that_is_taken_again_serves_the_same_container(wc, server, start, tmp_path):
     images.write_files(tmp_path, {"model/weights": "one"})
     line = ["--network=none", f"-v{tmp_path}/model:/model:ro", server]

@@ -133,17 +133,28 @@ def _is_dead_socket(path: str) -> bool:
     return False
 
 
+def _open_if_the_same(container: Container, file: Reopened) -> int:
+    """We are root. So the program must not get a device, or another's file, in a log's place."""
+    place = container.open(file.path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(place)
+        if (status.st_mode, status.st_uid, status.st_gid) != (file.mode, file.uid, file.gid):
+            raise Failure(f"the log {file.path} has been replaced", Cause.CONTAINER)
+        return os.open(f"/proc/self/fd/{place}", file.flags & ~os.O_NOFOLLOW)
+    finally:
+        os.close(place)
+
+
 @contextlib.contextmanager
 def reopening(container: Container, files: Iterable[Reopened]) -> Iterator[dict[str, int]]:
     """Open each file at its end, and make a missing one. Yield them by CRIU's names for them."""
     with contextlib.ExitStack() as stack:
         opened = {}
         for file in files:
-            flags = file.flags | os.O_NOFOLLOW
             try:
-                fd = container.open(file.path, flags | os.O_CREAT | os.O_EXCL)
+                fd = container.open(file.path, file.flags | os.O_CREAT | os.O_EXCL)
             except FileExistsError:
-                fd = container.open(file.path, flags)
+                fd = _open_if_the_same(container, file)
             else:
                 os.fchown(fd, file.uid, file.gid)
                 os.fchmod(fd, stat.S_IMODE(file.mode))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,14 +16,14 @@ from warmcontainer.snapshot import access, helper_image
 from warmcontainer.snapshot.helper import PACKAGE_FOLDER, PYTHON, UNCONFINED
 from warmcontainer.store import snapshots
 from warmcontainer.system import locks, tree
+from warmcontainer.system.resources import read_text
 from warmcontainer.system.small_files import write_atomically
 from warmcontainer.text.reporter import Reporter
 
+_GPU_MAJOR = "195"
 _HOST = {
     "RestartPolicy": {"Name": "always"},
     "NetworkMode": "none",
-    # Or else it would lose the GPUs of NVIDIA's toolkit as soon as systemd is reloaded.
-    "DeviceCgroupRules": ["c *:* rwm"],
     "PidMode": "host",
     "CgroupnsMode": "host",
     "UsernsMode": "host",
@@ -98,6 +99,9 @@ def _start(setup: Setup, recipe: Recipe) -> None:
     binds = _mounts(setup) | {"/sys/fs/cgroup": "/sys/fs/cgroup"}
     mounts = [{"Type": "bind", "Source": path, "Target": target} for target, path in binds.items()]
     gpus = dict(recipe.gpus)
+    if gpus:  # Or else it would lose the GPUs of NVIDIA's toolkit as soon as systemd is reloaded.
+        majors = re.findall(r"(?m)^ *(\d+) nvidia", read_text("/proc/devices"))
+        gpus["DeviceCgroupRules"] = [f"c {major}:* rw" for major in sorted({_GPU_MAJOR, *majors})]
     env = gpus.pop("Env", [f"{VISIBLE_DEVICES}=void"])
     body = {
         "Image": recipe.image,
