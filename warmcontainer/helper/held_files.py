@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from warmcontainer.helper import linux, mounts, proc, survey
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.format import Contents, Lock, OwnUses, Reopened, Survey
-from warmcontainer.helper.protocol import Failure, Obstacle
+from warmcontainer.helper.protocol import Cause, Failure, Obstacle
 
 _LOG_NAME = re.compile(r"(?i)(^|[/._-])logs?($|[/._-])")
 _DELETED = " (deleted)"
