@@ -27,7 +27,6 @@ _CALL = struct.Struct("B3xI16x7Q")
 """Whether it is an entry, the architecture, the number, and six arguments."""
 _TRIAL_CALLS = 1000
 _FAIR_TURNS = 16
-_POLLS = 200 if len(os.sched_getaffinity(0)) > 1 else 0
 
 OnCall = Callable[[int, str, Sequence[int]], None]
 """Gets a thread, and the name and the arguments of the call that it is about to make."""
@@ -122,12 +121,7 @@ class Tracer:
 
 def _next_stopped(takes_all: bool) -> list[tuple[int, int]]:
     """Wait for a thread to stop or end, and return it. With `takes_all`, also any others."""
-    for _ in range(_POLLS):  # To be woken takes longer than most calls do.
-        if (found := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
-            break
-    else:
-        found = os.waitpid(-1, _ANY_THREAD)
-    stopped = [found]
+    stopped = [os.waitpid(-1, _ANY_THREAD)]
     with contextlib.suppress(ChildProcessError):
         while takes_all and (found := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
             stopped.append(found)
