@@ -163,6 +163,15 @@ def test_a_device_in_the_place_of_its_log_is_not_opened_for_it(keeper, start):
     assert not has_resumed(container) and "/volume/app.log has been replaced" in logs(container)
 
 
+def test_each_line_keeps_its_own_limit(wc, server, start):
+    answer = "-eANSWER=__import__('resource').getrlimit(8)[1]"
+    for size in (1 << 16, 1 << 20):
+        line = ["--network=none", f"--ulimit=memlock={size}", answer, server]
+        wc("snapshot", *READY, *line)
+        container, said = start(*line)
+        assert "resumed in" in said and ask(container)["extra"] == size
+
+
 def test_a_snapshot_that_is_taken_again_serves_the_same_container(wc, server, start, tmp_path):
     images.write_files(tmp_path, {"model/weights": "one"})
     line = ["--network=none", f"-v{tmp_path}/model:/model:ro", server]

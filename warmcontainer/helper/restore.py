@@ -85,6 +85,7 @@ class Restore:
         gpu = for_container(self._gpu, container, contents.gpu_uuids) if contents.gpu_pids else None
         network = NetworkFiles(container)
         self._check(network)
+        sandbox.refuse_higher_limits(container)
         plan = self._plan()
         self._keep_undo(Undo(plan.kept, network.as_made))
         self._end_step("checks")

@@ -18,6 +18,7 @@ from warmcontainer.helper import kernel_view, proc, threads
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.linux import libc
 from warmcontainer.helper.network_files import NetworkFiles
+from warmcontainer.helper.protocol import Cause, Failure
 
 _FIELDS = ("Uid", "Gid", "Groups", "CapBnd", "CapEff", "NoNewPrivs", "Umask", "Cpus_allowed_list")
 # The kernel sizes these by the memory that is free as it boots.
@@ -54,6 +55,17 @@ def _host() -> dict[str, str]:
 
 def without_gpu(found: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in found.items() if name != _DRIVER}
+
+
+def refuse_higher_limits(container: Container) -> None:
+    """Fail if CRIU could not give a limit back. It would go on in silence."""
+    if proc.may_set_limits("self"):
+        return
+    ours = kernel_view.limits(os.getpid())
+    for (_, name, value), (_, _, own) in zip(kernel_view.limits(container.pid), ours, strict=True):
+        hard, most = (float(each.split()[1].replace("unlimited", "inf")) for each in (value, own))
+        if hard > most:
+            raise Failure(f"its limit '{name}' is above the agent's own", Cause.CONTAINER)
 
 
 def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:

@@ -27,15 +27,9 @@ _DRIVER_PARTS = "NVIDIA_DRIVER_CAPABILITIES=compute,utility"
 def for_helper(line: Line) -> dict[str, Any]:
     """Return a HostConfig for the same GPUs, with `Env`. CRIU can give only what it has."""
     theirs = line.request.host
-    capabilities, limits = list(theirs.get("CapAdd") or ()), []
+    capabilities, limits = list(theirs.get("CapAdd") or ()), raised_limits(line)
     if proc.may_set_limits(line.planned.setup.engine.pid()):
         capabilities.append("SYS_RESOURCE")
-    else:  # Then CRIU cannot raise a hard limit above its own.
-        for limit in theirs.get("Ulimits") or ():
-            hard = limit.get("Hard", 0)
-            is_high = hard == -1 or (limit["Name"] == "nofile" and hard >= _MANY)
-            if is_high or limit["Name"] in _LIMITS_TO_SHARE:
-                limits.append(limit)
     found = {
         "CapAdd": capabilities,
         "Ulimits": limits,
@@ -53,6 +47,19 @@ def for_helper(line: Line) -> dict[str, Any]:
         env.append(f"{VISIBLE_DEVICES}={visible[VISIBLE_DEVICES]}")
     gpus = {name: theirs.get(name) for name in ("DeviceRequests", "Runtime", "Annotations")}
     return {**found, **gpus, "Devices": devices, "Mounts": _driver_mounts(line), "Env": env}
+
+
+def raised_limits(line: Line) -> list[dict[str, Any]]:
+    """Return the line's limits that CRIU must have too. Without SYS_RESOURCE it can raise none."""
+    if proc.may_set_limits(line.planned.setup.engine.pid()):
+        return []
+    found = []
+    for limit in line.request.host.get("Ulimits") or ():
+        hard = limit.get("Hard", 0)
+        is_high = hard == -1 or (limit["Name"] == "nofile" and hard >= _MANY)
+        if is_high or limit["Name"] in _LIMITS_TO_SHARE:
+            found.append(limit)
+    return found
 
 
 def for_agent(line: Line) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.snapshot import access, helper_image
 from warmcontainer.snapshot.helper import PACKAGE_FOLDER, PYTHON, UNCONFINED
+from warmcontainer.snapshot.line import Line
 from warmcontainer.store import snapshots
 from warmcontainer.system import locks, tree
 from warmcontainer.system.resources import read_text
@@ -44,6 +45,8 @@ class Recipe(NamedTuple):
     """The inodes of the store's folders that it has mounted."""
     gpus: dict[str, Any]
     """The fields of a HostConfig that give it all GPUs, if it has any."""
+    limits: dict[str, int]
+    """Those that it has raised for some line, by name."""
 
 
 def recipe_of(details: dict[str, Any]) -> Recipe | None:
@@ -57,9 +60,9 @@ def is_outdated(recipe: Recipe | None) -> bool:
     return recipe is None or recipe.program != _program_digest()
 
 
-def ensure(setup: Setup, image: str, gpus: dict[str, Any], say: Reporter) -> None:
+def ensure(line: Line, image: str, say: Reporter) -> None:
     """Start an agent, in place of one that is of another release or lacks what a line needs."""
-    store = setup.store
+    setup, store, gpus = line.planned.setup, line.planned.setup.store, access.for_agent(line)
     for folder in (snapshots.agent_folder(store), snapshots.tickets_folder(store)):
         os.makedirs(folder, 0o700, exist_ok=True)
     os.makedirs(snapshots.bell_folder(store), exist_ok=True)
@@ -70,9 +73,8 @@ def ensure(setup: Setup, image: str, gpus: dict[str, Any], say: Reporter) -> Non
             recipe_of(details),
             [os.stat(path).st_ino for path in _mounts(setup).values()],
         )
-        wanted = Recipe(
-            __version__, _program_digest(), image, folders, gpus or (old.gpus if old else {})
-        )
+        gpus, limits = gpus or (old.gpus if old else {}), _limits(line, old)
+        wanted = Recipe(__version__, _program_digest(), image, folders, gpus, limits)
         state = details.get("State", {})
         # A store that was deleted and made again can have the same inodes, but has no bell.
         is_fit = old == wanted and agent.is_wanted(store)
@@ -84,6 +86,14 @@ def ensure(setup: Setup, image: str, gpus: dict[str, Any], say: Reporter) -> Non
                 say("started the agent that resumes containers; `warmcontainer agent` has more")
             with open(agent.bell_path(store), "w") as bell:
                 os.fchmod(bell.fileno(), 0o644)
+
+
+def _limits(line: Line, old: Recipe | None) -> dict[str, int]:
+    limits = dict(old.limits if old else {})
+    for limit in access.raised_limits(line):
+        both = (limit.get("Hard", 0), limits.get(limit["Name"], 0))
+        limits[limit["Name"]] = -1 if -1 in both else max(both)
+    return limits
 
 
 def _mounts(setup: Setup) -> dict[str, str]:
@@ -113,6 +123,7 @@ def _start(setup: Setup, recipe: Recipe) -> None:
         "HostConfig": {
             **_HOST,
             **gpus,
+            "Ulimits": [{"Name": k, "Soft": v, "Hard": v} for k, v in recipe.limits.items()],
             "CapAdd": access.all_capabilities(setup.engine),
             "Mounts": [*mounts, *gpus.get("Mounts", ())],
         },

@@ -11,7 +11,7 @@ from warmcontainer.helper.protocol import Failure
 from warmcontainer.helper.stored import Afresh, Snapshot
 from warmcontainer.helper.tickets import Journal, Ticket
 from warmcontainer.housekeeping.agent import TICKET_LABEL, clear_tickets
-from warmcontainer.snapshot import access, agent, fit, health, host_ipc, tools
+from warmcontainer.snapshot import agent, fit, health, host_ipc, tools
 from warmcontainer.snapshot.line import Additions, Line, Mode
 from warmcontainer.store import snapshots
 from warmcontainer.store.root import Store
@@ -48,7 +48,7 @@ def choose(line: Line, say: Reporter, how_to_take: str) -> Additions | None:
         return None
 
     record, token = snapshot.record, os.urandom(12).hex()
-    agent.ensure(setup, record.helper_image, access.for_agent(line), say)
+    agent.ensure(line, record.helper_image, say)
     installed = tools.install(setup, record, snapshot.path, say)
     clear_tickets(setup, if_more_than=_MANY_TICKET_FILES)
     hooks = record.after_restore

@@ -66,7 +66,7 @@ def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
         with progress.step(say, "taking the snapshot's checksums"):
             snapshot = _keep(line, snapshot)
     if containers(setup):  # Those of an earlier snapshot of this line will resume the new one.
-        agent.ensure(setup, record.helper_image, access.for_agent(line), say)
+        agent.ensure(line, record.helper_image, say)
     return snapshot
 
 
