@@ -76,10 +76,10 @@ def run(
         with Fallback((), _say) as fallback:
             setup = _setup(client, image, warm_name, warm_up, warm_enable)
             fallback.settings = setup.settings
-            planned = _ready(held, client, setup, image, command, kwargs, resumes=warm_snapshot)
-            request = sdk_arguments.request_of(_reference(image), command, kwargs)
-            kwargs = _applied(planned, kwargs)
+            planned = _ready(held, client, setup, image, command, kwargs)
+            given, kwargs = kwargs, _applied(planned, kwargs)
             if warm_snapshot:
+                request = sdk_arguments.request_of(_reference(image), command, given)
                 kwargs = _resuming(kwargs, request, planned)
         run_container: Any = client.containers.run
         return run_container(image, command, stdout, stderr, remove, **kwargs)
@@ -148,7 +148,6 @@ def _ready(
     kwargs: Mapping[str, Any],
     *,
     is_handed_out: bool = False,
-    resumes: bool = False,
 ) -> Planned:
     """Pull the image if need be, plan the container, and hold its cache until `held` closes."""
 
@@ -181,10 +180,6 @@ def _ready(
         nonce=os.urandom(8).hex() if is_handed_out else "", is_handed_out=is_handed_out
     )
     planned = plan_container(setup, request.container(found), found, purpose, scans=False)
-    if resumes:
-        from warmcontainer.snapshot import service
-
-        planned = service.with_snapshots_caches(request, planned)
     # The container may well outlive this call, so the engine is asked whether it still runs.
     ready = held.enter_context(ready_to_start(planned, run_warm_up, _say, detached=True))
     ready.do_tasks()

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from warmcontainer.helper import codec, criu, format, lookups, protocol, reseed, sandbox
+from warmcontainer.helper import checksums, codec, criu, format, lookups, protocol, reseed, sandbox
 from warmcontainer.planner import secrets
 
 
@@ -30,10 +30,10 @@ def test_a_damaged_record_is_not_taken_for_a_newer_one(tmp_path, text):
 def test_a_checksum_covers_every_piece(tmp_path):
     with open(path := tmp_path / "file", "wb") as file:
         file.truncate(130 << 20)
-        found = {format.checksums({"a": path})["a"]}
+        found = {checksums.of({"a": path})["a"]}
         for offset in (0, (64 << 20) - 1, 64 << 20, (130 << 20) - 1):
             os.pwrite(file.fileno(), b"x", offset)
-            found.add(format.checksums({"a": path})["a"])
+            found.add(checksums.of({"a": path})["a"])
     assert len(found) == 5
 
 

@@ -178,9 +178,9 @@ def test_a_long_listing_is_kept_short_and_still_compared(tmp_path):
     seen = touches.Touches(lambda path: True)
     seen.note(str(tmp_path), Use.LIST)
     found = seen.summary().survey
-    assert len(found.listings[str(tmp_path)]) == 1 and touches.survey.first_change(found) == ""
+    assert len(found.listings[str(tmp_path)]) == 1 and touches.survey.compare(found).change == ""
     (tmp_path / "7").unlink()
-    assert touches.survey.first_change(found).endswith("has other files")
+    assert touches.survey.compare(found).change.endswith("has other files")
 
 
 @pytest.mark.parametrize(

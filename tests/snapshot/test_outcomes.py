@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from warmcontainer.snapshot.outcomes import first_difference
+from warmcontainer.helper.outcomes import first_difference
 
 
 def completion(name, text="warm", created=0):

@@ -166,7 +166,7 @@ def test_it_outlives_its_helper_image(wc, server, start, new_tag, tmp_path, stor
     docker("rm", "-f", container)
     wc("cache", "prune", "--max-size=0")
     docker("rmi", "-f", image_id, check=False)
-    assert not list(store_path.glob("snapshots/helpers/*"))
+    assert not [*store_path.glob("snapshots/*/*"), *store_path.glob("agent/notes/*")]
 
 
 def test_an_added_field_is_accepted_and_a_newer_format_is_listed_and_kept(

@@ -16,8 +16,15 @@ from tests.support.images import docker
 HAND_FOLDERS = ("/root/.cache", "/root/.triton", "/root/.nv", "/tmp/torchinductor_root")
 # By default Inductor picks kernels by timing them, so two cold starts can round otherwise.
 UNTIMED_FLAG = "-eTORCHINDUCTOR_DETERMINISTIC=1"
+# Dynamo turns that variable's mode off again at its first compile, so vLLM must set it too.
 UNTIMED_OPTION = "--compilation-config=" + json.dumps(
-    {"inductor_compile_config": {"combo_kernels": False, "benchmark_combo_kernel": False}}
+    {
+        "inductor_compile_config": {
+            "combo_kernels": False,
+            "benchmark_combo_kernel": False,
+            "deterministic": True,
+        }
+    }
 )
 _PORTS = itertools.count(20000 + os.getpid() % 200 * 100)
 _PROMPT = {"prompt": "A warm cache", "max_tokens": 8, "temperature": 0, "logprobs": 1}

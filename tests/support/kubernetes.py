@@ -94,8 +94,9 @@ def api_server(folder):
 
 # The kubelet would change the kernel's settings and write below /var, so it gets copies of its own.
 _START_NODE = """
-cd "$1"
-mount -o bind,ro /proc/sys /proc/sys
+cd "$1"; PATH=$1/bin:$PATH
+mount --bind /proc/sys/net net; mount -o bind,ro /proc/sys /proc/sys
+mount --bind net /proc/sys/net
 for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops \\
     kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
   cat /proc/sys/$name >${name##*/} && mount --bind ${name##*/} /proc/sys/$name
@@ -105,8 +106,10 @@ mkdir /var/lib/warmcontainer && mount --bind node-caches /var/lib/warmcontainer
 busybox ip link set lo up && busybox ip address add 192.0.2.1/32 dev lo
 containerd --config containerd.toml &
 until ctr -a containerd.sock -n k8s.io images import images.tar; do sleep 1; done
-"$2" --config kubelet.json --root-dir "$1/kubelet" --cert-dir "$1" --hostname-override node \\
-  --node-ip 192.0.2.1
+"""
+_START_KUBELET = """
+kubelet --config kubelet.json --root-dir "$1/kubelet" --cert-dir "$1" --hostname-override node \\
+  --node-ip 192.0.2.1 $more
 """
 _CONTAINERD = """
 version = 2
@@ -117,7 +120,7 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 sandbox_image = "{pause}"
 restrict_oom_score_adj = true
 disable_apparmor = true
-disable_cgroup = true
+disable_hugetlb_controller = true
 cni.conf_dir = "{folder}/cni"
 """
 
@@ -153,41 +156,55 @@ class Node:
 
 
 @contextlib.contextmanager
-def node(pause_image, *other_images):
-    """A kubelet with no API server, which runs the pods in a folder on a containerd of its own."""
+def node_folder(pause_image, *other_images):
     assert os.geteuid() == 0 and shutil.which("ctr"), "a kubelet needs root, and containerd"
-    kubelet = tools.conda_program("kubelet", "kubernetes-server")
     # Not under pytest's folder, because a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="wc-node-") as name:
         folder = Path(name)
-        for child in ("pods", "logs", "node-caches"):
+        for child in ("pods", "logs", "node-caches", "bin", "net"):
             (folder / child).mkdir()
+        (folder / "bin/kubelet").symlink_to(tools.conda_program("kubelet", "kubernetes-server"))
         images.docker("save", "-o", folder / "images.tar", pause_image, *other_images)
         (folder / "containerd.toml").write_text(
             _CONTAINERD.format(folder=folder, pause=pause_image)
         )
-        config = {
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "containerRuntimeEndpoint": f"unix://{folder}/containerd.sock",
-            "staticPodPath": f"{folder}/pods",
-            "podLogsDir": f"{folder}/logs",
-            "enableServer": False,
-            "authentication": {"webhook": {"enabled": False}},
-            "authorization": {"mode": "AlwaysAllow"},
-            "cgroupsPerQOS": False,
-            "enforceNodeAllocatable": [],
-            "failSwapOn": False,
-            "failCgroupV1": False,
-            "makeIPTablesUtilChains": False,
-            "localStorageCapacityIsolation": False,
-            "evictionHard": {"memory.available": "1Mi"},
-            "imageGCHighThresholdPercent": 100,
-            "oomScoreAdj": 0,
-            "volumePluginDir": f"{folder}/plugins",
-        }
-        (folder / "kubelet.json").write_text(json.dumps(config))
-        apart = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        with _running([*apart, "sh", "-ec", _START_NODE, "sh", folder, kubelet], folder / "log"):
-            yield Node(folder)
+        yield folder
         wait_for(lambda: shutil.rmtree(folder, ignore_errors=True) or not folder.exists())
+
+
+def kubelet(folder, settings, script=""):
+    """Run containerd, the script and a kubelet, in namespaces of their own."""
+    config = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": f"unix://{folder}/containerd.sock",
+        "staticPodPath": f"{folder}/pods",
+        "podLogsDir": f"{folder}/logs",
+        "enableServer": False,
+        "authentication": {"webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "cgroupsPerQOS": False,
+        "enforceNodeAllocatable": [],
+        "failSwapOn": False,
+        "failCgroupV1": False,
+        "makeIPTablesUtilChains": False,
+        "localStorageCapacityIsolation": False,
+        "evictionHard": {"memory.available": "1Mi"},
+        "imageGCHighThresholdPercent": 100,
+        "oomScoreAdj": 0,
+        "volumePluginDir": f"{folder}/plugins",
+    }
+    (folder / "kubelet.json").write_text(json.dumps(config | settings))
+    apart = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    script = _START_NODE + script + _START_KUBELET
+    return _running([*apart, "sh", "-ec", script, "sh", folder], folder / "log")
+
+
+@contextlib.contextmanager
+def node(pause_image, *other_images):
+    """A kubelet with no API server, which runs the pods in a folder on a containerd of its own."""
+    with node_folder(pause_image, *other_images) as folder:
+        with open(folder / "containerd.toml", "a") as file:
+            print("disable_cgroup = true", file=file)
+        with kubelet(folder, {}):
+            yield Node(folder)

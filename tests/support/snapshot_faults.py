@@ -89,7 +89,7 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None, engi
         if is_again:
             assert docker("exec", container, "cat", "/volume/own", "/etc/own") == "kept\nkept"
         docker("rm", "-fv", container)
-        (folder / "failures.json").unlink(missing_ok=True)
+        (folder.parents[1] / "agent/notes" / folder.name / "failures.json").unlink(missing_ok=True)
     wc("cache", "prune")
     assert os.listdir(store_path / "scratch") == []
     assert docker("ps", "-aq", f"--filter=ancestor={server}") == ""

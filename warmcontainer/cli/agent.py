@@ -1,9 +1,10 @@
 """`agent status` and `agent stop`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json, print_table
 from warmcontainer.helper import tickets
 from warmcontainer.housekeeping import agent
@@ -58,3 +59,14 @@ def _container(setup: Setup, token: str, row: dict[str, Any]) -> dict[str, str]:
 def stop() -> None:
     """Remove the agent. Running containers go on, and later starts are from the caches."""
     print("removed the agent" if agent.stop(Setup.load(dry=True)) else "there is no agent")
+
+
+@app.command()
+def image(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Tag it so, for your registry.")],
+) -> None:
+    """Build the agent's image for Kubernetes, which `generate k8s --snapshot` needs."""
+    from warmcontainer.snapshot import agent_image
+
+    agent_image.build(Setup.load().open(), name, say)
+    print(name)

@@ -122,6 +122,7 @@ def _snapshot_row(snapshot: Snapshot, problem: str) -> list[str]:
 def _snapshot_record(snapshot: Snapshot, problem: str) -> dict[str, Any]:
     return {
         "id": snapshot.id,
+        "path": snapshot.path,
         "cache": snapshot.record.cache,
         "image": snapshot.record.image,
         "command": snapshot.record.command,
@@ -159,7 +160,8 @@ def rm(
 
     for name in names:
         setup = Setup.load(name)
-        if snapshot := next((s for s in snapshots.all_in(setup.store) if s.id == name), None):
+        found = snapshots.with_shared(setup.store, setup.settings.snapshot_dir)
+        if snapshot := next((each for each in found if each.id == name), None):
             if not snapshots.remove(snapshot):
                 raise StoreError(f"the snapshot {name} is being restored", fix="try again")
             prune_snapshots.clear_leftovers(setup)

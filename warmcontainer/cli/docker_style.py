@@ -29,6 +29,12 @@ Requests = Annotated[
 Timeout = Annotated[
     str | None, typer.Option(metavar="DURATION", help=RUN_HELP["--warm-timeout"][1])
 ]
+BeforeSnapshot = Annotated[
+    list[str] | None, typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-before-snapshot"][1])
+]
+AfterRestore = Annotated[
+    list[str] | None, typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-after-restore"][1])
+]
 _SETTINGS = (
     *RUN_OPTIONS,
     "--ready",

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmcontainer.arguments.run_args import Flag
-from warmcontainer.cli.docker_style import WarmEnable
+from warmcontainer.cli.docker_style import (
+    AfterRestore,
+    BeforeSnapshot,
+    Ready,
+    Requests,
+    Timeout,
+    WarmEnable,
+)
 from warmcontainer.cli.messages import say
 from warmcontainer.errors import UsageError
 from warmcontainer.text.reporter import Reporter
@@ -59,6 +66,9 @@ def compose(
     user: Annotated[
         str, typer.Option("--user", metavar="USER", help="Run IMAGE as this user.")
     ] = "",
+    snapshot: Annotated[
+        bool, typer.Option("--snapshot", help="Have the services resume this host's snapshots.")
+    ] = False,
     warm_enable: WarmEnable = None,
     framework: Framework = "",
     cache_image: CacheImage = "",
@@ -71,6 +81,7 @@ def compose(
     from warmcontainer.generate import compose_file
     from warmcontainer.generate.common import write_output
     from warmcontainer.generate.compose_project import ProjectFiles
+    from warmcontainer.launch.compose.resuming import Resuming
 
     source, *overrides = sources or [""]
     _check_source(image, source, {"--command": command, "--user": user})
@@ -79,9 +90,15 @@ def compose(
         raise UsageError("an override refers to its compose file", fix="give --from a path")
     if source:
         project = ProjectFiles(source, *overrides)
-        text = compose_file.override(project, service or (), warm_up, options)
+        resuming = Resuming(project.given_paths, options.flags, options.say)
+        prepare = resuming.prepare if snapshot else None
+        text = compose_file.override(project, service or (), warm_up, options, prepare)
+        resuming.admit(text)
         write_output(text, output, force, project.given_paths, only_generated=True)
         return
+    if snapshot:
+        fix = "write the file without it, run `compose snapshot SERVICE`, and then use --from"
+        raise UsageError("--snapshot needs a service whose snapshot has been taken", fix=fix)
     name, *others = service or ["app"]
     if others:
         raise UsageError("IMAGE makes one service", fix="give --service once")
@@ -128,6 +145,17 @@ def k8s(
     daemonset: Annotated[
         bool, typer.Option("--daemonset", help="Write a DaemonSet that seeds GPU nodes for IMAGE.")
     ] = False,
+    snapshot: Annotated[
+        bool, typer.Option("--snapshot", help="Have the pods resume. Adds a Job and the agent.")
+    ] = False,
+    agent_image: Annotated[
+        str, typer.Option(metavar="IMAGE", help="For --snapshot: what `agent image` has built.")
+    ] = "",
+    ready: Ready = None,
+    request: Requests = None,
+    before_snapshot: BeforeSnapshot = None,
+    after_restore: AfterRestore = None,
+    timeout: Timeout = None,
     command: Command = "",
     user: Annotated[str, typer.Option(metavar="UID", help="Run IMAGE as this user.")] = "",
     warm_enable: WarmEnable = None,
@@ -155,7 +183,26 @@ def k8s(
         )
     first, *others = cache_image or [""]
     options = _options(framework, first, tools_image, templates, warm_enable)
-    options = options._replace(is_for_pods=True, more_cache_images=tuple(others)).checked()
+    given = {
+        "--ready": [ready] if ready else None,
+        "--request": request,
+        "--before-snapshot": before_snapshot,
+        "--after-restore": after_restore,
+        "--timeout": [timeout] if timeout else None,
+    }
+    flags = [Flag(name, value) for name, values in given.items() for value in values or ()]
+    if snapshot and (daemonset or not agent_image):
+        fix = "leave out --daemonset, and name what `warmcontainer agent image NAME` has built"
+        raise UsageError("--snapshot needs a workload and --agent-image", fix=fix)
+    if not snapshot and (flags or agent_image):
+        name = flags[0].name if flags else "--agent-image"
+        raise UsageError(f"{name} is for a snapshot", fix="add --snapshot")
+    options = options._replace(
+        flags=(*options.flags, *flags),
+        is_for_pods=True,
+        more_cache_images=tuple(others),
+        agent_image=agent_image,
+    ).checked()
     if source:
         text = k8s_manifest.changed_manifest(source, container or (), restricted, options)
     else:

@@ -4,10 +4,18 @@ from typing import Annotated
 
 import typer
 
-from warmcontainer.cli.docker_style import Ready, Requests, Timeout, WarmEnable, WarmName, run_args
+from warmcontainer.cli.docker_style import (
+    AfterRestore,
+    BeforeSnapshot,
+    Ready,
+    Requests,
+    Timeout,
+    WarmEnable,
+    WarmName,
+    run_args,
+)
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.tables import AsJson, print_json
-from warmcontainer.config.settings import RUN_HELP
 from warmcontainer.text.units import format_size
 
 
@@ -17,15 +25,13 @@ def snapshot(
     warm_enable: WarmEnable = None,
     ready: Ready = None,
     request: Requests = None,
-    before_snapshot: Annotated[
-        list[str] | None,
-        typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-before-snapshot"][1]),
-    ] = None,
-    after_restore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="REQUEST", help=RUN_HELP["--warm-after-restore"][1]),
-    ] = None,
+    before_snapshot: BeforeSnapshot = None,
+    after_restore: AfterRestore = None,
     timeout: Timeout = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Take none. Get this host ready for the line's snapshot."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Save a ready server, or a job at its point, for `run --warm-snapshot` to resume.
@@ -36,7 +42,11 @@ def snapshot(
     from warmcontainer.launch import snapshot as taking
 
     args = run_args(ctx)
-    taken = taking.of_service(ctx.obj, args, say) if ctx.obj else taking.of_line(args, say)
+    subject = taking.of_service(ctx.obj, args, say) if ctx.obj else taking.of_line(args, say)
+    if check:
+        name = taking.checked(subject, say)
+        return print_json({"id": name}) if as_json else print(f"the snapshot {name} fits")
+    taken = taking.taken(subject, say)
     image, cached_s, restored_s = taken.record.image, taken.record.cached_s, taken.record.restored_s
     if as_json:
         seconds = {"cached_seconds": cached_s, "restored_seconds": restored_s}
@@ -46,7 +56,7 @@ def snapshot(
             f"kept a snapshot of {image} ({taken.id}, {format_size(taken.size_bytes)}): "
             f"it resumes in {restored_s:.1f} s, against {cached_s:.1f} s from the caches"
         )
-    say(
+    return say(
         "each copy gets new TLS keys and secrets from OpenSSL and the kernel. What the program has "
         "drawn already repeats, as do Python's, NumPy's and Torch's samples: see --after-restore"
     )

@@ -1,5 +1,6 @@
 """Every setting, how its text is read, and which source wins."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -38,6 +39,13 @@ def _read_name(text: str) -> str:
     if len(text) > 255 or not text.isprintable():
         raise ValueError(f"{text!r} is not one line of at most 255 characters")
     return text.strip()
+
+
+def _read_folder(text: str) -> str:
+    path = os.path.expanduser(text.strip())
+    if path and not (os.path.isabs(path) and path.isprintable()):
+        raise ValueError(f"{text!r} is not an absolute path")
+    return path and os.path.normpath(path)
 
 
 def _read_command(text: str) -> str:
@@ -172,6 +180,7 @@ class Settings:
     before_snapshot = Setting[list[str]](_read_requests, [])
     after_restore = Setting[list[str]](_read_requests, [])
     snapshot_image = Setting(_read_name, "")
+    snapshot_dir = Setting(_read_folder, "", per_image=False)
     snapshot_speedup = Setting(_read_count, 1)
     snapshot_max_size = Setting(parse_size, 100 << 30, per_image=False)
     precompile = Setting(read_switch, True, harmless=True)

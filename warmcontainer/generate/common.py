@@ -39,6 +39,8 @@ class Options(NamedTuple):
     is_for_pods: bool = False
     more_cache_images: tuple[str, ...] = ()
     """For pods: those that `cache push` printed beside the main one."""
+    agent_image: str = ""
+    """For pods that resume a snapshot."""
 
     @property
     def cache_images(self) -> tuple[str, ...]:
@@ -48,8 +50,8 @@ class Options(NamedTuple):
         """Return these options. Raise UsageError for a wrong framework or image name."""
         if self.framework:
             profiles.named(self.framework)
-        if self.tools_image:
-            cache_image.parse_reference(self.tools_image)
+        for name in filter(None, (self.tools_image, self.agent_image)):
+            cache_image.parse_reference(name)
         for name in filter(None, (self.cache_image, *self.more_cache_images)):
             if not cache_image.parse_reference(name)[1]:
                 raise UsageError(

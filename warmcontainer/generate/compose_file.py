@@ -8,7 +8,7 @@ from typing import Any
 from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.config.warm_up_command import AUTO, WarmUp, parse_warm_up
 from warmcontainer.errors import InputError, UsageError
-from warmcontainer.generate import deployment
+from warmcontainer.generate import compose_snapshot, deployment
 from warmcontainer.generate.common import DeployedContainer, Options, target_for, target_for_image
 from warmcontainer.generate.compose_project import ProjectFiles
 from warmcontainer.generate.compose_services import Service
@@ -59,9 +59,16 @@ def whole_file(
 
 
 def override(
-    project: ProjectFiles, names: Sequence[str], warm_up: str | None, options: Options
+    project: ProjectFiles,
+    names: Sequence[str],
+    warm_up: str | None,
+    options: Options,
+    prepare: compose_snapshot.Prepare | None = None,
 ) -> str:
-    """Return an override that adds caches to the project's GPU services, or to the named ones."""
+    """Return an override that adds caches to the project's GPU services, or to the named ones.
+
+    With `prepare`, they resume their snapshots too.
+    """
     services = []
     for service in _chosen(project, names):
         container, spellings = project.container_of(service)
@@ -74,7 +81,10 @@ def override(
         found = _service(
             service.name, target, shared, service.gpu_settings, spellings, warm_up, options
         )
-        if not (found["steps"] or found["environment"] or found["warm_up"]):
+        found["resuming"] = prepare and compose_snapshot.additions(
+            service, target.deployment, prepare
+        )
+        if not any(found[part] for part in ("steps", "environment", "warm_up", "resuming")):
             options.say(f"note: {service.name} sets all its caches itself, and is left as it is")
             continue
         _check_names(found, project)
@@ -102,6 +112,7 @@ def override(
         _FILTERS,
         services=services,
         volumes=list(dict.fromkeys(name for found in services for name in found["volumes"])),
+        external=sorted({n for s in services if s["resuming"] for n in s["resuming"]["volumes"]}),
     )
 
 

@@ -9,7 +9,7 @@ import yaml
 from warmcontainer.config.settings import nearest, parsed
 from warmcontainer.config.warm_up_command import parse_warm_up
 from warmcontainer.errors import InputError, UsageError
-from warmcontainer.generate import deployment, k8s_nim, k8s_platforms, k8s_pods
+from warmcontainer.generate import deployment, k8s_nim, k8s_platforms, k8s_pods, k8s_snapshot
 from warmcontainer.generate.common import (
     DeployedContainer,
     Options,
@@ -27,6 +27,7 @@ from warmcontainer.generate.deployment import (
     Step,
 )
 from warmcontainer.generate.k8s_pods import Node, label_for
+from warmcontainer.generate.k8s_snapshot import Covered
 from warmcontainer.planner import kinds
 from warmcontainer.planner.container import Container, clean_path, covering
 from warmcontainer.planner.keys import digest, folder_name, split_reference
@@ -65,6 +66,7 @@ def manifest(
         image=image,
         tools_image=options.tools_image or TOOLS_IMAGE,
         user=user,
+        resumes=bool(options.agent_image),
         command=[for_kubernetes(word) for word in words],
     )
     source = f"the template k8s.{variant}.yaml.j2"
@@ -77,7 +79,8 @@ def manifest(
                 additions = _additions(pod, container, target, steps, restricted, options)
                 # The DaemonSet's own container only keeps the pod alive.
                 additions = [a for a in additions if not daemonset or a.path == pod.path]
-                return _changed(text, documents, {index: additions}, source, options)
+                text = _changed(text, documents, {index: additions}, source, options)
+                return _resuming(text, [Covered(index, container.path, target)], source, options)
     raise InputError(f"{source} holds no pod", fix="correct the template")
 
 
@@ -125,11 +128,21 @@ def changed_manifest(path: str, names: Sequence[str], restricted: bool, options:
     if not chosen:
         raise InputError(f"no container in {path} asks for a GPU", fix="name some with --container")
     additions: dict[int, list[Addition]] = {}
+    covered_ones = []
     for index, found, pod, container in chosen:
-        added = _additions_to(found, pod, container, objects, restricted, options)
+        added, target = _additions_to(found, pod, container, objects, restricted, options)
         if added:
             additions.setdefault(index, []).extend(added)
-    return _changed(text, documents, additions, path, options)
+        if target:
+            covered_ones.append(Covered(index, container.path, target))
+    text = _changed(text, documents, additions, path, options)
+    return _resuming(text, covered_ones, path, options)
+
+
+def _resuming(text: str, covered: Sequence[Covered], source: str, options: Options) -> str:
+    if not options.agent_image:
+        return text
+    return k8s_snapshot.with_snapshots(text, covered, source, options)
 
 
 def _additions_to(
@@ -139,14 +152,14 @@ def _additions_to(
     objects: Sequence[Node],
     restricted: bool,
     options: Options,
-) -> list[Addition]:
-    """Return what one container of the user's manifest gets."""
+) -> tuple[list[Addition], DeployedContainer | None]:
+    """Return what one container of the user's manifest gets, and its plan if it has one of ours."""
     if k8s_platforms.is_nim(found):
-        return k8s_nim.additions(found, container, objects, options)
+        return k8s_nim.additions(found, container, objects, options), None
     if _prefix(container) in k8s_pods.volume_types(pod):
         name = container.text("name")
         options.say(f"note: {found.where}: {name} has its caches already, and is left as it is")
-        return []
+        return [], None
     if note := k8s_platforms.knative_note(found):
         options.say(f"note: {found.where}: {note}")
         restricted = True
@@ -158,7 +171,7 @@ def _additions_to(
     if stand_in:  # The steps need an image that can be named.
         tools = options.tools_image or TOOLS_IMAGE
         steps = [step._replace(image=step.image or tools) for step in steps]
-    return _additions(pod, container, target, steps, restricted, options)
+    return _additions(pod, container, target, steps, restricted, options), target
 
 
 def _target_for(

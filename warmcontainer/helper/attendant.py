@@ -4,24 +4,21 @@ This is a process of the agent's. The restore runs in a child, so that it can be
 """
 
 import contextlib
-import fcntl
 import os
 import select
-import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from warmcontainer.helper import format, linux, read_ahead, state, stored, tickets
-from warmcontainer.helper.container import Child, Container
+from warmcontainer.helper import format, hosts, launch, linux, read_ahead, state, stored, tickets
+from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.gpu import Gpu
-from warmcontainer.helper.protocol import AGENT, SNAPSHOT, SNAPSHOTS, Cause, Failure, Target
+from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Target
 from warmcontainer.helper.restore import Restore, Undo
 from warmcontainer.helper.state import State
 from warmcontainer.helper.stored import Afresh, Snapshot
-from warmcontainer.helper.tickets import Journal, Ticket
+from warmcontainer.helper.tickets import NOTES, TICKETS, Journal, Ticket
 
-TICKETS = f"{AGENT}/tickets"
 BUSY = "/run/busy"
 """Each restore shares a lock on this."""
 MAX_CRASHES = 2
@@ -29,16 +26,20 @@ SOON_S = 60
 _SHORT_WORK_S = 120
 _SLOWEST_BYTES_PER_S = 20 << 20
 _HEADINGS = {Cause.STALE: "the snapshot no longer fits: ", Cause.FAULT: "the restore failed: "}
-_T = TypeVar("_T")
 
 
 class Caller(NamedTuple):
-    """A container that has been started with one of our tickets."""
+    """A container that waits for a restore."""
 
     target: Target
     start: str
+    """Differs for each start."""
     token: str
+    """Names its journal."""
     ticket: Ticket
+    tops: list[str]
+    """The folders that its snapshot may lie in."""
+    if_none_fits: Callable[[list[Snapshot]], str] = lambda _: "its snapshot is gone"
 
 
 def attend(caller: Caller, criu: Criu, gpu: Gpu | None, on_outcome: Callable[[], None]) -> None:
@@ -74,13 +75,13 @@ class Attendant:
             state.decline(self._container, "its snapshot is another container's")
             return False
 
-        fitting = (each for each in stored.all_in(SNAPSHOTS) if caller.ticket.fits(each.record))
-        snapshot = next(fitting, None)
         self._journal = Journal(caller.target.container, caller.start, crashes=last.crashes)
         try:
-            self._note(snapshot=snapshot.id if snapshot else "")
-            if not snapshot:
-                raise Failure("its snapshot is gone", Cause.CONTAINER)
+            self._note()
+            snapshot = self._choose()
+            self._note(snapshot=snapshot.id)
+            if caller.ticket.only_checks:
+                return self._only_check(snapshot)
             self._refuse_again(snapshot, last)
             steps = self._restore(snapshot, gpu)
         except Exception as error:
@@ -91,6 +92,41 @@ class Attendant:
         snapshot.note_restore()
         self._note(has_outcome=True, steps=steps)
         return True
+
+    def _choose(self) -> Snapshot:
+        """Return the first snapshot of its line that fits this host and these mounts.
+
+        If none does, return the likeliest, whose restore will say why.
+        """
+        ticket, found = self._caller.ticket, stored.all_in(self._caller.tops, NOTES)
+        if ticket.launch and (name := launch.first_difference(ticket.launch, self._launch())):
+            raise Failure(f"{name} has changed since its file was generated", Cause.CONTAINER)
+        own = stored.likeliest_first((s for s in found if ticket.fits(s.record)), ticket.sources)
+        own.sort(key=lambda each: bool(hosts.differences(each.record.key, ticket.key)))
+        if not own:
+            raise Failure(self._caller.if_none_fits(found), Cause.CONTAINER)
+        for snapshot in own if own[1:] else ():
+            with contextlib.suppress(Failure, OSError, ValueError):
+                self._check(snapshot)
+                return snapshot
+        return own[0]
+
+    def _launch(self) -> dict[str, str]:
+        return launch.view(self._container, self._caller.target.container)
+
+    def _check(self, snapshot: Snapshot) -> None:
+        def check() -> None:
+            _refuse(snapshot.why_unusable())
+            self._enter(snapshot)
+            Restore(self._container, None, self._keep_undo, snapshot.notes).check()
+
+        state.within(self._container, _limit_s(snapshot), check)
+
+    def _only_check(self, snapshot: Snapshot) -> bool:
+        self._check(snapshot)
+        self._note(has_outcome=True, launch=self._launch())
+        state.decline(self._container, "this is only a check")
+        return False
 
     def _refuse_again(self, snapshot: Snapshot, last: Journal) -> None:
         if last.crashes >= MAX_CRASHES:
@@ -105,31 +141,32 @@ class Attendant:
         needs = self._caller.ticket.needs
 
         def refuse_damage() -> None:
-            if problem := snapshot.why_unusable():
-                raise Failure(f"its snapshot is {problem}", Cause.CONTAINER)
+            _refuse(snapshot.why_unusable())
 
         def restore() -> dict[str, float]:
+            _refuse(snapshot.why_unsafe())
             self._enter(snapshot)
             read_ahead.start(snapshot)
             try:
-                work = Restore(self._container, gpu, self._keep_undo)
+                work = Restore(self._container, gpu, self._keep_undo, snapshot.notes)
             except (OSError, ValueError):
                 refuse_damage()
                 raise
             work.resume(needs, self._criu, refuse_damage)
             return work.steps
 
-        limit_s = _SHORT_WORK_S + snapshot.size_bytes / _SLOWEST_BYTES_PER_S
-        with open(format.open_private(snapshot.lock_path, os.O_RDWR | os.O_CREAT)) as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            return self._within(limit_s + needs.timeout_s * len(needs.hooks), restore)
+        with snapshot.being_read():
+            return state.within(
+                self._container, _limit_s(snapshot) + needs.timeout_s * len(needs.hooks), restore
+            )
 
     def _keep_undo(self, undo: Undo) -> None:
         format.write(TICKETS, tickets.undo_name(self._caller.token), undo)
 
     def _end_in_failure(self, failure: Failure, attempt: str = "") -> bool:
         """Have the program start afresh. Return True if it had resumed after all."""
-        snapshot = stored.read(f"{SNAPSHOTS}/{self._journal.snapshot}")
+        ticket, found = self._caller.ticket, stored.all_in(self._caller.tops, NOTES)
+        snapshot = next((each for each in found if each.id == self._journal.snapshot), None)
         why = _HEADINGS.get(failure.cause, "") + str(failure)
 
         def take_back() -> bool:
@@ -137,10 +174,10 @@ class Attendant:
                 return False
             self._enter(snapshot)
             undo = format.read(TICKETS, tickets.undo_name(self._caller.token), Undo)
-            return Restore(self._container, None, self._keep_undo).undo(undo)
+            return Restore(self._container, None, self._keep_undo, snapshot.notes).undo(undo)
 
         try:
-            has_resumed = self._within(_SHORT_WORK_S, take_back)
+            has_resumed = state.within(self._container, _SHORT_WORK_S, take_back)
             if not has_resumed:
                 state.decline(self._container, why)
         except (Failure, OSError):  # The container has been stopped, or ends itself.
@@ -148,10 +185,11 @@ class Attendant:
             return False
         if snapshot and has_resumed:
             snapshot.note_restore()
-        elif snapshot:
+        elif snapshot and not ticket.only_checks:
             if failure.cause == Cause.FAULT:
                 snapshot.note_failure(attempt, str(failure))
-            snapshot.note_afresh(Afresh(str(failure), failure.cause == Cause.STALE))
+            is_stale = failure.cause == Cause.STALE and snapshot.sources in (None, ticket.sources)
+            snapshot.note_afresh(Afresh(str(failure), is_stale))
         self._note(has_outcome=True, why_afresh="" if has_resumed else why)
         return has_resumed
 
@@ -161,18 +199,6 @@ class Attendant:
         linux.mount_over(snapshot.path, SNAPSHOT, read_only=True)
         linux.mount_memory("/tmp")
         self._criu.make_own_folder()
-
-    def _within(self, limit_s: float, work: Callable[[], _T]) -> _T:
-        """Return `work()`, done by a child. Meanwhile tell the container that we are alive."""
-        child, deadline = Child(work), time.monotonic() + limit_s
-        while not select.select([child.fileno(), self._container.pidfd], [], [], 1)[0]:
-            state.ring(self._container)
-            if time.monotonic() > deadline:
-                child.kill()
-                raise Failure(f"it took more than {limit_s:.0f} s")
-        if not select.select([child], [], [], 1)[0]:
-            child.kill()
-        return child.result()
 
     def _note(self, **fields: object) -> None:
         self._journal = self._journal._replace(**fields)  # type: ignore[arg-type]
@@ -187,3 +213,13 @@ class Attendant:
             self._journal = tickets.read_journal(TICKETS, self._caller.token)
             if has_crashed or self._journal.crashes:
                 self._note(crashes=self._journal.crashes + 1 if has_crashed else 0)
+
+
+def _refuse(problem: str) -> None:
+    if problem:
+        raise Failure(f"its snapshot is {problem}", Cause.CONTAINER)
+
+
+def _limit_s(snapshot: Snapshot) -> float:
+    read_bytes = snapshot.size_bytes + snapshot.record.input_bytes
+    return _SHORT_WORK_S + read_bytes / _SLOWEST_BYTES_PER_S

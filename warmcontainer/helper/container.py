@@ -28,9 +28,15 @@ class Mount(NamedTuple):
     """As the kernel itself counts it."""
 
     @property
+    def is_anonymous_volume(self) -> bool:
+        return bool(re.search(r"/[0-9a-f]{64}/(_data|volumes/[0-9a-f]{64})$", self.root))
+
+    @property
     def ends_with_container(self) -> bool:
+        """Or with its pod."""
         is_memory = self.filesystem == "tmpfs" and self.root == "/"
-        return is_memory or bool(re.search(r"/[0-9a-f]{64}/_data$", self.root))
+        is_empty_dir = os.path.dirname(self.root).endswith("/kubernetes.io~empty-dir")
+        return is_memory or is_empty_dir or self.is_anonymous_volume
 
 
 class Container:
@@ -42,6 +48,7 @@ class Container:
         if target.container not in self.cgroups:
             raise Failure("the container has ended")
         self.mounts, self.is_on_host_network = self.read_mounts(), target.is_on_host_network
+        self.is_in_a_pod = target.is_in_a_pod
         self.inputs, folders = self.inside(
             lambda: [list(map(os.path.realpath, p)) for p in (target.inputs, target.own_folders)]
         )
@@ -77,6 +84,11 @@ class Container:
         """Return the host's PID for each process of the program, by its PID in the container."""
         found = {proc.inner_pid(pid): pid for pid in proc.descendants(self.pid)}
         return {inner: pid for inner, pid in found.items() if inner > FIRST_PID}
+
+    def number_the_program_apart(self) -> None:
+        """Have the processes that start from now on count as the program's."""
+        with self.joined("pid"):
+            in_a_child(lambda: linux.set_sysctl("kernel.ns_last_pid", FIRST_PID))
 
     def signal_program(self, number: int, but: Collection[int] = ()) -> None:
         """Send a signal to the program's processes, apart from those with these inner PIDs."""

@@ -103,9 +103,8 @@ def _run_in(container: Container, words: Sequence[str], fds: Collection[int]) ->
     root, folder, work = (os.open(path, os.O_PATH) for path in ("/", SNAPSHOT, _WORK))
     loader, libraries = _loader()
     # It is to read the features from its working folder, and not from the container's /run.
-    program = _copy(
-        patched(Path(_PROGRAM).read_bytes(), rb"/run/criu\.kdat\0", b"././/criu.kdat\0")
-    )
+    changed = patched(Path(_PROGRAM).read_bytes(), rb"/run/criu\.kdat\0", b"././/criu.kdat\0")
+    program = linux.in_memory("criu", changed)
     os.makedirs(f"{_WORK}/nothing", exist_ok=True)
     nowhere = f"{_path(work)}/nothing"
     command = ["criu", "--inhibit-cache", "--library-path", _path(root) + libraries, _path(program)]
@@ -143,7 +142,7 @@ def _loader() -> tuple[int, str]:
     (path,) = glob.glob(f"/usr/lib/{os.uname().machine}-linux-gnu/ld-linux-*.so.*")
     data = patched(Path(path).read_bytes(), rb"/etc/ld\.so\.preload\0", bytes(19))
     data = patched(data, rb"/(lib|usr)(?=/(lib/)?(\w+-linux-gnu/)?\0)", b"/sys")
-    return _copy(data), os.path.dirname(path)
+    return linux.in_memory("criu", data), os.path.dirname(path)
 
 
 def patched(program: bytes, pattern: bytes, text: bytes) -> bytes:
@@ -153,13 +152,6 @@ def patched(program: bytes, pattern: bytes, text: bytes) -> bytes:
         problem = f"the helper image's CRIU or C library lacks the text {pattern!r}"
         raise Failure([Obstacle(problem, "leave the `snapshot_image` setting out")])
     return changed
-
-
-def _copy(data: bytes) -> int:
-    """Return a file in memory that holds `data`, open for reading only."""
-    with open(os.memfd_create("criu"), "wb") as file:
-        file.write(data)
-        return os.open(_path(file.fileno()), os.O_RDONLY)
 
 
 def _path(fd: int) -> str:

@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 from warmcontainer.helper import (
+    cache_files,
     connections,
     files,
     format,
     held_files,
+    hosts,
     kernel_view,
-    linux,
     lookups,
     memory,
     mounts,
@@ -27,7 +28,7 @@ from warmcontainer.helper import (
     waiting_room,
     watches,
 )
-from warmcontainer.helper.container import FIRST_PID, Container, in_a_child
+from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.format import Contents, FileSet
 from warmcontainer.helper.gpu import Gpu, device_files
@@ -67,8 +68,7 @@ class WatchedStart:
         self._lookups = None if container.is_on_host_network else lookups.Listener(container)
         self._sleepers: list[int] = []
         streams.free_terminal(container)
-        with container.joined("pid"):
-            in_a_child(lambda: linux.set_sysctl("kernel.ns_last_pid", FIRST_PID))
+        container.number_the_program_apart()
         state.claim(container, State.STARTED)
 
     def halt(self) -> Watched:
@@ -126,14 +126,15 @@ class WatchedStart:
             hostname=self._network_files.hostname,
             semaphores=semaphores.read(container),
             watches=taken_out,
-            sandbox=self._sandbox if gpu_pids else sandbox.without_gpu(self._sandbox),
+            sandbox=self._sandbox,
+            host=hosts.this_one() if gpu_pids else hosts.without_gpu(hosts.this_one()),
             mounts=mounts.with_checksums(container, survey),
             reopened=reopened,
             locks=locks,
             own_uses=uses,
             own_logs=own_logs,
             listeners=listeners,
-            cache_files=mounts.cache_files_of(container, tree),
+            cache_files=cache_files.save(container, tree),
             lookups=self._lookups.finish() if self._lookups else [],
         )
         criu.dump(container, parent, contents.pipes)

@@ -58,27 +58,26 @@ class Planner:
         return Plan(to_put, kept, changed)
 
     def _is_as_new(self, path: str, now: File | None, file: File | None) -> bool:
-        if not self._is_same(now, self._originals.get(path)):
+        if not self._is_original(now, path):
             return False
         stays_a_folder = file and _kind(file) == stat.S_IFDIR and path not in self._absent
         if not now or _kind(now) != stat.S_IFDIR or stays_a_folder:
             return True
         # The folder is to go, with all that is in it.
         below = self._files.describe(self._files.with_all_below([path])).files
-        return all(self._is_same(each, self._originals.get(each.path)) for each in below)
+        return all(self._is_original(each, each.path) for each in below)
+
+    def _is_original(self, now: File | None, path: str) -> bool:
+        """An image's times are cut to seconds on its way to another host."""
+        return _is_same(now, self._originals.get(path), _SECOND_NS)
 
     def _is_as_saved(self, now: File | None, file: File | None) -> bool:
         """A start afresh will have made the same files again, at another time."""
-        if not (now and file) or self._is_same(now, file):
-            return self._is_same(now, file)
-        return self._is_same(now._replace(mtime_ns=file.mtime_ns), file) and self._has_content(file)
-
-    def _is_same(self, now: File | None, other: File | None) -> bool:
-        def essence(file: File) -> tuple[object, ...]:
-            content = (file.size_bytes, file.mtime_ns // self._tick_ns) if file.size_bytes else ()
-            return file.mode, file.uid, file.gid, file.link, content
-
-        return essence(now) == essence(other) if now and other else now is other
+        if _is_same(now, file, self._tick_ns):
+            return True
+        if not (now and file):
+            return False
+        return _is_same(now._replace(mtime_ns=file.mtime_ns), file, 1) and self._has_content(file)
 
     def _has_content(self, file: File) -> bool:
         if sum(length for _, length, _ in file.pieces) != file.size_bytes:
@@ -91,6 +90,14 @@ class Planner:
                     if os.pread(now.fileno(), size, offset + step) != saved:
                         return False
         return True
+
+
+def _is_same(now: File | None, other: File | None, tick_ns: int) -> bool:
+    def essence(file: File) -> tuple[object, ...]:
+        content = (file.size_bytes, file.mtime_ns // tick_ns) if file.size_bytes else ()
+        return file.mode, file.uid, file.gid, file.link, content
+
+    return essence(now) == essence(other) if now and other else now is other
 
 
 def _kind(file: File) -> int:

@@ -21,6 +21,7 @@ class Files:
 
     def __init__(self, container: Container) -> None:
         self._mounts, self._mount_over = container.mounts, container.mount_over
+        self._is_in_a_pod = container.is_in_a_pod
         is_own_dev = "/dev" not in container.inputs and self._mounts["/dev"].ends_with_container
         self._tops = ["/", *container.own_folders, *(["/dev"] if is_own_dev else [])]
 
@@ -77,6 +78,8 @@ class Files:
     def is_lasting(self, path: str) -> bool:
         """Return whether it is an own file that is still there when the container starts again."""
         point = self._mount_over(path)
+        if self._is_in_a_pod:
+            return point in self._tops and point not in ("/dev", "/dev/shm")
         return point in self._tops and (point == "/" or self._mounts[point].filesystem != "tmpfs")
 
     def _is_own(self, path: str) -> bool:

@@ -7,10 +7,9 @@ for good. One that is added has a default, and needs no new version.
 # ruff: noqa: RUF012
 
 import contextlib
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from warmcontainer.helper import codec
@@ -21,7 +20,7 @@ OWN_USES = "own-uses.data"
 FILES_DATA, ORIGINALS_DATA = "files.data", "originals.data"
 TOOL_PREFIX = "init-"
 """Of the programs that the dumped processes have open, and so must get again as they were."""
-_PIECE_BYTES = 64 << 20
+HELPER_IMAGE = "helper.tar"
 _T = TypeVar("_T")
 
 
@@ -39,7 +38,7 @@ class MadeBy(NamedTuple):
 class Checksum(NamedTuple):
     size_bytes: int
     sha256: str = ""
-    """As `checksum` makes it. Empty in a snapshot of version 1."""
+    """As `checksums.of` makes it. Empty in a snapshot of version 1."""
 
 
 class Hook(NamedTuple):
@@ -64,8 +63,9 @@ class Record(NamedTuple):
     made_by: MadeBy = MadeBy()
     parts: list[str] = []
     """The folders of the cache whose files it may have mapped."""
-    binds: dict[str, str] = {}
-    """The host's path of each mount that has one, by its path in the container."""
+    taken_at: float = 0
+    input_bytes: int = 0
+    """The size of the mounted files that a new host must read."""
     helper_image: str = ""
     tools: str = ""
     """A digest of its files with the TOOL_PREFIX."""
@@ -116,17 +116,21 @@ class Survey(NamedTuple):
 
     files: dict[str, list[int]] = {}
     """By path: the mode, uid and gid, and a file's size, mtime, change time and inode. Empty for
-    one that was not there."""
+    one that was not there. Of a large file that it has not opened, only the size and mtime."""
     listings: dict[str, list[str]] = {}
     """The names in each folder that it has listed, as `survey.shortened` gives them."""
     digests: dict[str, str] = {}
-    """Of the small files that it writes at each start. With that content, they fit."""
+    """Of the links, and of the small files that it writes at each start."""
     checksums: dict[str, str] = {}
-    """Of the files in memory, whose change time misses a write through mmap."""
+    """Of the other files. With that content they fit, whatever their times are."""
     outputs: list[str] = []
     """What it has only written. Those may be there or not."""
     sockets: list[str] = []
     """The outputs that are Unix sockets."""
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(self.files[path][3] for path in self.checksums)
 
 
 class Reopened(NamedTuple):
@@ -172,6 +176,12 @@ class CacheFile(NamedTuple):
 
     identity: list[int]
     blake2b: str
+    copy: str = ""
+    """The snapshot's file that has the same content."""
+    is_held: bool = False
+    """Whether the program has it open or could write to it, so that no private copy will do."""
+    owner: list[int] = []
+    """Its mode, uid and gid."""
 
 
 class Lookup(NamedTuple):
@@ -231,6 +241,8 @@ class Contents(NamedTuple):
     watches: list[Watch] = []
     sandbox: dict[str, str] = {}
     """What the engine gave the container, whether the line asked for it or not."""
+    host: dict[str, str] = {}
+    """As `hosts.this_one` gives it."""
     mounts: Survey = Survey()
     reopened: list[Reopened] = []
     locks: list[Lock] = []
@@ -328,33 +340,11 @@ def open_private(path: str, flags: int) -> int:
     return fd
 
 
-def identity(status: os.stat_result) -> list[int]:
-    """Return what changes with any write to a file. No program can set a change time."""
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-
-
-def checksums(paths: Mapping[str, str]) -> dict[str, Checksum]:
-    """Return the checksum of each of these files, by its name.
-
-    That is the SHA-256 of the SHA-256 of each 64 MiB, so that every core can help.
-    """
-    from concurrent.futures import ThreadPoolExecutor
-
-    sizes = {name: os.path.getsize(path) for name, path in paths.items()}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        pieces = {
-            name: [pool.submit(_hash_piece, paths[name], at) for at in range(0, size, _PIECE_BYTES)]
-            for name, size in sizes.items()
-        }
-    joined = {name: b"".join(piece.result() for piece in pieces[name]) for name in paths}
-    return {name: Checksum(sizes[name], hashlib.sha256(joined[name]).hexdigest()) for name in paths}
-
-
-def _hash_piece(path: str, offset: int) -> bytes:
-    digest, step = hashlib.sha256(), 1 << 20
-    with open(path, "rb", 0) as file:
-        for at in range(offset, offset + _PIECE_BYTES, step):
-            if not (data := os.pread(file.fileno(), step, at)):
-                break
-            digest.update(data)
-    return digest.digest()
+def make_private_folder(path: str) -> None:
+    """Make a folder and its parents, for the owner of the folder above them."""
+    if not os.path.isdir(path):
+        make_private_folder(os.path.dirname(path))
+        os.makedirs(path, 0o700, exist_ok=True)
+        owner = os.stat(os.path.dirname(path))
+        with contextlib.suppress(PermissionError):
+            os.chown(path, owner.st_uid, owner.st_gid)

@@ -9,7 +9,6 @@ import functools
 import glob
 import json
 import os
-import re
 import select
 import signal
 import struct
@@ -17,10 +16,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from warmcontainer.helper import linux, proc, threads
+from warmcontainer.helper import hosts, linux, proc, threads
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.protocol import Cause, Failure
 
@@ -155,10 +153,7 @@ class Driver:
 
 def for_container(ready: Gpu | None, container: Container, old_uuids: Sequence[str]) -> Gpu:
     """Return a driver that sees just the container's GPUs: the `ready` one, if that does."""
-    uuids = {}
-    for path in glob.glob("/proc/driver/nvidia/gpus/*/information"):
-        fields = dict(re.findall(r"(?m)^(.*?):\s*(.*)$", Path(path).read_text()))
-        uuids[fields.get("Device Minor", "")] = fields.get("GPU UUID", "")
+    uuids = {gpu.get("Device Minor", ""): gpu.get("GPU UUID", "") for gpu in hosts.gpus()}
     if len(uuids) <= len(old_uuids):
         return ready if ready and ready.is_alive else Gpu()
     minors = container.inside(lambda: [os.minor(os.stat(p).st_rdev) for p in device_files()])

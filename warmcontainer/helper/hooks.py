@@ -24,14 +24,20 @@ def send(container: Container, needs: Needs) -> None:
 
 
 def _ask(container: Container, step: Step, timeout_s: float) -> str:
+    status, said = ask(container, step, timeout_s)
+    return f"got status {status}: {said.strip()[:300]}" if status >= 400 else ""
+
+
+def ask(container: Container, step: Step, timeout_s: float) -> tuple[int, str]:
+    """Send a request of HTTP, and return the status and the answer. Raises OSError."""
+
     def new_socket(family: socket.AddressFamily) -> socket.socket | None:
         with contextlib.suppress(OSError), container.joined("net"):
             return socket.socket(family)
         return None
 
     link = web.connect(new_socket, step.port, timeout_s)
-    status, said = web.ask(link, step.method, step.path, base64.b64decode(step.body), step.key)
-    return f"got status {status}: {said.strip()[:300]}" if status >= 400 else ""
+    return web.ask(link, step.method, step.path, base64.b64decode(step.body), step.key)
 
 
 def _run(container: Container, step: Step, timeout_s: float) -> str:

@@ -1,5 +1,9 @@
-"""Fill the volume from which a container gets its first process."""
+"""Fill the volume from which a container gets its first process.
 
+Usage, as a pod's init container: python3 -m warmcontainer.helper.install
+"""
+
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -30,9 +34,20 @@ def install() -> dict[str, str]:
     tools = {
         p.name.removeprefix(format.TOOL_PREFIX): p for p in folder.glob(f"{format.TOOL_PREFIX}*")
     }
-    # No dumped process has these two open, so they are always today's.
-    tools |= {"pid1": _SCRIPTS / "pid1", "docker-init": Path("/sbin/docker-init")}
-    tools |= _VLLM_PLUGIN
+    _fill(tools | {"docker-init": Path("/sbin/docker-init")})
+    packages = _PACKAGES_NOTE.read_text().strip() if _PACKAGES_NOTE.exists() else ""
+    return {"criu": criu.version(), "packages": packages}
+
+
+def digest() -> str:
+    """Return `Record.tools` for a pod's snapshot."""
+    parts = [path.read_bytes() for path in (*_KEPT.values(), *_VLLM_PLUGIN.values())]
+    return hashlib.sha256(b"\0".join([criu.version().encode(), *parts])).hexdigest()[:16]
+
+
+def _fill(tools: dict[str, Path]) -> None:
+    # No dumped process has these open, so they are always today's.
+    tools = {**tools, **_VLLM_PLUGIN, "pid1": _SCRIPTS / "pid1"}
     for name, source in tools.items():
         installed = Path(VOLUME, name)
         installed.parent.mkdir(0o755, exist_ok=True)
@@ -43,5 +58,7 @@ def install() -> dict[str, str]:
             shutil.copyfile(source, partial)
             partial.chmod(0o755)
             partial.rename(installed)
-    packages = _PACKAGES_NOTE.read_text().strip() if _PACKAGES_NOTE.exists() else ""
-    return {"criu": criu.version(), "packages": packages}
+
+
+if __name__ == "__main__":
+    _fill(_KEPT)

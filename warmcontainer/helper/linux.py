@@ -116,3 +116,10 @@ def set_sysctl(name: str, value: int) -> None:
     libc.umount2(b"/proc/sys", 2)
     with open(f"/proc/sys/{name.replace('.', '/')}", "w") as file:
         file.write(str(value))
+
+
+def in_memory(name: str, data: bytes) -> int:
+    """Return a file in memory that holds `data`, open for reading only."""
+    with open(os.memfd_create(name), "wb") as file:
+        file.write(data)
+        return os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)

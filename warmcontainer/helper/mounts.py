@@ -1,15 +1,14 @@
-"""The files outside the snapshot that it depends on: the user's mounts, and our caches."""
+"""The files in the user's mounts that a snapshot depends on."""
 
 import contextlib
-import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
-from warmcontainer.helper import format, proc, survey
+from warmcontainer.helper import checksums, survey
 from warmcontainer.helper.container import Container
-from warmcontainer.helper.format import CacheFile, Survey
-from warmcontainer.helper.protocol import ROOT, STATE, TOOLS
+from warmcontainer.helper.format import Survey
+from warmcontainer.helper.protocol import ROOT, Failure, Obstacle
 
 # These show the kernel's state, and hold no files of the user's.
 _KERNELS = (
@@ -34,61 +33,51 @@ def mounted_test(container: Container) -> Callable[[str], bool]:
 
 
 def with_checksums(container: Container, found: Survey) -> Survey:
-    """Add those of the files that lie on a filesystem in memory."""
-    regular = (path for path, state in found.files.items() if state and stat.S_ISREG(state[0]))
-    mounts = container.mounts
-    paths = [p for p in regular if mounts[container.mount_over(p)].filesystem in _IN_MEMORY]
-    return found._replace(checksums=_checksums(container, paths))
+    """Add those of the files that the program may have read."""
+    files = {path: state[3:] for path, state in found.files.items() if _has_content(state)}
+    taken = _checksums(container, files, checksums.Known(""))
+    for path in (path for path in files if not taken[path]):
+        cure = "take the snapshot while nothing writes to it"
+        raise Failure([Obstacle(f"the mounted file {path} has changed meanwhile", cure)])
+    return found._replace(checksums=taken)
 
 
-def first_change(container: Container, before: Survey) -> str:
+def first_change(container: Container, before: Survey, notes: str) -> str:
     """Name one mounted file that is not as it was, or return nothing."""
-    if change := container.inside(lambda: survey.first_change(before, ignored=container.mounts)):
+    change, doubtful = container.inside(lambda: survey.compare(before, ignored=container.mounts))
+    if change:
         return change
-    now = _checksums(container, list(before.checksums))
-    rewritten = (path for path in now if now[path] != before.checksums[path])
-    return next((f"the mounted file {path} has changed" for path in rewritten), "")
+    # There a write through mmap leaves the change time as it is, so these are read each time.
+    in_memory = {
+        path: doubtful.pop(path, before.files[path][3:])
+        for path in before.checksums
+        if container.mounts[container.mount_over(path)].filesystem in _IN_MEMORY
+    }
+    now = _checksums(container, in_memory, checksums.Known(""))
+    if doubtful:
+        known = checksums.Known(notes)
+        now |= _checksums(container, doubtful, known)
+        known.keep()
+    return survey.change_in_content(before, now)
 
 
-def _checksums(container: Container, paths: list[str]) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for start in range(0, len(paths), _OPEN_AT_ONCE):
+def _has_content(state: list[int]) -> bool:
+    return bool(state[5:]) and stat.S_ISREG(state[0])
+
+
+def _checksums(
+    container: Container, files: Mapping[str, list[int]], known: checksums.Known
+) -> dict[str, str]:
+    """Return each file's checksum. That is empty if the file no longer has the identity given."""
+    found = {path: known.get(identity) for path, identity in files.items()}
+    unknown = [path for path in files if not found[path]]
+    for start in range(0, len(unknown), _OPEN_AT_ONCE):
         with contextlib.ExitStack() as stack:
             opened = {}
-            for path in paths[start : start + _OPEN_AT_ONCE]:
-                file = stack.enter_context(open(container.open(path), "rb"))
-                opened[path] = f"/proc/self/fd/{file.fileno()}"
-            found |= {path: each.sha256 for path, each in format.checksums(opened).items()}
+            for path in unknown[start : start + _OPEN_AT_ONCE]:
+                stack.callback(os.close, fd := container.open(path, os.O_PATH))
+                status = os.fstat(fd)
+                if stat.S_ISREG(status.st_mode) and checksums.identity(status) == files[path]:
+                    opened[path] = f"/proc/self/fd/{fd}"
+            found |= known.read(opened)
     return found
-
-
-def cache_files_of(container: Container, pids: Iterable[int]) -> dict[str, CacheFile]:
-    """Describe the files of our caches that these processes have mapped or open."""
-    paths = {p for pid in pids for p in (*proc.mapped_paths(pid), *proc.descriptors(pid).values())}
-    cached = [p for p in paths if p.startswith(f"{ROOT}/") and not p.startswith((STATE, TOOLS))]
-    cached = [p for p in cached if container.mount_over(p) not in container.own_folders]
-    return container.inside(
-        lambda: {
-            path: CacheFile(format.identity(os.stat(path)), _hash(path))
-            for path in filter(os.path.isfile, cached)
-        }
-    )
-
-
-def first_replaced(described: Mapping[str, CacheFile]) -> str:
-    """Name a cache file whose content is no longer the same. This runs in `Container.inside`."""
-    for path, file in described.items():
-        if not os.path.isfile(path):
-            return f"the cache file {path} is gone"
-        if format.identity(os.stat(path)) != file.identity and _hash(path) != file.blake2b:
-            return f"the cache file {path} has changed"
-    return ""
-
-
-def _hash(path: str) -> str:
-    # Python's own BLAKE2 needs no library, whose configuration would be the container's.
-    digest = hashlib.blake2b()
-    with open(path, "rb") as file:
-        while data := file.read(1 << 20):
-            digest.update(data)
-    return digest.hexdigest()

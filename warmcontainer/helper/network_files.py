@@ -28,7 +28,8 @@ class NetworkFiles:
         """Return what the files say, apart from the container's own name and addresses."""
         found = {}
         for path, text in self.as_made.items():
-            rows = (" ".join(line.split()) for line in self.neutral(text).splitlines())
+            text = re.sub(r"::0\b", "::", self.neutral(text))  # Engines spell that in both ways.
+            rows = (" ".join(line.split()) for line in text.splitlines())
             found[path] = " / ".join(sorted(row for row in rows if row and row[0] != "#"))
         return found
 

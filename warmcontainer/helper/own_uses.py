@@ -124,4 +124,5 @@ def _state(path: str) -> list[int]:
     except OSError:
         return []
     has_content = stat.S_ISREG(status.st_mode) and status.st_size
-    return [*found, status.st_size, status.st_mtime_ns] if has_content else found
+    # An image's times are cut to seconds on its way to another host.
+    return [*found, status.st_size, status.st_mtime_ns // 10**9] if has_content else found

@@ -22,7 +22,7 @@ class FirstRestore(Restore):
 
     def __init__(self, container: Container, gpu: Gpu | None) -> None:
         state.await_first(container)
-        super().__init__(container, gpu, keep_undo=lambda _: None)
+        super().__init__(container, gpu, keep_undo=lambda _: None, notes="")
         self.proving_s = 0.0
         """What no other restore takes."""
 
@@ -38,6 +38,8 @@ class FirstRestore(Restore):
         paths = [*(file.path for file in saved.files), *saved.absent]
         # A hook may write anywhere in the folders in memory, so an undo empties those.
         in_memory = [path for path in self._container.own_folders if not own.is_lasting(path)]
+        if self._container.is_in_a_pod:
+            in_memory = []
         replaced = [file.path for file in saved.files if not stat.S_ISDIR(file.mode)]
         paths += own.with_all_below([*in_memory, *replaced])
         found = files.with_content(own.describe(paths, format.ORIGINALS_DATA), data_fd)

@@ -15,11 +15,15 @@ SNAPSHOT = "/snapshot"
 """Where the helper has the snapshot's folder."""
 SNAPSHOTS, AGENT = "/snapshots", "/agent"
 """Where the agent has those two folders of the store."""
+SHARED = "/shared"
+"""Where it has the folder of the `snapshot_dir` setting, or on Kubernetes its claim."""
 VOLUME = "/volume"
 """Where it has the volume that `Install` fills, and that a container has at TOOLS."""
 ROOT = "/var/cache/warmcontainer"
 """Where the workload has its caches, and the folders below."""
 TOOLS, STATE, BELL = (f"{ROOT}/.{name}" for name in ("init", "state", "bell"))
+UNSAFE_CAPABILITIES = ("ALL", "SYS_ADMIN", "SYS_PTRACE")
+"""With these, a program could take over CRIU, which runs beside it."""
 
 
 class Obstacle(NamedTuple):
@@ -71,6 +75,8 @@ class Target(NamedTuple):
     own_folders: list[str]
     """The mounts that end with the container, whose files belong to the snapshot."""
     is_on_host_network: bool = False
+    is_in_a_pod: bool = False
+    """Then its own folders last as long as the pod, and other containers may use its /dev/shm."""
 
 
 class Step(NamedTuple):
@@ -96,9 +102,11 @@ class Needs(NamedTuple):
     hooks: list[Step] = []  # noqa: RUF012
     timeout_s: float = 0
     """For each hook."""
+    is_in_a_pod: bool = False
 
     def target(self, container: str, pid: int) -> Target:
-        return Target(container, pid, self.inputs, self.own_folders, self.is_on_host_network)
+        place = (self.is_on_host_network, self.is_in_a_pod)
+        return Target(container, pid, self.inputs, self.own_folders, *place)
 
 
 class Install(NamedTuple):

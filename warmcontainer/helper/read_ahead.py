@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from warmcontainer.helper import proc
 from warmcontainer.helper.container import Child
+from warmcontainer.helper.format import HELPER_IMAGE
 from warmcontainer.helper.stored import Snapshot
 
 _PIECE_BYTES = 32 << 20
@@ -18,7 +19,7 @@ _LATER = ("memory", "gpu")
 def start(snapshot: Snapshot) -> None:
     """Have a child bring into the page cache what that lacks."""
     sizes = {name: file.size_bytes for name, file in snapshot.record.files.items()}
-    names = [name for name in sizes if sizes[name] > _PIECE_BYTES]
+    names = [name for name in sizes if sizes[name] > _PIECE_BYTES and name != HELPER_IMAGE]
     names.sort(key=lambda name: [name.startswith(kind) for kind in reversed(_LATER)])
     pieces = [
         (os.path.join(snapshot.path, name), offset)

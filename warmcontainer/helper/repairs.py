@@ -45,6 +45,18 @@ def find(container: Container, dumped: list[Fact]) -> list[Fact]:
     return made
 
 
+def first_missing_cpu(container: Container, repairs: Iterable[Fact]) -> str:
+    """Name a CPU that the program has pinned itself to, and that this container lacks."""
+    pinned = {cpu for f in repairs if f.name == kernel_view.AFFINITY for cpu in _cpus(f.value)}
+    lacking = sorted(pinned - os.sched_getaffinity(container.pid))
+    return f"it has pinned itself to CPU {lacking[0]}, which it now lacks" if lacking else ""
+
+
+def _cpus(text: str) -> list[int]:
+    spans = [list(map(int, span.split("-"))) for span in text.split(",")]
+    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+
+
 def make(container: Container, repairs: Iterable[Fact]) -> None:
     pids = container.program_pids()
     for fact in repairs:
@@ -86,8 +98,7 @@ def _lock_again(pid: int, fd: int, locks: str) -> None:
 
 def _set_for_thread(thread: int, name: str, value: str) -> None:
     if name == kernel_view.AFFINITY:
-        spans = [list(map(int, span.split("-"))) for span in value.split(",")]
-        os.sched_setaffinity(thread, [cpu for s in spans for cpu in range(s[0], s[-1] + 1)])
+        os.sched_setaffinity(thread, _cpus(value))
     elif name == kernel_view.IO_PRIORITY:
         linux.set_io_priority(thread, int(value))
     elif name == kernel_view.TIMER_SLACK:

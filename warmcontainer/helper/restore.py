@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmcontainer.helper import (
+    cache_files,
     format,
     format_1,
     held_files,
     hooks,
+    hosts,
     lookups,
     memory,
     mounts,
@@ -31,7 +33,7 @@ from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu, has_apparmor
 from warmcontainer.helper.file_plan import Plan, Planner
 from warmcontainer.helper.files import Files
-from warmcontainer.helper.format import FileSet
+from warmcontainer.helper.format import CacheFile, FileSet
 from warmcontainer.helper.gpu import Gpu, device_files, for_container
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Needs
@@ -51,9 +53,10 @@ class Restore:
     """The snapshot at SNAPSHOT, and the container that it goes into."""
 
     def __init__(
-        self, container: Container, gpu: Gpu | None, keep_undo: Callable[[Undo], None]
+        self, container: Container, gpu: Gpu | None, keep_undo: Callable[[Undo], None], notes: str
     ) -> None:
-        self._container, self._gpu, self._keep_undo = container, gpu, keep_undo
+        """`notes` is as in `stored.Snapshot`."""
+        self._container, self._gpu, self._keep_undo, self._notes = container, gpu, keep_undo, notes
         self._contents, self._proof = format.read_for_restore(SNAPSHOT, container.own_folders)
         self._files, self._guards = Files(container), contextlib.ExitStack()
         self.steps: dict[str, float] = {}
@@ -84,8 +87,7 @@ class Restore:
         container, contents = self._container, self._contents
         gpu = for_container(self._gpu, container, contents.gpu_uuids) if contents.gpu_pids else None
         network = NetworkFiles(container)
-        self._check(network)
-        sandbox.refuse_higher_limits(container)
+        lacking = self.check()
         plan = self._plan()
         self._keep_undo(Undo(plan.kept, network.as_made))
         self._end_step("checks")
@@ -95,7 +97,7 @@ class Restore:
         network.apply(contents.network_files, contents.hostname)
         semaphores.create(container, contents.semaphores)
         self._end_step("files")
-        self._restore_processes(criu, plan)
+        self._restore_processes(criu, plan, lacking)
         container.inside(lambda: self._files.finish(plan.to_put))
         self._repair()
         watches.put_back(container, contents.watches)
@@ -130,17 +132,25 @@ class Restore:
             container.inside(lambda: (state.FOLDER / "status").unlink(missing_ok=True))
         return found == State.RESUMED
 
-    def _check(self, network: NetworkFiles) -> None:
-        """Fail if something outside the container's own files has changed."""
+    def check(self) -> dict[str, CacheFile]:
+        """Fail if something outside the container's own files has changed.
+
+        Return the files that its caches lack.
+        """
         container, contents = self._container, self._contents
+        if differing := hosts.differences(contents.host, hosts.this_one()):
+            raise Failure(f"this host differs in {', '.join(differing)}", Cause.STALE)
+        given = sandbox.read(container, NetworkFiles(container))
         if change := (
-            sandbox.first_difference(contents.sandbox, sandbox.read(container, network))
-            or mounts.first_change(container, contents.mounts)
-            or container.inside(lambda: mounts.first_replaced(contents.cache_files))
+            sandbox.first_difference(contents.sandbox, given)
+            or repairs.first_missing_cpu(container, self._proof.repairs)
+            or mounts.first_change(container, contents.mounts, self._notes)
             or container.inside(lambda: held_files.first_in_the_way(contents))
             or lookups.first_change(container, contents.lookups)
         ):
             raise Failure(change, Cause.STALE)
+        sandbox.refuse_higher_limits(container)
+        return cache_files.to_supply(container, contents.cache_files)
 
     def _plan(self) -> Plan:
         container, contents = self._container, self._contents
@@ -160,7 +170,7 @@ class Restore:
         ):
             return container.inside(lambda: plan(records.fileno(), data.fileno()))
 
-    def _restore_processes(self, criu: Criu, plan: Plan) -> None:
+    def _restore_processes(self, criu: Criu, plan: Plan, lacking: dict[str, CacheFile]) -> None:
         """Run CRIU. Whatever it does, no process may end up outside the container's sandbox."""
         container, contents = self._container, self._contents
         label = proc.security_label(container.pid)
@@ -170,8 +180,9 @@ class Restore:
         with (
             streams.in_place_of(container, contents.pipes) as pipes,
             held_files.reopening(container, [*contents.reopened, *grown]) as logs,
+            cache_files.supplied(container, lacking) as copies,
         ):
-            criu.restore(container, pipes | logs)
+            criu.restore(container, pipes | logs | copies)
         for pid in filter(proc.is_alive, container.program_pids().values()):
             if (own := proc.security_label(pid)) != label:
                 raise Failure(

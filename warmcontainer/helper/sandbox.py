@@ -12,7 +12,6 @@ import re
 import socket
 import struct
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from warmcontainer.helper import kernel_view, proc, threads
 from warmcontainer.helper.container import Container
@@ -20,10 +19,9 @@ from warmcontainer.helper.linux import libc
 from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import Cause, Failure
 
-_FIELDS = ("Uid", "Gid", "Groups", "CapBnd", "CapEff", "NoNewPrivs", "Umask", "Cpus_allowed_list")
+_FIELDS = ("Uid", "Gid", "Groups", "CapBnd", "CapEff", "NoNewPrivs", "Umask")
 # The kernel sizes these by the memory that is free as it boots.
 _UNSTEADY_LIMITS = ("Max processes", "Max pending signals")
-_DRIVER = "host's driver"
 _SECCOMP_GET_FILTER, _JUMP = 0x420C, 5
 _NETLINK_NETFILTER, _NFT_GET_GENERATION = 12, 10 << 8 | 16
 
@@ -32,29 +30,14 @@ def read(container: Container, network_files: NetworkFiles) -> dict[str, str]:
     """Describe a container whose first process is still waiting."""
     status = proc.status(container.pid)
     found = {name: status.get(name, "") for name in _FIELDS}
+    # A program sizes its pools of threads by this.
+    found["number of CPUs"] = str(len(os.sched_getaffinity(container.pid)))
     limits = kernel_view.limits(container.pid)
     found |= {name: value for _, name, value in limits if name not in _UNSTEADY_LIMITS}
     # SELinux gives each container two categories of its own.
     found["security label"] = re.sub(r":c\d+,c\d+$", "", proc.security_label(container.pid))
     found["seccomp filter"] = _seccomp_digest(container.pid)
-    return found | network_files.settings() | _host()
-
-
-def _host() -> dict[str, str]:
-    """A container that is started again may find itself on another kernel or driver."""
-    features = re.search(r"(?m)^(flags|Features)\s*:.*", proc.text(".", "cpuinfo"))
-    found = {
-        "host's kernel": os.uname().release,
-        "host's CPU": hashlib.sha256((features[0] if features else "").encode()).hexdigest()[:16],
-        _DRIVER: "",
-    }
-    with contextlib.suppress(OSError):
-        found[_DRIVER] = Path("/sys/module/nvidia/version").read_text().strip()
-    return found
-
-
-def without_gpu(found: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in found.items() if name != _DRIVER}
+    return found | network_files.settings()
 
 
 def refuse_higher_limits(container: Container) -> None:
@@ -71,7 +54,10 @@ def refuse_higher_limits(container: Container) -> None:
 def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
     for name, value in before.items():
         if now.get(name) != value:
-            return f"the container's '{name}' is {now.get(name, '')[:99]!r}, and was {value[:99]!r}"
+            rows, old_rows = now.get(name, "").split(" / "), value.split(" / ")
+            is_now = " / ".join(row for row in rows if row not in old_rows)
+            was = " / ".join(row for row in old_rows if row not in rows)
+            return f"the container's '{name}' has {is_now[:99]!r}, and had {was[:99]!r}"
     return ""
 
 

@@ -6,17 +6,21 @@ the helper both try to make the folder `owner`, so exactly one of them ever star
 
 import contextlib
 import os
+import select
 import stat
 import time
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
+from typing import TypeVar
 
-from warmcontainer.helper.container import Container
+from warmcontainer.helper.container import Child, Container
 from warmcontainer.helper.protocol import STATE, Cause, Failure
 
 FOLDER = Path(STATE)
 _START_TIMEOUT_S = 30
 _WORD_BYTES = 20
+_T = TypeVar("_T")
 
 
 class State(Enum):
@@ -97,6 +101,19 @@ def ring(container: Container, word: str = "") -> None:
     ):
         if stat.S_ISFIFO(os.fstat(bell.fileno()).st_mode):
             bell.write(f"{word}\n".encode())
+
+
+def within(container: Container, limit_s: float, work: Callable[[], _T]) -> _T:
+    """Return `work()`, done by a child. Meanwhile tell the container that we are alive."""
+    child, deadline = Child(work), time.monotonic() + limit_s
+    while not select.select([child.fileno(), container.pidfd], [], [], 1)[0]:
+        ring(container)
+        if time.monotonic() > deadline:
+            child.kill()
+            raise Failure(f"it took more than {limit_s:.0f} s")
+    if not select.select([child], [], [], 1)[0]:
+        child.kill()
+    return child.result()
 
 
 def has_crashed(folder_fd: int) -> bool:

@@ -1,16 +1,26 @@
-"""A snapshot's folder in a store, and how its restores went. The host and the agent both use it."""
+"""A snapshot's folder, which never changes, and this host's notes on it.
+
+The host and the agent both use this.
+"""
 
 import contextlib
+import fcntl
 import glob
 import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.helper import format
-from warmcontainer.helper.format import Record, Unreadable
+from warmcontainer.helper import checksums, format
+from warmcontainer.helper.format import Checksum, Record, Unreadable
 
 MAX_FAILURES = 3
-_LOCK, _CHECKED = "lock", "checked.json"
+PARTIAL = ".partial-"
+_ABANDONED_S = 86400
+_LOCK = "lock"
 _RESTORES, _AFRESH, _LAST_AFRESH, _FAILURES = "restores", "afresh", "afresh.json", "failures.json"
+_SOURCES = "sources.json"
 _COUNT_BYTES = 7
 
 
@@ -27,6 +37,8 @@ class Snapshot(NamedTuple):
 
     path: str
     record: Record
+    notes: str = ""
+    """The folder in which this host notes how its restores went."""
     unreadable: Unreadable | None = None
     """Why the record is only a stand-in."""
 
@@ -43,13 +55,30 @@ class Snapshot(NamedTuple):
     @property
     def lock_path(self) -> str:
         """Shared by restores, and exclusive for removal."""
-        return self._file(_LOCK)
+        return os.path.join(self.path, _LOCK)
+
+    @contextlib.contextmanager
+    def being_read(self) -> Iterator[None]:
+        """Keep it from being removed, on any host, during the block."""
+        if self.record.format == 1:  # That version makes the lock at the first restore.
+            os.close(format.open_private(self.lock_path, os.O_RDWR | os.O_CREAT))
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # Some network filesystems have no locks.
+                fcntl.flock(stack.enter_context(open(self.lock_path)), fcntl.LOCK_SH)
+            yield
 
     @property
     def last_used(self) -> float:
-        with contextlib.suppress(OSError):
-            return os.stat(self._file(format.RECORD)).st_mtime
+        for path in (f"{self.notes}/{_RESTORES}", f"{self.path}/{format.RECORD}"):
+            with contextlib.suppress(OSError):
+                return os.stat(path).st_mtime
         return 0
+
+    @property
+    def sources(self) -> dict[str, str] | None:
+        """What was mounted at each path, if this host has taken it."""
+        found = self._read(_SOURCES)
+        return found if isinstance(found, dict) else None
 
     @property
     def restores(self) -> int:
@@ -86,114 +115,147 @@ class Snapshot(NamedTuple):
         """Say why it is not even tried, or return nothing."""
         if self.unreadable:
             return str(self.unreadable)
+        if problem := self.why_unsafe():
+            return problem
         if name := self.damaged_file():
-            return f"damaged (the file {name})"
+            return f"damaged or incomplete (the file {name})"
         if self.is_set_aside:
             return f"set aside, having failed again ({[*self.failures.values()][-1]})"
         return ""
 
+    def why_unsafe(self) -> str:
+        """Whoever can write a snapshot is root on the hosts that resume it."""
+        statuses = {f"{self.path}/{name}": each for name, each in _statuses(self.path).items()}
+        with contextlib.suppress(FileNotFoundError):
+            statuses |= {path: os.stat(path) for path in (self.path, os.path.dirname(self.path))}
+        owners = {0, _owner_of(self.notes)}
+        unsafe = [path for path, each in statuses.items() if others_can_write(each, owners)]
+        return f"refused, since others can write {min(unsafe)}" if unsafe else ""
+
     def sealed(self) -> "Snapshot":
         """Write the record of a new snapshot, with the checksum of each file in its folder."""
+        os.close(format.open_private(self.lock_path, os.O_RDWR | os.O_CREAT))
         statuses = _statuses(self.path)
-        files = format.checksums({name: self._file(name) for name in statuses})
+        found = self._checksums(statuses)
+        files = {name: Checksum(statuses[name].st_size, found[name]) for name in statuses}
         record = self.record._replace(files=files)
         format.write(self.path, format.RECORD, record)
-        self._note_checked(statuses)
         return self._replace(record=record)
 
     def damaged_file(self) -> str:
-        """Name a file that is not as it was written, if there is one.
-
-        A file is read only if its change time or inode is not that of its last check.
-        """
-        statuses, checked = _statuses(self.path), self._read(_CHECKED)
-        doubtful = {}
-        for name, file in self.record.files.items():
+        """Name a file that is not as it was written, if there is one."""
+        statuses, files = _statuses(self.path), self.record.files
+        for name, file in files.items():
             if name not in statuses or statuses[name].st_size != file.size_bytes:
                 return name
-            is_checked = isinstance(checked, dict) and checked.get(name) == format.identity(
-                statuses[name]
-            )
-            if file.sha256 and not is_checked:
-                doubtful[name] = self._file(name)
-        if doubtful:
-            for name, found in format.checksums(doubtful).items():
-                if found != self.record.files[name]:
-                    return name
-            self._note_checked(statuses)
-        return ""
+        found = self._checksums(name for name in files if files[name].sha256)
+        return next((name for name in found if found[name] != files[name].sha256), "")
+
+    def _checksums(self, names: Iterable[str]) -> dict[str, str]:
+        known = checksums.Known(self.notes)
+        found = known.read({name: os.path.join(self.path, name) for name in names})
+        known.keep()
+        return found
+
+    def note_sources(self, sources: Mapping[str, str]) -> None:
+        self._write(_SOURCES, dict(sources))
 
     def note_restore(self) -> None:
         """Record a good restore. A full disk must not matter to this, or to the next two."""
-        with contextlib.suppress(OSError):
-            self._count_one(_RESTORES)
-            os.utime(self._file(format.RECORD))
-        self._forget(_FAILURES, _LAST_AFRESH)
+        self._count_one(_RESTORES)
+        for name in (_FAILURES, _LAST_AFRESH):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self.notes, name))
 
     def note_afresh(self, afresh: Afresh) -> None:
-        with contextlib.suppress(OSError):
-            self._count_one(_AFRESH)
-            if afresh.is_stale or not self.last_afresh.is_stale:
-                format.write(self.path, _LAST_AFRESH, list(afresh))
+        self._count_one(_AFRESH)
+        if afresh.is_stale or not self.last_afresh.is_stale:
+            self._write(_LAST_AFRESH, list(afresh))
 
     def note_failure(self, attempt: str, reason: str) -> None:
         """Record a failed restore. Before the next, every file's checksum is checked."""
-        with contextlib.suppress(OSError):
-            format.write(self.path, _FAILURES, {**self.failures, attempt: reason})
-        self._forget(_CHECKED)
-
-    def _file(self, name: str) -> str:
-        return os.path.join(self.path, name)
+        self._write(_FAILURES, {**self.failures, attempt: reason})
+        checksums.forget(self.notes)
 
     def _read(self, name: str) -> Any:
         with contextlib.suppress(OSError, ValueError, RecursionError):
-            return format.read_json(self.path, name)
+            return format.read_json(self.notes, name)
         return None
 
+    def _write(self, name: str, value: object) -> None:
+        with contextlib.suppress(OSError):
+            format.make_private_folder(self.notes)
+            format.write(self.notes, name, value)
+
     def _count(self, name: str) -> int:
-        with contextlib.suppress(OSError), open(self._file(name), "rb") as file:
+        with contextlib.suppress(OSError), open(os.path.join(self.notes, name), "rb") as file:
             return int.from_bytes(file.read(_COUNT_BYTES), "little")
         return 0
 
     def _count_one(self, name: str) -> None:
-        with open(format.open_private(self._file(name), os.O_RDWR | os.O_CREAT), "r+b", 0) as file:
-            os.lockf(file.fileno(), os.F_LOCK, 0)
-            count = int.from_bytes(file.read(_COUNT_BYTES), "little") + 1
-            os.pwrite(file.fileno(), count.to_bytes(_COUNT_BYTES + 1, "little"), 0)
-
-    def _note_checked(self, statuses: dict[str, os.stat_result]) -> None:
         with contextlib.suppress(OSError):
-            format.write(self.path, _CHECKED, {n: format.identity(s) for n, s in statuses.items()})
+            format.make_private_folder(self.notes)
+            fd = format.open_private(os.path.join(self.notes, name), os.O_RDWR | os.O_CREAT)
+            with open(fd, "r+b", 0) as file:
+                os.lockf(fd, os.F_LOCK, 0)
+                count = int.from_bytes(file.read(_COUNT_BYTES), "little") + 1
+                os.pwrite(fd, count.to_bytes(_COUNT_BYTES + 1, "little"), 0)
 
-    def _forget(self, *names: str) -> None:
-        for name in names:
-            with contextlib.suppress(OSError):
-                os.unlink(self._file(name))
 
-
-def read(path: str) -> Snapshot | None:
+def read(path: str, all_notes: str) -> Snapshot | None:
     """Return the snapshot in a folder, or None if that has no record."""
+    notes = os.path.join(all_notes, os.path.basename(path))
     try:
-        return Snapshot(path, format.read_record(path))
+        record = format.read_record(path)
     except Unreadable as problem:
-        return Snapshot(path, Record(cache="", image="unknown"), problem)
+        return Snapshot(path, Record(cache="", image="unknown"), notes, problem)
     except OSError:
         return None
+    return Snapshot(path, record, path if record.format == 1 else notes)
 
 
-def all_in(top: str) -> list[Snapshot]:
-    """Return the snapshots in a folder of them, with the most recently used first."""
-    return sorted(filter(None, map(read, folders_in(top))), key=lambda each: -each.last_used)
+def all_in(tops: Iterable[str], all_notes: str) -> list[Snapshot]:
+    """Return the snapshots in these folders of them, with the most recently used first."""
+    found: dict[str, Snapshot] = {}
+    for path in (path for top in tops for path in folders_in(top)):
+        if os.path.basename(path) not in found and (snapshot := read(path, all_notes)):
+            found[snapshot.id] = snapshot
+    return sorted(found.values(), key=lambda each: -each.last_used)
+
+
+def likeliest_first(found: Iterable[Snapshot], sources: Mapping[str, str]) -> list[Snapshot]:
+    """Order a line's snapshots: those taken here of the same mounts, and then the newest."""
+    return sorted(found, key=lambda each: (each.sources != sources, -each.record.taken_at))
 
 
 def folders_in(top: str) -> list[str]:
     return glob.glob(f"{glob.escape(top)}/{'[0-9a-f]' * 16}")
 
 
+def clear_abandoned(top: str) -> None:
+    """Remove what a host that was killed has left half added."""
+    for path in glob.glob(f"{glob.escape(top)}/{PARTIAL}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - os.stat(path).st_mtime > _ABANDONED_S:
+                shutil.rmtree(path)
+
+
+def others_can_write(status: os.stat_result, owners: Iterable[int]) -> bool:
+    """An access list that lets another user write shows as the group's bit."""
+    return status.st_uid not in owners or bool(status.st_mode & 0o022)
+
+
+def _owner_of(path: str) -> int:
+    """Return whose a folder is, or would be."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path) or "/"
+    return os.stat(path).st_uid
+
+
 def _statuses(folder: str) -> dict[str, os.stat_result]:
     found = {}
     with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            with contextlib.suppress(FileNotFoundError):  # Another command's temporary file.
+            with contextlib.suppress(FileNotFoundError):  # A temporary file.
                 found[entry.name] = entry.stat()
     return found

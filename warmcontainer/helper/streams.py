@@ -64,6 +64,12 @@ def free_terminal(container: Container) -> None:
     in_a_child(take)
 
 
+def say(container: Container, text: str) -> None:
+    """Add a line to the container's log."""
+    with open(linux.copy_descriptor(container.pid, _COPIES["stderr"]), "wb", 0) as log:
+        log.write(os.fsencode(f"warmcontainer: {text}\n"))
+
+
 def reader_of_input(container: Container) -> str:
     """Name a process that waits for the container's stdin, if there is one."""
     stdin = proc.link(container.pid, f"fd/{_COPIES['stdin']}") or proc.link(container.pid, "fd/0")

@@ -1,4 +1,4 @@
-"""Tell whether the mounted files that a snapshot depends on have changed, without reading them.
+"""Tell whether the mounted files that a snapshot depends on have changed.
 
 The host uses this too, to show a snapshot as stale.
 """
@@ -6,29 +6,48 @@ The host uses this too, to show a snapshot as stale.
 import errno
 import hashlib
 import os
+import re
 import stat
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
-from warmcontainer.helper.format import Survey, identity
+from warmcontainer.helper.checksums import identity
+from warmcontainer.helper.format import Survey
 
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _SMALL_BYTES = 1 << 20
 _MOST_NAMES = 1000
+PRESENT_VERSION, VERSION = "/..data", re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")
+"""The kubelet puts a ConfigMap or Secret in a folder that is named by the time, and links to it.
+We take that link for the folder."""
 
 
-def first_change(
+class Compared(NamedTuple):
+    change: str
+    """Names one file that is not as it was, or is empty."""
+    doubtful: dict[str, list[int]]
+    """The identity of each file that only its content can show to be the same."""
+
+
+def compare(
     before: Survey, place_of: Callable[[str], str] = str, ignored: Collection[str] = ()
-) -> str:
-    """Name one file that is not as it was, or return nothing.
+) -> Compared:
+    """Compare all but the content of large files.
 
     `place_of` says where we find a path of the container's, and is empty if we cannot. The paths
     in `ignored` may be in a folder or not.
     """
+    doubtful = {}
     for path, was in before.files.items():
-        if (place := place_of(path)) and (now := state(place)) != was:
-            has_same_kind = now[:3] == was[:3] and path in before.digests
-            if not (has_same_kind and digest(place) == before.digests[path]):
-                return in_words(path, was, now)
+        if not (place := place_of(path)):
+            continue
+        now = state(place)
+        if now == was or (was and now[: len(was)] == was):
+            continue
+        if path in before.checksums and now[:4] == was[:4]:
+            doubtful[path] = now[3:]
+        elif now[:3] != was[:3] or digest(place) != before.digests.get(path):
+            return Compared(in_words(path, was, now), {})
     unwatched = {*before.outputs, *ignored}
     for folder, listed in before.listings.items():
         if place := place_of(folder):
@@ -36,14 +55,19 @@ def first_change(
             if _is_shortened(listed):
                 found = shortened(folder, found, before.outputs)
             if change := change_in_names(folder, listed, found, unwatched):
-                return change
-    return ""
+                return Compared(change, {})
+    return Compared("", doubtful)
+
+
+def change_in_content(before: Survey, checksums: Mapping[str, str]) -> str:
+    changed = (path for path in checksums if checksums[path] != before.checksums[path])
+    return next((f"the mounted file {path} has changed" for path in changed), "")
 
 
 def state(path: str) -> list[int]:
     """Return a file's state, as in `Survey.files`."""
     try:
-        status = os.lstat(path)
+        status = os.stat(path) if path.endswith(PRESENT_VERSION) else os.lstat(path)
     except OSError as error:
         if error.errno in _NOT_THERE:
             return []
@@ -53,7 +77,9 @@ def state(path: str) -> list[int]:
 
 
 def names(folder: str) -> list[str] | None:
-    return os.listdir(folder) if os.path.isdir(folder) else None
+    if not os.path.isdir(folder):
+        return None
+    return [name for name in os.listdir(folder) if not VERSION.fullmatch(f"/{name}")]
 
 
 def digest(path: str) -> str:
@@ -82,7 +108,11 @@ def change_in_names(folder: str, was: list[str], now: list[str], ignored: Iterab
 
 
 def in_words(path: str, was: list[int], now: list[int]) -> str:
-    return f"the mounted file {path} {'is gone' if not now else 'has changed' if was else 'is new'}"
+    change = "is gone" if not now else "has changed" if was else "is new"
+    if was and now and was[:3] != now[:3]:
+        then, today = (f"{stat.filemode(each[0])} {each[1]}:{each[2]}" for each in (was, now))
+        change += f" its mode or owner ({then} then, {today} now)"
+    return f"the mounted file {path} {change}"
 
 
 def _is_shortened(listed: list[str]) -> bool:

@@ -4,15 +4,16 @@ A container knows only its ticket's name. Both files lie in a folder that it can
 """
 
 import contextlib
+import os
 from typing import NamedTuple
 
-from warmcontainer.helper import format
+from warmcontainer.helper import format, hosts
 from warmcontainer.helper.format import Hook, Record
-from warmcontainer.helper.protocol import Needs
+from warmcontainer.helper.protocol import AGENT, Needs
 
 VERSION = 1
-HOST_FIELDS = ("driver", "gpu_model", "cpu_model", "cpu_features", "kernel")
-"""Those of a key that can change while a container lasts. The agent looks at the host itself."""
+TICKETS, NOTES = f"{AGENT}/tickets", f"{AGENT}/notes"
+"""Where the agent has these files, and its notes on each snapshot."""
 
 
 class Ticket(NamedTuple):
@@ -24,10 +25,16 @@ class Ticket(NamedTuple):
     hooks: list[Hook]
     attempt: str
     """Names the command that made it. The first starts of all its containers count as one."""
+    sources: dict[str, str] = {}  # noqa: RUF012
+    """As in `stored.Snapshot`."""
+    only_checks: bool = False
+    launch: dict[str, str] = {}  # noqa: RUF012
+    """If given, it serves each container of which `launch.view` shows this, and not just one."""
     format: int = VERSION
 
     def fits(self, record: Record) -> bool:
-        names = (self.key.keys() | record.key.keys()) - set(HOST_FIELDS)
+        """The host can change while a container lasts, so the agent looks at that itself."""
+        names = (self.key.keys() | record.key.keys()) - set(hosts.FIELDS)
         has_same_key = all(self.key.get(name) == record.key.get(name) for name in names)
         return has_same_key and (self.tools, self.hooks) == (record.tools, record.after_restore)
 
@@ -46,6 +53,8 @@ class Journal(NamedTuple):
     """When each part of the restore ended."""
     crashes: int = 0
     """How many resumes in a row have soon ended in one."""
+    launch: dict[str, str] = {}  # noqa: RUF012
+    """What a check has seen."""
     format: int = VERSION
 
 
@@ -72,3 +81,9 @@ def read_journal(folder: str, token: str) -> Journal:
     with contextlib.suppress(OSError, ValueError):
         return format.read(folder, journal_name(token), Journal)
     return Journal()
+
+
+def remove(folder: str, token: str) -> None:
+    for name in (ticket_name(token), journal_name(token), undo_name(token)):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))

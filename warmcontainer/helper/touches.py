@@ -16,6 +16,7 @@ from warmcontainer.helper.system_calls import Use
 
 MAX_FILES = 200_000
 _MAX_LINKS = 40
+_LARGE_BYTES = 64 << 10
 _SHARED_FOLDERS = ("/dev/shm/", "/dev/mqueue/")
 
 
@@ -85,6 +86,8 @@ class Touches:
         """Return where a link leads, or nothing if the path is no link."""
         if path in ("/proc/self", "/proc/thread-self"):
             return own_pid()
+        if path.endswith(survey.PRESENT_VERSION):
+            return ""
         try:
             target = os.readlink(path)
         except OSError:
@@ -102,6 +105,7 @@ class Touches:
             elif path.startswith("/") and self._is_own(path):
                 self.own.note(path, use, flags)
             return
+        path = survey.VERSION.sub(survey.PRESENT_VERSION, path)
         touch = self._touched.get(path) or self._add(path)
         for each in self._uses_of_open(path, flags) if use == Use.OPEN else [use]:
             if each == Use.READ and touch.as_read is None:
@@ -139,8 +143,8 @@ class Touches:
         states = {path: survey.state(path) for path in self._touched}
         outputs = [path for path, now in states.items() if _is_output(self._touched[path], now)]
         files = {path: states[path] for path in states.keys() - outputs}
-        written = (path for path in files if self._touched[path].is_written)
-        digests = {path: digest for path in written if (digest := survey.digest(path))}
+        known = (p for p in files if self._touched[p].is_written or _is_a(stat.S_IFLNK, files[p]))
+        digests = {path: digest for path in known if (digest := survey.digest(path))}
         conflicts = [
             survey.in_words(path, self._touched[path].before, now)
             for path, now in sorted(files.items())
@@ -154,6 +158,7 @@ class Touches:
                 listings[folder] = survey.shortened(folder, now, outputs)
         has_made = any(bool(self._touched[path].before) != bool(states[path]) for path in own)
         sockets = [path for path in outputs if _is_a(stat.S_IFSOCK, states[path])]
+        files |= {p: now[:5] for p, now in files.items() if _is_only_seen(self._touched[p], now)}
         found = Survey(files, listings, digests, outputs=outputs, sockets=sockets)
         return Summary(found, next(filter(None, conflicts), ""), has_made)
 
@@ -166,6 +171,12 @@ def _is_output(touch: _Touch, now: list[int]) -> bool:
     if not touch.is_written or _is_a(stat.S_IFDIR, now) or _is_a(stat.S_IFLNK, now):
         return False
     return not touch.as_read or not (touch.before or now)
+
+
+def _is_only_seen(touch: _Touch, now: list[int]) -> bool:
+    """Tell a large file of which the program knows only the size and time. We do not read it."""
+    is_large = _is_a(stat.S_IFREG, now) and now[3] > _LARGE_BYTES
+    return is_large and not (touch.as_read or touch.is_written)
 
 
 def _is_as_seen(touch: _Touch, now: list[int], digest: str) -> bool:

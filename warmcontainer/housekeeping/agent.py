@@ -6,6 +6,8 @@ import time
 from typing import Any
 
 from warmcontainer.errors import EngineError
+from warmcontainer.helper import tickets
+from warmcontainer.helper.tickets import Ticket
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store import snapshots
@@ -52,26 +54,35 @@ def stop(setup: Setup) -> bool:
 
 
 def containers(setup: Setup) -> dict[str, dict[str, Any]]:
-    """Return the containers that have a ticket of this store, by its token."""
-    tokens = {name.partition(".")[0] for name in _ticket_files(setup.store)}
-    found = setup.engine.containers(TICKET_LABEL, stopped_too=True) if tokens else []
-    return {
-        row["Labels"][TICKET_LABEL]: row for row in found if row["Labels"][TICKET_LABEL] in tokens
-    }
+    """Return the containers that have a ticket of this store, by the name of each one's journal."""
+    tokens, of_files, found = _tokens(setup.store), tickets_of_files(setup.store), {}
+    for row in setup.engine.containers(TICKET_LABEL, stopped_too=True) if tokens else ():
+        if (token := row["Labels"][TICKET_LABEL]) in tokens:
+            found[f"{token}.{row['Id']}" if token in of_files else token] = row
+    return found
+
+
+def tickets_of_files(store: Store) -> dict[str, Ticket]:
+    """Return the tickets of generated compose files, by token. Those outlast their containers."""
+    folder, tokens = snapshots.tickets_folder(store), _tokens(store)
+    found = {token: tickets.read_ticket(folder, token) for token in tokens}
+    return {token: ticket for token, ticket in found.items() if ticket and ticket.launch}
 
 
 def clear_tickets(setup: Setup, if_more_than: int = 0) -> None:
     names, folder = _ticket_files(setup.store), snapshots.tickets_folder(setup.store)
-    if len(names) > if_more_than:
-        needed = containers(setup)
-        for name in (name for name in names if name.partition(".")[0] not in needed):
-            with contextlib.suppress(OSError):
-                # The container of a new one may not have been created yet.
-                if (
-                    time.time() - os.stat(path := os.path.join(folder, name)).st_mtime
-                    > _UNUSED_TICKET_S
-                ):
-                    os.unlink(path)
+    if len(names) <= if_more_than:
+        return
+    needed = {*containers(setup), *tickets_of_files(setup.store)}
+    for name in (name for name in names if name.rsplit(".", 2)[0] not in needed):
+        with contextlib.suppress(OSError):
+            # The container of a new one may not have been created yet.
+            if time.time() - os.stat(os.path.join(folder, name)).st_mtime > _UNUSED_TICKET_S:
+                os.unlink(os.path.join(folder, name))
+
+
+def _tokens(store: Store) -> set[str]:
+    return {name.partition(".")[0] for name in _ticket_files(store)}
 
 
 def _ticket_files(store: Store) -> list[str]:

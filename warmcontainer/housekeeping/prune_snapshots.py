@@ -1,13 +1,13 @@
 """Remove snapshots: a cache's, the useless ones, or enough to fit their size limit."""
 
 import contextlib
-import glob
 import json
 import os
 from typing import NamedTuple
 
 from warmcontainer.engine import volumes
 from warmcontainer.errors import EngineError
+from warmcontainer.helper import stored
 from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping import agent
 from warmcontainer.housekeeping.usage import CacheUsage
@@ -65,24 +65,25 @@ def with_snapshots(caches: list[CacheUsage], kept: list[Snapshot]) -> list[Cache
 
 
 def clear_leftovers(setup: Setup) -> None:
-    """Remove half-removed snapshots, and what no snapshot needs: volumes, helpers and the agent."""
+    """Remove half-removed snapshots, and what no snapshot needs: notes, volumes and the agent."""
     store = setup.store
     for path in snapshots.half_removed_in(store):
         tree.remove(path)
     if not os.path.isdir(snapshots.folder_of(store)) or os.listdir(store.scratch_path):
         return  # A snapshot that is being taken has no record yet.
-    kept = snapshots.all_in(store)
+    kept = snapshots.with_shared(store, snapshots.shared_folder(store, setup.settings.snapshot_dir))
+    for path in set(stored.folders_in(snapshots.notes_folder(store))) - {s.notes for s in kept}:
+        tree.remove(path)
     with contextlib.suppress(EngineError):
         agent.clear_tickets(setup)
         if not kept:
             agent.stop(setup)
     if any(snapshot.unreadable for snapshot in kept):
         return
-    copies = {snapshots.helper_copy(store, snapshot.record.helper_image) for snapshot in kept}
-    for path in set(glob.glob(f"{glob.escape(snapshots.helpers_folder(store))}/*")) - copies:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-    needed = {snapshots.volume_prefix(store, snapshot.record) for snapshot in kept}
+    # A generated compose file cannot start without its volume, even if the snapshot is gone.
+    in_files = [ticket.tools for ticket in agent.tickets_of_files(store).values()]
+    digests = [*in_files, *(snapshot.record.tools for snapshot in kept)]
+    needed = {snapshots.volume_prefix(store, tools) for tools in digests}
     query = {"filters": json.dumps({"label": [f"{volumes.INIT_LABEL}={store.root}"]})}
     with contextlib.suppress(EngineError):
         for volume in (setup.engine.call("GET", "/volumes", query) or {}).get("Volumes") or ():

@@ -130,21 +130,16 @@ def _with_cache(
     args, settings = request.args, planned.setup.settings
     say, later = transcript.reporter(quiet=settings.quiet), request.verb == "create"
     detached = later or args.is_on("--detach")
-    line = None
-    if settings.snapshot:
-        from warmcontainer.snapshot import run_line
-
-        line = run_line.to_restore(args, planned, say)
-        planned = line.planned if line else planned
     ready = held.enter_context(
         ready_to_start(planned, cli_runner(args), say, detached=detached, later=later)
     )
     label = start_publisher(ready.planned, say)
-    if line:
-        line = line._replace(planned=ready.planned)
-        request = request._replace(
-            args=run_line.restoring(args, line, say, ready.lock_fds, waits=detached and not later)
-        )
+    if settings.snapshot:
+        from warmcontainer.snapshot import run_line
+
+        waits = detached and not later
+        resuming = run_line.restoring(args, ready.planned, say, ready.lock_fds, waits)
+        request = request._replace(args=resuming)
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
     if request.replay_words and not label and not settings.snapshot:
         replay_recipe.record(

@@ -1,6 +1,7 @@
 """`warmcontainer snapshot` and `compose snapshot`: prepare the caches, and take a snapshot."""
 
 import collections
+from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
 from warmcontainer.engine import capture
@@ -12,11 +13,12 @@ from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, r
 from warmcontainer.launch.compose.line import ComposeLine
 from warmcontainer.launch.compose.project import Project
 from warmcontainer.launch.watched_caches import watching
+from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.plan_container import find_image, plan_for_args, require_image
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
-from warmcontainer.snapshot import early, progress, run_line
+from warmcontainer.snapshot import check, early, progress, run_line
 from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.refusal import NoSnapshot
 from warmcontainer.snapshot.take import Caches, take
@@ -28,36 +30,47 @@ from warmcontainer.workload import bytecode
 from warmcontainer.workload.warm_up import Runner, cli_runner
 
 
-def of_line(args: RunArgs, say: Reporter) -> Snapshot:
-    """Take the snapshot of a `docker run` line. Raises NoSnapshot."""
+class Subject(NamedTuple):
+    """A container to take a snapshot of, and how to run its warm-up."""
+
+    line: Line
+    runner: Runner
+
+
+def of_line(args: RunArgs, say: Reporter) -> Subject:
     setup = Setup.load(args.image, args.own).open()
     require_image(args)
     _scan(setup, find_image(setup, args), say)
     planned = plan_for_args(setup, args.with_flags([*args.flags, Flag("--pull", "never")]))
-    return _take(run_line.line_of(args, planned), cli_runner(args), say)
+    return Subject(run_line.line_of(args, planned), cli_runner(args))
 
 
-def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Snapshot:
-    """Take the snapshot of the service that `args` names in place of an image."""
+def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Subject:
+    """Return the service that `args` names in place of an image."""
     if args.options or args.command or not args.image:
         raise UsageError("name one service, and no flags of Docker's", fix="put those in its file")
     if not compose.engine.socket_path:
         raise NoSnapshot(Obstacle("the engine is remote", "run this on its host"))
+    compose = compose._replace(own=[*compose.own, *args.own])
+    request, project = request_of_service(compose, args.image)
+    containers = Containers(project)
+    unscanned = containers.plan(request, scans=False)
+    _scan(unscanned.setup, unscanned.facts.image, say)
+    return Subject(Line(request, containers.plan(request, scans=True)), refuse_warm_up)
+
+
+def request_of_service(compose: ComposeLine, name: str) -> tuple[CreateRequest, Project]:
     # `run` asks for the container that `up` would, and touches none that exists.
-    run = [*compose.words, "run", "--no-deps", "--interactive=false", "-T", args.image]
-    compose = compose._replace(words=run, own=[*compose.own, *args.own])
-    containers = Containers(project := Project(compose))
+    run = [*compose.words, "run", "--no-deps", "--interactive=false", "-T", name]
+    project = Project(compose := compose._replace(words=run))
     request = capture.of_command(
         compose.engine,
         lambda proxy: compose.command(run, proxy),
-        lambda asked: asked.labels.get(SERVICE_LABEL) == args.image,
+        lambda asked: asked.labels.get(SERVICE_LABEL) == name,
         env=compose.proxied_environment(),
     )
-    service = project.service(args.image)
-    request = request.changed(Tty=service.has_terminal, OpenStdin=service.has_stdin)
-    unscanned = containers.plan(request, scans=False)
-    _scan(unscanned.setup, unscanned.facts.image, say)
-    return _take(Line(request, containers.plan(request, scans=True)), refuse_warm_up, say)
+    service = project.service(name)
+    return request.changed(Tty=service.has_terminal, OpenStdin=service.has_stdin), project
 
 
 def _scan(setup: Setup, image: Image, say: Reporter) -> None:
@@ -69,7 +82,16 @@ def _scan(setup: Setup, image: Image, say: Reporter) -> None:
             scan_image(setup.engine, setup.store, image.id, read_bytes.append)
 
 
-def _take(line: Line, runner: Runner, say: Reporter) -> Snapshot:
+def checked(subject: Subject, say: Reporter) -> str:
+    """Return the ID of its snapshot, whose first restore is now as quick as any. Raises NoFit."""
+    line, runner = subject
+    with ready_to_start(line.planned, runner, say, detached=False, later=True) as ready:
+        return check.of_line(line._replace(planned=ready.planned), say)
+
+
+def taken(subject: Subject, say: Reporter) -> Snapshot:
+    """Take its snapshot. Raises NoSnapshot."""
+    line, runner = subject
     early.refuse(line)
     with (
         ready_to_start(line.planned, runner, say, detached=False) as ready,

@@ -16,7 +16,6 @@ from warmcontainer.planner.snapshot_key import (
     Flags,
     Host,
     Key,
-    caches_of,
     without_gpu_choice,
 )
 
@@ -29,8 +28,13 @@ def former_key(flags: Flags, facts: Facts, plan: CachePlan, host: Host) -> Key:
     values: dict[str, object] = {"the image's build": facts.image.build, "the command": facts.argv}
     values |= {f"the variable {name}": value for name, value in facts.env.items()}
     values |= {f"the flag {name}": given for name, given in flags.items()}
-    values["the set of caches"] = caches_of(plan)
+    folders = sorted((target, part.folder_name) for target, part in plan.mounts.items())
+    values["the set of caches"] = [sorted(plan.environment.items()), folders]
     return {name: digest(value) for name, value in values.items()} | host_key(facts.machine, host)
+
+
+def differences(key: Key, stored: Key) -> list[str]:
+    return [phrase for phrase in {**key, **stored} if key.get(phrase) != stored.get(phrase)]
 
 
 def host_key(machine: Machine, host: Host) -> dict[str, str]:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from warmcontainer.helper import hosts
 from warmcontainer.planner import secrets
-from warmcontainer.planner.container import is_gpu_device
+from warmcontainer.planner.container import UserMount, is_gpu_device
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Facts, Machine
 from warmcontainer.planner.keys import digest
@@ -17,14 +18,11 @@ Key = Mapping[str, str]
 IMAGE, CACHES = "image", "caches"
 _DIGEST = "sha256:"
 _LONGEST_FLAG = 200
+_KERNELS_FOLDER = re.compile(r"/(proc|sys|dev(?!/shm))(/|$)")
 _PHRASES = {
     IMAGE: "the image's files",
     "command": "the command",
-    "driver": "the driver",
-    "gpu_model": "the GPU model",
-    "cpu_model": "the CPU model",
-    "cpu_features": "the CPU's features",
-    "kernel": "the kernel",
+    "name": "the --warm-name",
     CACHES: "the set of caches",
     "env": "the variable",
     "flag": "the flag",
@@ -61,42 +59,39 @@ class Host(NamedTuple):
     """The whole line of /proc/cpuinfo."""
 
 
-def snapshot_key(flags: Flags, facts: Facts, plan: CachePlan, host: Host) -> dict[str, str]:
-    """Return the key of a container."""
+def snapshot_key(
+    request: CreateRequest, facts: Facts, plan: CachePlan, host: Host, warm_name: str
+) -> dict[str, str]:
+    """Return the key of a container. It has no path or name that is only this host's."""
+    flags = flags_of(request, names_sources=False)
     key = {IMAGE: _DIGEST + facts.image.content, "command": _hidden(facts.argv)}
     key |= host_key(facts.machine, host)
     for name, value in facts.env.items():
         key[f"env.{name}"] = value if secrets.is_setting(name, value) else _hidden(value)
     for name, given in flags.items():
         text = json.dumps(given) if given[1:] else given[0]
-        # The options of a volume's driver can hold a password.
-        is_plain = len(text) <= _LONGEST_FLAG and "DriverConfig" not in text
-        key[f"flag.{name}"] = text if is_plain else _hidden(given)
-    key[CACHES] = _hidden([plan.name, *caches_of(plan)])
+        key[f"flag.{name}"] = text if len(text) <= _LONGEST_FLAG else _hidden(given)
+    key[CACHES] = _hidden([sorted(plan.environment.items()), sorted(plan.mounts)])
+    if warm_name:
+        key["name"] = warm_name
     return key
 
 
 def host_key(machine: Machine, host: Host) -> dict[str, str]:
     """Return the part of a key that is the same for all containers of a host."""
     return {
-        "driver": machine.driver,
-        "gpu_model": machine.gpu_models,
-        "cpu_model": machine.cpu_model,
-        "cpu_features": host.cpu_features.partition(":")[2].strip(),
-        "kernel": host.kernel,
+        hosts.DRIVER: machine.driver,
+        hosts.GPU_MODEL: machine.gpu_models,
+        hosts.CPU_FEATURES: host.cpu_features.partition(":")[2].strip(),
+        hosts.KERNEL: host.kernel,
     }
-
-
-def caches_of(plan: CachePlan) -> list[object]:
-    folders = sorted((target, part.folder_name) for target, part in plan.mounts.items())
-    return [sorted(plan.environment.items()), folders]
 
 
 def _hidden(value: object) -> str:
     return _DIGEST + digest(value)
 
 
-def flags_of(request: CreateRequest) -> Flags:
+def flags_of(request: CreateRequest, names_sources: bool = True) -> Flags:
     """Return a request's settings, in one spelling for the CLI's requests and Compose's."""
     request = request.anonymous(keeps_streams=True)
     host = request.host
@@ -111,7 +106,7 @@ def flags_of(request: CreateRequest) -> Flags:
     flags |= {
         "--network": [name for name in networks if name not in ("", "default", "bridge")],
         "--volume": [
-            repr([*mount, *_mount_options(item)])
+            repr([*mount, *_mount_options(item)] if names_sources else _by_content(mount, item))
             for mount, item in request.mounts()
             if mount.target not in in_memory
         ],
@@ -139,6 +134,13 @@ def _mount_options(item: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return sorted((k, v) for group in groups for k, v in group.items() if v and k not in unseen)
 
 
+def _by_content(mount: UserMount, item: Mapping[str, Any]) -> list[object]:
+    """Leave out where a mount's files come from, since their content is compared."""
+    is_compared = mount.source and not _KERNELS_FOLDER.match(mount.source)
+    options = [pair for pair in _mount_options(item) if pair[0] != "DriverConfig"]
+    return [*(mount._replace(source="any") if is_compared else mount), *options]
+
+
 def _ulimit(limit: Mapping[str, Any]) -> str:
     name, soft, hard = limit["Name"], limit.get("Soft", 0), limit.get("Hard", 0)
     return f"{name}={soft}" if soft == hard else f"{name}={soft}:{hard}"
@@ -162,11 +164,12 @@ def without_gpu_choice(name: str, value: str) -> str:
 
 
 def differences(key: Key, stored: Key) -> list[str]:
-    """Return the names of the fields that differ."""
-    return [name for name in {**key, **stored} if key.get(name) != stored.get(name)]
+    """Say what keeps a stored key from fitting."""
+    names = (n for n in {**key, **stored} if key.get(n) != stored.get(n) and n not in hosts.FIELDS)
+    return [*hosts.differences(stored, key), *(_in_words(name, key, stored) for name in names)]
 
 
-def in_words(name: str, key: Key, stored: Key) -> str:
+def _in_words(name: str, key: Key, stored: Key) -> str:
     """Say what a differing field is, with both its values if they are short and readable."""
     group, _, member = name.partition(".")
     phrase = f"{_PHRASES.get(group, group)} {member}".strip()

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from warmcontainer.helper.protocol import Obstacle
+from warmcontainer.helper.protocol import UNSAFE_CAPABILITIES, Obstacle
 from warmcontainer.planner import known_servers
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.create_request import CreateRequest
@@ -21,25 +21,23 @@ _SHARED_NAMESPACES = {
     "UsernsMode": ("--userns", "host$", "leave that out"),
     "CgroupnsMode": ("--cgroupns", "host$", "leave that out"),
 }
-# With these, the program could take over CRIU, which runs beside it. A privileged one has the
-# host already.
-_UNSAFE_CAPABILITIES = ("ALL", "SYS_ADMIN", "SYS_PTRACE")
 
 
 def obstacles(
-    request: CreateRequest, facts: Facts, has_gpu: bool, store_root: str
+    request: CreateRequest, facts: Facts, has_gpu: bool, tops: Sequence[str]
 ) -> Iterator[Obstacle]:
-    """Yield each of them, with its cure."""
+    """Yield each of them, with its cure. `tops` are the folders that hold snapshots."""
     host = request.host
     for name in flags_of(request).get("--cap-add", ()):
-        if name in _UNSAFE_CAPABILITIES and not host.get("Privileged"):
+        # A privileged one has the host already.
+        if name in UNSAFE_CAPABILITIES and not host.get("Privileged"):
             yield Obstacle(f"--cap-add={name} would let it take over the helper", "leave that out")
     for field, (name, pattern, cure) in _SHARED_NAMESPACES.items():
         if re.match(pattern, value := host.get(field) or ""):
             yield Obstacle(f"{name}={value} shares a namespace", cure)
     if host.get("VolumesFrom"):
         yield Obstacle("--volumes-from ties it to another container", "name the volumes with -v")
-    yield from _in_mounts(facts, store_root)
+    yield from _in_mounts(facts, tops)
     if has_gpu and (problem := driver_problem(facts.machine.driver)):
         yield Obstacle(problem, "upgrade the driver")
     known, driver = known_servers.find(facts), version_tuple(facts.machine.driver)
@@ -52,7 +50,7 @@ def obstacles(
         yield Obstacle("it has no command", "give one")
 
 
-def _in_mounts(facts: Facts, store_root: str) -> Iterator[Obstacle]:
+def _in_mounts(facts: Facts, tops: Sequence[str]) -> Iterator[Obstacle]:
     for mount in facts.container.mounts:
         if mount.target == "/dev/shm" and mount.source:
             yield Obstacle("its /dev/shm is shared, by a mount", "use --shm-size in its place")
@@ -61,7 +59,7 @@ def _in_mounts(facts: Facts, store_root: str) -> Iterator[Obstacle]:
         if mount.source.startswith(("configs:", "secrets:")):
             problem = f"Compose copies {mount.target} in, since it has no file"
             yield Obstacle(problem, "give that config or secret a `file`")
-        if "/" in mount.source and is_within(store_root, os.path.abspath(mount.source)):
+        if "/" in mount.source and any(is_within(t, os.path.abspath(mount.source)) for t in tops):
             problem = f"the mount at {mount.target} would let it read the snapshot"
             yield Obstacle(problem, "mount only the folders that it needs")
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from warmcontainer import __version__
 from warmcontainer.helper import protocol
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping import agent
 from warmcontainer.planner.container import VISIBLE_DEVICES
 from warmcontainer.planner.keys import digest
@@ -41,8 +42,8 @@ class Recipe(NamedTuple):
     program: str
     """A digest of its code."""
     image: str
-    folders: list[int]
-    """The inodes of the store's folders that it has mounted."""
+    folders: dict[str, int]
+    """The inode of each folder of ours that it has mounted."""
     gpus: dict[str, Any]
     """The fields of a HostConfig that give it all GPUs, if it has any."""
     limits: dict[str, int]
@@ -60,26 +61,24 @@ def is_outdated(recipe: Recipe | None) -> bool:
     return recipe is None or recipe.program != _program_digest()
 
 
-def ensure(line: Line, image: str, say: Reporter) -> None:
+def ensure(line: Line, snapshot: Snapshot, say: Reporter) -> None:
     """Start an agent, in place of one that is of another release or lacks what a line needs."""
     setup, store, gpus = line.planned.setup, line.planned.setup.store, access.for_agent(line)
-    for folder in (snapshots.agent_folder(store), snapshots.tickets_folder(store)):
-        os.makedirs(folder, 0o700, exist_ok=True)
+    for folder_of in (snapshots.folder_of, snapshots.agent_folder, snapshots.tickets_folder):
+        os.makedirs(folder_of(store), 0o700, exist_ok=True)
     os.makedirs(snapshots.bell_folder(store), exist_ok=True)
     os.chmod(snapshots.bell_folder(store), 0o755)
     with locks.holding(os.path.join(snapshots.agent_folder(store), "lock")):
         details = agent.details(setup)
-        old, folders = (
-            recipe_of(details),
-            [os.stat(path).st_ino for path in _mounts(setup).values()],
-        )
+        old, image = recipe_of(details), snapshot.record.helper_image
+        folders = {path: os.stat(path).st_ino for path in _mounts(setup).values()}
         gpus, limits = gpus or (old.gpus if old else {}), _limits(line, old)
         wanted = Recipe(__version__, _program_digest(), image, folders, gpus, limits)
         state = details.get("State", {})
         # A store that was deleted and made again can have the same inodes, but has no bell.
         is_fit = old == wanted and agent.is_wanted(store)
         if not (is_fit and state.get("Running") and not state.get("Paused")):
-            helper_image.load_if_missing(setup, image, say)
+            helper_image.load_if_missing(setup, snapshot, say)
             agent.remove_container(setup)
             _start(setup, wanted)
             if not details:
@@ -98,16 +97,21 @@ def _limits(line: Line, old: Recipe | None) -> dict[str, int]:
 
 def _mounts(setup: Setup) -> dict[str, str]:
     store = setup.store
-    return {
+    found = {
         protocol.SNAPSHOTS: snapshots.folder_of(store),
         protocol.AGENT: snapshots.agent_folder(store),
+        protocol.SHARED: snapshots.shared_folder(store, setup.settings.snapshot_dir),
     }
+    return {target: path for target, path in found.items() if path}
 
 
 def _start(setup: Setup, recipe: Recipe) -> None:
     # Unlike `-v`, these make no folder once the store has been deleted.
     binds = _mounts(setup) | {"/sys/fs/cgroup": "/sys/fs/cgroup"}
-    mounts = [{"Type": "bind", "Source": path, "Target": target} for target, path in binds.items()]
+    mounts = [
+        {"Type": "bind", "Source": path, "Target": target, "ReadOnly": target == protocol.SHARED}
+        for target, path in binds.items()
+    ]
     gpus = dict(recipe.gpus)
     if gpus:  # Or else it would lose the GPUs of NVIDIA's toolkit as soon as systemd is reloaded.
         majors = re.findall(r"(?m)^ *(\d+) nvidia", read_text("/proc/devices"))

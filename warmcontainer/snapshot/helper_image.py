@@ -1,4 +1,4 @@
-"""The helper's image. A snapshot names it by its content, and the store keeps a copy of it.
+"""The helper's image. A snapshot names it by its content, and holds a copy of it.
 
 So a snapshot is always restored by the CRIU that dumped it, also after `docker image prune`.
 """
@@ -8,12 +8,12 @@ import re
 import shutil
 import subprocess
 
-from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError
+from warmcontainer.helper import format
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.planner.facts import Image
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.store.snapshots import helper_copy
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.templates import Templates
 
@@ -43,31 +43,32 @@ def for_a_new_snapshot(setup: Setup, say: Reporter) -> str:
     return _tagged(setup, image)
 
 
-def keep_copy(setup: Setup, name: str) -> None:
-    """Save the image in the store, unless it is there."""
-    path, image = helper_copy(setup.store, name), setup.engine.image(name)
-    if image and not os.path.exists(path):
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with scratch(setup.store) as space, setup.engine.save_image(image) as reply:
-            with open(partial := os.path.join(space.path, "helper.tar"), "wb") as file:
-                os.fchmod(file.fileno(), 0o600)
-                shutil.copyfileobj(reply.body, file)
-            os.rename(partial, path)
+def keep_copy(setup: Setup, snapshot: Snapshot) -> None:
+    """Save the image in a new snapshot."""
+    if image := setup.engine.image(snapshot.record.helper_image):
+        path = os.path.join(snapshot.path, format.HELPER_IMAGE)
+        with (
+            setup.engine.save_image(image) as reply,
+            open(path, "wb", opener=format.open_private) as file,
+        ):
+            shutil.copyfileobj(reply.body, file)
 
 
-def is_lost(setup: Setup, name: str) -> bool:
-    """Return whether neither the store nor the engine has the image."""
-    return not os.path.exists(helper_copy(setup.store, name)) and setup.engine.image(name) is None
+def is_lost(setup: Setup, snapshot: Snapshot) -> bool:
+    """Return whether neither the snapshot nor the engine has the image."""
+    record = snapshot.record
+    return format.HELPER_IMAGE not in record.files and not setup.engine.image(record.helper_image)
 
 
-def load_if_missing(setup: Setup, name: str, say: Reporter) -> None:
-    """Make sure that the engine has this very image."""
+def load_if_missing(setup: Setup, snapshot: Snapshot, say: Reporter) -> None:
+    """Make sure that the engine has this very image. The snapshot must have been checked."""
+    name = snapshot.record.helper_image
     image = setup.engine.image(name)
     # A snapshot of version 1 names it by any tag.
     if image and (_name_of(image) == name or not name.startswith(f"{_REPOSITORY}:")):
         return
-    say("loading the snapshot's helper image from the store")
-    with open(helper_copy(setup.store, name), "rb") as file:
+    say("loading the snapshot's helper image")
+    with open(os.path.join(snapshot.path, format.HELPER_IMAGE), "rb") as file:
         command = setup.engine.endpoint.command("load", "--quiet")
         said = subprocess.run(command, stdin=file, capture_output=True, text=True).stdout
     loaded = [
@@ -75,7 +76,7 @@ def load_if_missing(setup: Setup, name: str, say: Reporter) -> None:
     ]
     if not any(_tagged(setup, each) == name for each in loaded):
         raise EngineError(
-            "the store's copy of the helper is damaged", fix="take the snapshot again"
+            "the snapshot's helper image could not be loaded", fix="take the snapshot again"
         )
 
 

@@ -48,11 +48,17 @@ def room_bytes(setup: Setup) -> int:
     return min(setup.settings.snapshot_max_size, free_bytes - ROOM_BYTES)
 
 
+def over_the_limit(setup: Setup, size_bytes: int) -> str:
+    limit = setup.settings.snapshot_max_size
+    text = f"it needs about {format_size(size_bytes)}, and `snapshot_max_size` is"
+    return f"{text} {format_size(limit)}" if size_bytes > limit else ""
+
+
 def lack_of_room(setup: Setup, size_bytes: int, more_memory_bytes: int) -> str:
     """Return why a snapshot of about this size cannot be taken now, if it cannot."""
     size = f"it needs about {format_size(size_bytes)}" if size_bytes else "it needs room"
-    if size_bytes > (limit := setup.settings.snapshot_max_size):
-        return f"{size}, and `snapshot_max_size` is {format_size(limit)}"
+    if excess := over_the_limit(setup, size_bytes):
+        return excess
     # A store with less than that to spare keeps no framework's cache.
     if size_bytes + ROOM_BYTES > (free := shutil.disk_usage(setup.store.root).free):
         disk = f"the store's disk has {format_size(free)} free"

@@ -1,12 +1,13 @@
 """A user's container as one that is tried, dumped or restored."""
 
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from warmcontainer.config.server_options import parse_request
+from warmcontainer.helper import hosts
 from warmcontainer.helper.format import Hook
+from warmcontainer.helper.launch import FOR_A_DUMP, FOR_PRIVATE_STARTS
 from warmcontainer.helper.protocol import BELL, STATE, TOOLS, Needs, Obstacle, Step
 from warmcontainer.planner import snapshot_key, snapshot_obstacles
 from warmcontainer.planner.container import is_within
@@ -17,7 +18,6 @@ from warmcontainer.prepare.planned import Planned
 from warmcontainer.snapshot import host_ipc
 from warmcontainer.snapshot.tools import Tools
 from warmcontainer.store import snapshots
-from warmcontainer.system.resources import read_text
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.workload.server import DEFAULT_TIMEOUT_S
 
@@ -25,17 +25,7 @@ INIT_VARIABLE, POINT_VARIABLE = "WARMCONTAINER_INIT", "WARMCONTAINER_POINT"
 POINT_LINE = "warmcontainer: the job has reached its snapshot point"
 _ENGINES_INIT = "/sbin/docker-init"
 DRIVER_BY_HAND = "/usr/local/nvidia"
-# Go's Multipath TCP cannot be dumped, and a restored container has another address.
-_FOR_PRIVATE_STARTS = {
-    POINT_VARIABLE: f"{TOOLS}/point",
-    "GODEBUG": "multipathtcp=0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-}
-# Inductor's forked workers would hold the GPU's device files. The trial needs them, to compile.
-_FOR_A_DUMP = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+_FOR_A_TRIAL = {POINT_VARIABLE: f"{TOOLS}/point", **FOR_PRIVATE_STARTS}
 
 
 class Mode(TextEnum):
@@ -48,6 +38,8 @@ class Mode(TextEnum):
     """Wait for a restore, and exit if that fails."""
     RESTORE = "restore"
     """Wait for a restore, and start the program afresh if that fails."""
+    CHECK = "fit"
+    """Wait until the agent has compared it with its snapshot, and exit."""
 
 
 class Additions(NamedTuple):
@@ -77,8 +69,13 @@ class Line(NamedTuple):
 
     @property
     def key(self) -> dict[str, str]:
-        flags, host = snapshot_key.flags_of(self.request), this_host()
-        return snapshot_key.snapshot_key(flags, self.facts, self.planned.plan, host)
+        plan, name = self.planned.plan, self.planned.setup.settings.name
+        return snapshot_key.snapshot_key(self.request, self.facts, plan, this_host(), name)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The folder or volume that is mounted at each path."""
+        return {mount.target: mount.source for mount, _ in self.request.mounts()}
 
     @property
     def is_on_host_network(self) -> bool:
@@ -90,8 +87,10 @@ class Line(NamedTuple):
         if not info.local or info.rootless or info.is_podman:
             cure = "use a Docker engine that runs as root on this host"
             return [Obstacle("the engine is remote, rootless or Podman", cure)]
-        root = planned.setup.store.root
-        return [*snapshot_obstacles.obstacles(self.request, planned.facts, planned.has_gpu, root)]
+        if self.request.env.get(INIT_VARIABLE):
+            return [Obstacle("a generated file gives it our init", "leave that file out, with -f")]
+        tops = [planned.setup.store.root, *filter(None, [planned.setup.settings.snapshot_dir])]
+        return [*snapshot_obstacles.obstacles(self.request, planned.facts, planned.has_gpu, tops)]
 
     def additions(self, mode: Mode, tools: Tools, token: str = "-") -> Additions:
         """Return what puts our init in front of the program."""
@@ -99,7 +98,7 @@ class Line(NamedTuple):
         mounts = [
             Mount(TOOLS, tools.volume, read_only=True),
             Mount(STATE, owner=uid if uid.isdigit() else ""),
-            Mount(BELL, snapshots.bell_folder(store) if mode == Mode.RESTORE else "", True),
+            Mount(BELL, snapshots.bell_folder(store) if token != "-" else "", True),
             # With `--init`, this makes our script the first process.
             Mount(_ENGINES_INIT, f"{tools.folder}/pid1", read_only=True),
         ]
@@ -107,7 +106,7 @@ class Line(NamedTuple):
             "Init": True,
             **(host_ipc.in_its_place() if host_ipc.is_asked_for(self.request) else {}),
         }
-        offered = {Mode.TRIAL: _FOR_PRIVATE_STARTS, Mode.DUMP: _FOR_PRIVATE_STARTS | _FOR_A_DUMP}
+        offered = {Mode.TRIAL: _FOR_A_TRIAL, Mode.DUMP: _FOR_A_TRIAL | FOR_A_DUMP}
         variables = {k: v for k, v in offered.get(mode, {}).items() if not self.facts.decides(k)}
         own_init = " init" if self.request.host.get("Init") else ""
         return Additions(mounts, variables | {INIT_VARIABLE: f"{mode} {token}{own_init}"}, host)
@@ -133,7 +132,7 @@ class Line(NamedTuple):
         ]
         own_folders = ["/dev/shm", *self.planned.plan.throwaway, *self.image_volumes()]
         own_folders += [mount.target for mount in mounts if not mount.source]
-        steps = [_as_step(hook) for hook in hooks]
+        steps = [as_step(hook) for hook in hooks]
         timeout_s = self.planned.setup.settings.timeout or DEFAULT_TIMEOUT_S
         has_gpu = self.planned.has_gpu
         return Needs(inputs, own_folders, self.is_on_host_network, has_gpu, steps, timeout_s)
@@ -145,11 +144,10 @@ class Line(NamedTuple):
         return [path for path in facts.image.volumes if path not in taken]
 
 
-def _as_step(hook: Hook) -> Step:
+def as_step(hook: Hook) -> Step:
     asked = parse_request(hook.request)
     return Step(list(asked.command), asked.method, asked.port, asked.path, hook.body, hook.key)
 
 
 def this_host() -> snapshot_key.Host:
-    features = re.search(r"(?m)^(flags|Features)\s*:.*", read_text("/proc/cpuinfo"))
-    return snapshot_key.Host(os.uname().release, features[0] if features else "")
+    return snapshot_key.Host(os.uname().release, hosts.cpu_line())

@@ -16,3 +16,10 @@ class NoSnapshot(WarmcontainerError):
         problems = "; ".join(mark + obstacle.problem for mark, obstacle in pairs)
         cures = "; ".join(mark + obstacle.cure for mark, obstacle in pairs)
         super().__init__(f"no snapshot was kept: {problems}", fix=cures)
+
+
+class NoFit(WarmcontainerError):
+    """A command needs a line's snapshot, and none can be resumed here."""
+
+    def __init__(self, problem: str, fix: str = "take one with `warmcontainer snapshot`") -> None:
+        super().__init__(f"no snapshot can be resumed: {problem}", fix=fix)

@@ -10,7 +10,7 @@ from warmcontainer.housekeeping.agent import TICKET_LABEL
 from warmcontainer.planner import former_snapshot_keys
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import fit, start
+from warmcontainer.snapshot import start
 from warmcontainer.snapshot.line import Additions, Line
 from warmcontainer.store.root import Store
 from warmcontainer.text.reporter import Reporter
@@ -27,15 +27,8 @@ def line_of(args: RunArgs, planned: Planned) -> Line:
     return Line(request, planned, former_snapshot_keys.typed_flags(args))
 
 
-def to_restore(args: RunArgs, planned: Planned, say: Reporter) -> Line | None:
-    """Return the line with the caches that its snapshot needs, or warn and return None."""
-    with start.or_from_the_caches(say):
-        return fit.with_snapshots_caches(line_of(args, planned))
-    return None
-
-
 def restoring(
-    args: RunArgs, line: Line, say: Reporter, held_fds: list[int], waits: bool
+    args: RunArgs, planned: Planned, say: Reporter, held_fds: list[int], waits: bool
 ) -> RunArgs:
     """Return the line to run, which resumes a snapshot if one fits.
 
@@ -43,14 +36,14 @@ def restoring(
     restore went.
     """
     with start.or_from_the_caches(say):
-        if added := start.choose(line, say, "snapshot"):
+        if added := start.choose(line_of(args, planned), say, "snapshot"):
             if waits and (child := os.fork()):
                 for fd in held_fds:
                     os.close(fd)
                 os._exit(
-                    _await_outcome(child, line.planned.setup.store, added.labels[TICKET_LABEL], say)
+                    _await_outcome(child, planned.setup.store, added.labels[TICKET_LABEL], say)
                 )
-            return args.with_flags([*args.flags, *_flags(added, line.planned.info.selinux)])
+            return args.with_flags([*args.flags, *_flags(added, planned.info.selinux)])
     return args
 
 

@@ -2,13 +2,9 @@
 
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.snapshot import fit, start
-from warmcontainer.snapshot.line import Additions, Line
+from warmcontainer.snapshot import start
+from warmcontainer.snapshot.line import INIT_VARIABLE, Additions, Line
 from warmcontainer.text.reporter import Reporter
-
-
-def with_snapshots_caches(request: CreateRequest, planned: Planned) -> Planned:
-    return fit.with_snapshots_caches(Line(request, planned)).planned
 
 
 def additions(
@@ -22,5 +18,7 @@ def additions(
 
 def restoring(request: CreateRequest, planned: Planned, say: Reporter) -> CreateRequest | None:
     """Return the request of a service's container that resumes a snapshot, if one fits."""
+    if request.env.get(INIT_VARIABLE):  # A generated file has seen to that.
+        return None
     added = additions(request, planned, say, "compose snapshot SERVICE")
     return Line(request, planned).with_additions(added) if added else None

@@ -4,8 +4,9 @@ import base64
 from typing import NamedTuple
 
 from warmcontainer.config.server_options import parse_request
+from warmcontainer.config.settings import Settings
+from warmcontainer.helper import launch
 from warmcontainer.helper.format import Hook
-from warmcontainer.helper.protocol import TOOLS
 from warmcontainer.planner import known_servers
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.known_servers import KnownServer
@@ -25,8 +26,8 @@ class Sleep(NamedTuple):
 
     def applied_to(self, request: CreateRequest, planned: Planned) -> CreateRequest:
         if self.has_plugin:
-            folders = filter(None, [planned.facts.env.get("PYTHONPATH"), f"{TOOLS}/python"])
-            return request.with_variables({"PYTHONPATH": ":".join(folders)})
+            path = launch.with_plugin(planned.facts.env.get("PYTHONPATH"))
+            return request.with_variables({"PYTHONPATH": path})
         if self.option:
             entrypoint = request.body.get("Entrypoint") or planned.facts.image.entrypoint
             command = planned.facts.argv[len(entrypoint if any(entrypoint) else ()) :]
@@ -35,9 +36,13 @@ class Sleep(NamedTuple):
 
 
 def of(planned: Planned) -> Sleep:
-    settings, known = planned.setup.settings, known_servers.find(planned.facts)
+    known = known_servers.find(planned.facts) if planned.has_gpu else None
+    return for_server(planned.setup.settings, known)
+
+
+def for_server(settings: Settings, known: KnownServer | None) -> Sleep:
     given = Sleep(hooks_of(settings.before_snapshot), hooks_of(settings.after_restore))
-    if not (known and planned.has_gpu) or given.before_snapshot:
+    if not known or given.before_snapshot:
         return given
     row = known.row
     if row.has_plugin:

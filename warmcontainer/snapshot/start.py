@@ -11,7 +11,7 @@ from warmcontainer.helper.protocol import Failure
 from warmcontainer.helper.stored import Afresh, Snapshot
 from warmcontainer.helper.tickets import Journal, Ticket
 from warmcontainer.housekeeping.agent import TICKET_LABEL, clear_tickets
-from warmcontainer.snapshot import agent, fit, health, host_ipc, tools
+from warmcontainer.snapshot import agent, fit, health, tools
 from warmcontainer.snapshot.line import Additions, Line, Mode
 from warmcontainer.store import snapshots
 from warmcontainer.store.root import Store
@@ -38,27 +38,36 @@ def choose(line: Line, say: Reporter, how_to_take: str) -> Additions | None:
     if obstacles := line.obstacles():
         say.warn(f"starting from the caches, since no snapshot can work: {Failure(obstacles)}")
         return None
-    setup = line.planned.setup
-    snapshot, differing = fit.nearest(line)
-    miss = _why_not(line, snapshot, differing) if snapshot else "there is no snapshot yet"
+    snapshot, miss = fit.best(line)
     if miss or not snapshot:
-        say(f"starting from the caches: {miss}; `warmcontainer {how_to_take}` takes one")
+        # Without it, nobody would notice that a copy has gone wrong.
+        is_bad = snapshot and not fit.differences(line, snapshot) and snapshot.why_unusable()
+        text = f"starting from the caches: {miss}; `warmcontainer {how_to_take}` takes one"
+        (say.warn if is_bad else say)(text)
         if snapshot:
             snapshot.note_afresh(Afresh(miss))
         return None
+    added, size = with_ticket(line, snapshot, Mode.RESTORE, say), format_size(snapshot.size_bytes)
+    say(f"restoring the snapshot {snapshot.id} of {snapshot.record.image} ({size})")
+    return added
 
-    record, token = snapshot.record, os.urandom(12).hex()
-    agent.ensure(line, record.helper_image, say)
-    installed = tools.install(setup, record, snapshot.path, say)
+
+def with_ticket(line: Line, snapshot: Snapshot, mode: Mode, say: Reporter) -> Additions:
+    """Get the agent ready for one more container. Return what that container needs."""
+    setup, record, token = line.planned.setup, snapshot.record, os.urandom(12).hex()
+    agent.ensure(line, snapshot, say)
+    installed = tools.install(setup, snapshot, say)
     clear_tickets(setup, if_more_than=_MANY_TICKET_FILES)
-    hooks = record.after_restore
-    ticket = Ticket(line.needs(hooks), record.key, record.tools, hooks, _ATTEMPT)
+    ticket = ticket_for(line, snapshot)._replace(only_checks=mode == Mode.CHECK)
     format.write(snapshots.tickets_folder(setup.store), tickets.ticket_name(token), ticket)
-    size = format_size(snapshot.size_bytes)
-    say(f"restoring the snapshot {snapshot.id} of {record.image} ({size})")
     check = health.held(line.request.health_check(line.planned.facts.image), record.has_shell)
-    added = line.additions(Mode.RESTORE, installed, token)
+    added = line.additions(mode, installed, token)
     return added._replace(labels={TICKET_LABEL: token}, health_check=check)
+
+
+def ticket_for(line: Line, snapshot: Snapshot) -> Ticket:
+    record, hooks = snapshot.record, snapshot.record.after_restore
+    return Ticket(line.needs(hooks), record.key, record.tools, hooks, _ATTEMPT, line.sources)
 
 
 def await_outcome(store: Store, token: str, timeout_s: float) -> Journal:
@@ -71,17 +80,3 @@ def await_outcome(store: Store, token: str, timeout_s: float) -> Journal:
     for part, ended_at in journal.steps.items():
         trace.event("snapshot", step="restore", done=part, time=round(ended_at, 4))
     return journal
-
-
-def _why_not(line: Line, snapshot: Snapshot, differing: list[str]) -> str:
-    """Say why the nearest snapshot is not tried, or return nothing."""
-    if differing:
-        return f"the nearest snapshot differs in {', '.join(differing[:3])}"
-    if problem := fit.why_unusable(line.planned.setup, snapshot):
-        return f"its snapshot is {problem}"
-    if shared := host_ipc.first_shared(snapshot.record.shared_objects):
-        return shared
-    # The agent looks in any case, so we look too only when it has found a change before.
-    if snapshot.last_afresh.is_stale and (change := fit.change_in_binds(snapshot)):
-        return f"its snapshot is stale: {change}"
-    return ""

@@ -10,6 +10,7 @@ from warmcontainer.config.server_options import Probe, ProbeKind
 from warmcontainer.errors import WorkloadFailed
 from warmcontainer.gpu.detect import GpuMemory, gpu_memory
 from warmcontainer.helper import proc, protocol
+from warmcontainer.helper.outcomes import WAKE_CURE
 from warmcontainer.helper.protocol import Failure, Obstacle, Watched
 from warmcontainer.snapshot import host_ipc, idleness, inspection, progress, sleep, stops
 from warmcontainer.snapshot.helper import Helper, pid_of
@@ -29,7 +30,6 @@ from warmcontainer.workload.server import (
 )
 
 ROOM_CURE = "free some, or shrink the program first with --before-snapshot"
-WAKE_CURE = "if it must be woken first, give that request as --after-restore"
 _DAY_NS = 86400 * 10**9
 _GOALS = {
     Mode.TRIAL: "as usual, to fill the caches and to look for obstacles",

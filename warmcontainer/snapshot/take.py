@@ -3,12 +3,13 @@
 import contextlib
 import os
 import shlex
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from warmcontainer import __version__
 from warmcontainer.engine.scratch import scratch
-from warmcontainer.helper import protocol
+from warmcontainer.helper import format, outcomes, protocol
 from warmcontainer.helper.format import MadeBy, Record
 from warmcontainer.helper.protocol import Failure, Obstacle
 from warmcontainer.helper.stored import Snapshot
@@ -25,7 +26,6 @@ from warmcontainer.snapshot import (
     helper_image,
     host_ipc,
     inspection,
-    outcomes,
     progress,
     sleep,
     stops,
@@ -33,8 +33,8 @@ from warmcontainer.snapshot import (
 )
 from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.refusal import NoSnapshot
-from warmcontainer.snapshot.starts import ROOM_CURE, WAKE_CURE, Halted, Served, Starts
-from warmcontainer.store import snapshots
+from warmcontainer.snapshot.starts import ROOM_CURE, Halted, Starts
+from warmcontainer.store import shared_snapshots, snapshots
 from warmcontainer.system import locks, tree
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode
@@ -54,10 +54,14 @@ class Caches(NamedTuple):
 def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
     """Take, prove and keep the snapshot of a line."""
     setup = line.planned.setup
+    if setup.settings.snapshot_dir:
+        shared_snapshots.refuse_unless_writable(setup.settings.snapshot_dir)
     record = _record_of(line, helper_image.for_a_new_snapshot(setup, say))
     os.makedirs(snapshots.folder_of(setup.store), 0o700, exist_ok=True)
     with scratch(setup.store, setup.engine) as space:
-        snapshot = Snapshot(os.path.join(space.path, "snapshot"), record)
+        name = os.urandom(8).hex()
+        notes = os.path.join(snapshots.notes_folder(setup.store), name)
+        snapshot = Snapshot(os.path.join(space.path, name), record, notes)
         os.mkdir(snapshot.path, 0o700)
         try:
             snapshot = _dump_and_prove(line, snapshot, caches, say)
@@ -66,7 +70,7 @@ def take(line: Line, caches: Caches, say: Reporter) -> Snapshot:
         with progress.step(say, "taking the snapshot's checksums"):
             snapshot = _keep(line, snapshot)
     if containers(setup):  # Those of an earlier snapshot of this line will resume the new one.
-        agent.ensure(line, record.helper_image, say)
+        agent.ensure(line, snapshot, say)
     return snapshot
 
 
@@ -82,7 +86,7 @@ def _record_of(line: Line, image: str) -> Record:
         key=line.key,
         made_by=MadeBy(release=__version__, kernel=os.uname().release, driver=driver),
         parts=sorted(part.folder_name for part in planned.plan.mounts.values()),
-        binds={m.target: m.source if m.source[:1] == "/" else "" for m, _ in line.request.mounts()},
+        taken_at=time.time(),
         helper_image=image,
         tools=tools.digest_for(image),
         has_shell=health.has_shell(planned.setup, facts.image),
@@ -106,7 +110,9 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
             _tell_differences(line, halted, say)
             starts.dump(halted, snapshot.path)
             restored = starts.prove(halted, trial)
-        _compare_answers([*(trial.rounds if trial else ()), *halted.served.rounds], restored, say)
+        ordinary = [*(trial.rounds if trial else ()), *halted.served.rounds]
+        for warning in outcomes.compare(ordinary, restored.rounds[0]):
+            say.warn(warning)
         cached_s, wanted_s = (
             halted.served.seconds,
             restored.seconds * setup.settings.snapshot_speedup,
@@ -118,7 +124,7 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
             cached_s = trial.seconds
     if restored.stopped and trial and trial.stopped:
         stops.compare(restored.stopped, trial.stopped, say)
-    if change := fit.change_in_binds(snapshot):
+    if change := fit.change_in_binds(snapshot, line.sources):
         cure = "have the program keep what it both reads and changes outside its mounts"
         raise NoSnapshot(Obstacle(f"{change} after the proof had run and stopped it", cure))
     if wanted_s >= cached_s:
@@ -126,6 +132,8 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
         raise NoSnapshot(Obstacle(f"a restore takes {times}", "nothing: start it from the caches"))
     made_by = record.made_by._replace(criu=versions["criu"], packages=versions["packages"])
     record = record._replace(made_by=made_by, shared_objects=halted.watched.shared_objects)
+    inputs = format.read(snapshot.path, format.CONTENTS, format.Contents).mounts
+    record = record._replace(input_bytes=inputs.input_bytes)
     return snapshot._replace(record=record._replace(cached_s=cached_s, restored_s=restored.seconds))
 
 
@@ -156,33 +164,34 @@ def _tell_differences(line: Line, halted: Halted, say: Reporter) -> None:
         say("it was denied io_uring as it started, as Docker 25 and later do by default")
 
 
-def _compare_answers(ordinary: list[list[str]], restored: Served, say: Reporter) -> None:
-    for index, answer in enumerate(restored.rounds[0]):
-        samples = [answers[index] for answers in ordinary]
-        if difference := outcomes.first_difference(samples, answer):
-            problem = f"restored, it answers request {index + 1} otherwise: {difference}"
-            raise NoSnapshot(Obstacle(problem, WAKE_CURE))
-        if any(samples) and not outcomes.stable_values(samples):
-            say.warn(f"the answers to request {index + 1} always differ, so they were not compared")
-
-
 def _keep(line: Line, snapshot: Snapshot) -> Snapshot:
-    """Move the snapshot into the store, in place of the line's older one and of the least used."""
-    setup, snapshot = line.planned.setup, snapshot.sealed()
-    room_bytes = setup.settings.snapshot_max_size - snapshot.size_bytes
-    if room_bytes < 0:
-        raise NoSnapshot(
-            Obstacle(inspection.lack_of_room(setup, snapshot.size_bytes, 0), ROOM_CURE)
-        )
-    helper_image.keep_copy(setup, snapshot.record.helper_image)
-    kept = snapshot._replace(path=snapshots.new_path(setup.store))
-    with locks.holding(os.path.join(snapshots.folder_of(setup.store), "lock")):
-        for older in snapshots.all_in(setup.store, snapshot.record.cache):
-            if not fit.key_differences(line, older):
-                with contextlib.suppress(FileNotFoundError), locks.holding(older.lock_path):
-                    tree.remove(older.path)
-        others = snapshots.all_in(setup.store)
-        for eviction in prune_snapshots.choose(others, "", None, room_bytes):
-            snapshots.remove(eviction.snapshot)
+    """Seal the snapshot, and move it to where snapshots lie."""
+    setup = line.planned.setup
+    helper_image.keep_copy(setup, snapshot)
+    snapshot = snapshot.sealed()
+    snapshot.note_sources(line.sources)
+    if lack := inspection.over_the_limit(setup, snapshot.size_bytes):
+        raise NoSnapshot(Obstacle(lack, ROOM_CURE))
+    top = setup.settings.snapshot_dir or snapshots.folder_of(setup.store)
+    kept = snapshot._replace(path=os.path.join(top, snapshot.id))
+    if setup.settings.snapshot_dir:
+        shared_snapshots.add(snapshot.path, kept.path)
+        snapshots.shared_folder(setup.store, top)
+        kept.damaged_file()  # A copy has other inodes, and the first restore should not wait.
+        return kept
+    with locks.holding(os.path.join(top, "lock")):
+        _make_room(line, setup.settings.snapshot_max_size - snapshot.size_bytes)
         os.rename(snapshot.path, kept.path)
     return kept
+
+
+def _make_room(line: Line, room_bytes: int) -> None:
+    """Remove the line's older snapshot from the store, and the least used until the rest fit."""
+    store = line.planned.setup.store
+    for older in snapshots.all_in(store, line.planned.plan.name):
+        is_of_these_mounts = older.record.format == 1 or older.sources == line.sources
+        if is_of_these_mounts and not fit.key_differences(line, older):
+            with contextlib.suppress(FileNotFoundError), locks.holding(older.lock_path):
+                tree.remove(older.path)
+    for eviction in prune_snapshots.choose(snapshots.all_in(store), "", None, room_bytes):
+        snapshots.remove(eviction.snapshot)

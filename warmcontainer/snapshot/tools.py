@@ -9,6 +9,7 @@ from typing import NamedTuple
 from warmcontainer.engine import volumes
 from warmcontainer.helper import protocol
 from warmcontainer.helper.format import Record
+from warmcontainer.helper.stored import Snapshot
 from warmcontainer.planner.keys import digest
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.setup import Setup
@@ -32,7 +33,8 @@ def digest_for(helper_image: str) -> str:
 
 def helpers_mount(setup: Setup, record: Record) -> Mount:
     """Return the volume as a helper gets it."""
-    return Mount(protocol.VOLUME, volume_prefix(setup.store, record) + digest(_script("pid1"))[:8])
+    prefix = volume_prefix(setup.store, record.tools)
+    return Mount(protocol.VOLUME, prefix + digest(_script("pid1"))[:8])
 
 
 def install_new(setup: Setup, record: Record, folder: str) -> tuple[Tools, dict[str, str]]:
@@ -41,11 +43,12 @@ def install_new(setup: Setup, record: Record, folder: str) -> tuple[Tools, dict[
     return tools, _fill(setup, record, Mount(protocol.SNAPSHOT, folder), tools, created_at)
 
 
-def install(setup: Setup, record: Record, folder: str, say: Reporter) -> Tools:
-    """Fill the volume from the snapshot in `folder`, unless that is known to be done."""
+def install(setup: Setup, snapshot: Snapshot, say: Reporter) -> Tools:
+    """Fill the volume from the snapshot, unless that is known to be done."""
+    record, folder = snapshot.record, snapshot.path
     tools, created_at = _create(setup, record)
     if setup.store.recall(tools.volume) != created_at:
-        helper_image.load_if_missing(setup, record.helper_image, say)
+        helper_image.load_if_missing(setup, snapshot, say)
         _fill(setup, record, Mount(protocol.SNAPSHOT, folder, read_only=True), tools, created_at)
     return tools
 

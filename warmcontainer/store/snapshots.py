@@ -9,11 +9,12 @@ import os
 from collections.abc import Iterator
 
 from warmcontainer.helper import format, stored
-from warmcontainer.helper.format import Record
 from warmcontainer.helper.stored import Snapshot
 from warmcontainer.planner.keys import digest
 from warmcontainer.store.root import Store
 from warmcontainer.system import locks, tree
+
+_SHARED = "snapshot-dir"
 
 
 def folder_of(store: Store) -> str:
@@ -33,27 +34,34 @@ def bell_folder(store: Store) -> str:
     return os.path.join(agent_folder(store), "bell")
 
 
-def helpers_folder(store: Store) -> str:
-    """Return the folder that holds a copy of each helper image that a snapshot needs."""
-    return os.path.join(folder_of(store), "helpers")
+def notes_folder(store: Store) -> str:
+    """Return the folder that has this host's notes on each snapshot, under its ID."""
+    return os.path.join(agent_folder(store), "notes")
 
 
-def helper_copy(store: Store, image_name: str) -> str:
-    return os.path.join(helpers_folder(store), f"{digest(image_name)}.tar")
+def shared_folder(store: Store, setting: str) -> str:
+    """Return the `snapshot_dir` that the agent needs: this one, or else the last that was used."""
+    folder = setting or store.recall(_SHARED)
+    if not (isinstance(folder, str) and os.path.isdir(folder)):
+        return ""
+    if folder != store.recall(_SHARED):
+        store.remember(_SHARED, folder)
+    return folder
 
 
-def volume_prefix(store: Store, record: Record) -> str:
+def volume_prefix(store: Store, tools: str) -> str:
     """Return how the volumes that hold a snapshot's tools are named. Each release may add one."""
-    return f"warmcontainer-init-{digest([store.root, record.tools])}-"
-
-
-def new_path(store: Store) -> str:
-    return os.path.join(folder_of(store), os.urandom(8).hex())
+    return f"warmcontainer-init-{digest([store.root, tools])}-"
 
 
 def all_in(store: Store, cache_name: str | None = None) -> list[Snapshot]:
     """Return the store's snapshots, or one cache's, with the most recently used first."""
-    return [s for s in stored.all_in(folder_of(store)) if cache_name in (None, s.record.cache)]
+    return [each for each in with_shared(store, "") if cache_name in (None, each.record.cache)]
+
+
+def with_shared(store: Store, snapshot_dir: str) -> list[Snapshot]:
+    """Return the store's snapshots and that folder's, in the same order."""
+    return stored.all_in(filter(None, [folder_of(store), snapshot_dir]), notes_folder(store))
 
 
 def half_removed_in(store: Store) -> Iterator[str]:

@@ -91,9 +91,9 @@ def joined(additions: Sequence[Addition]) -> list[Addition]:
 def add_to_nodes(document: yaml.Node, additions: Sequence[Addition]) -> None:
     """Make the additions to an expanded document, in place."""
     for path, key, items in additions:
-        mapping = _follow(document, path)
+        mapping = follow(document, path)
         assert mapping
-        existing = _follow(mapping, [key])
+        existing = follow(mapping, [key])
         before = existing.value if isinstance(existing, yaml.SequenceNode) else []
         longer = yaml.SequenceNode(f"{_TAG}seq", [*before, *items], flow_style=False)
         pairs = {name.value: (name, value) for name, value in mapping.value}
@@ -107,11 +107,11 @@ def add_to_text(text: str, document: yaml.Node, additions: Sequence[Addition]) -
     """
     insertions = []
     for order, (path, key, items) in enumerate(additions):
-        mapping = _follow(document, path)
+        mapping = follow(document, path)
         if not isinstance(mapping, yaml.MappingNode) or mapping.flow_style:
             return None
         lines = serialize(yaml.SequenceNode(f"{_TAG}seq", items, flow_style=False))
-        existing = _follow(mapping, [key])
+        existing = follow(mapping, [key])
         parent: yaml.Node
         if existing is None:
             parent, column = mapping, mapping.value[0][0].start_mark.column
@@ -129,11 +129,40 @@ def add_to_text(text: str, document: yaml.Node, additions: Sequence[Addition]) -
     return text
 
 
+def node_of(data: Any) -> yaml.Node:
+    """Return data as an expanded node. A node is returned as it is."""
+    if isinstance(data, yaml.Node):
+        return data
+    if isinstance(data, list):
+        return yaml.SequenceNode(f"{_TAG}seq", list(map(node_of, data)), flow_style=False)
+    if isinstance(data, dict):
+        pairs = [(yaml.ScalarNode(f"{_TAG}str", key), node_of(data[key])) for key in data]
+        return yaml.MappingNode(f"{_TAG}map", pairs, flow_style=False)
+    # Other parsers take more words for numbers or switches than ours does.
+    style = '"' if isinstance(data, str) else None
+    return yaml.representer.SafeRepresenter(default_style=style).represent_data(data)
+
+
+def put(node: yaml.Node, path: Sequence[str | int], value: Any) -> None:
+    """Set a key below an expanded node, and make the mappings on its way. None removes it."""
+    parent = follow(node, path[:-1])
+    if not isinstance(parent, yaml.MappingNode):
+        put(node, path[:-1], parent := node_of({}))
+    pairs = {key.value: (key, item) for key, item in parent.value}
+    pairs[path[-1]] = (yaml.ScalarNode(f"{_TAG}str", path[-1]), node_of(value))
+    parent.value = [pair for key, pair in pairs.items() if key != path[-1] or value is not None]
+
+
+def append(node: yaml.Node, path: Sequence[str | int], item: Any) -> None:
+    """Add an item to a list below an expanded node, which is made if need be."""
+    add_to_nodes(node, [Addition(tuple(path[:-1]), str(path[-1]), [node_of(item)])])
+
+
 def serialize(node: yaml.Node) -> str:
     return str(yaml.serialize(node, allow_unicode=True, width=1 << 30))
 
 
-def _follow(node: yaml.Node | None, path: Sequence[str | int]) -> yaml.Node | None:
+def follow(node: yaml.Node | None, path: Sequence[str | int]) -> yaml.Node | None:
     """Return the node at a path of keys and indexes, or None."""
     for step in path:
         if isinstance(node, yaml.SequenceNode) and isinstance(step, int):

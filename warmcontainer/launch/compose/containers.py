@@ -44,15 +44,11 @@ class Containers:
         with Fallback(self._project.line.own, self._once(say)) as fallback:
             settings = fallback.settings = self._setup_for(request.image).settings
             say = self._once(say, f"{request.labels[SERVICE_LABEL]}: ", settings.quiet)
-            planned = self.plan(request)
-            may_restore = settings.snapshot and request.labels.get(_ONE_OFF_LABEL) != "True"
-            if may_restore:
+            planned = self._prepare(self.plan(request), say).planned
+            changed = planned.applied_to(request)
+            if settings.snapshot and request.labels.get(_ONE_OFF_LABEL) != "True":
                 from warmcontainer.snapshot import service
 
-                planned = service.with_snapshots_caches(request, planned)
-            planned = self._prepare(planned, say).planned
-            changed = planned.applied_to(request)
-            if may_restore:
                 changed = service.restoring(request, planned, say) or changed
             added = {"format": 1, "plan": _key_of(planned), **changed.additions_to(request)}
             return changed.with_labels({_ADDED_LABEL: json.dumps(added)})

@@ -11,7 +11,24 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from warmcontainer.helper.protocol import Failure, Obstacle
+
+WAKE_CURE = "if it must be woken first, give that request as --after-restore"
 _DAY_S = 86400
+
+
+def compare(rounds: Sequence[Sequence[str]], restored: Sequence[str]) -> list[str]:
+    """Fail if a restored server's answers differ from the ordinary ones. Return warnings."""
+    warnings = []
+    for index, answer in enumerate(restored):
+        samples = [answers[index] for answers in rounds]
+        if difference := first_difference(samples, answer):
+            problem = f"restored, it answers request {index + 1} otherwise: {difference}"
+            raise Failure([Obstacle(problem, WAKE_CURE)])
+        if any(samples) and not stable_values(samples):
+            text = f"the answers to request {index + 1} always differ, so they were not compared"
+            warnings.append(text)
+    return warnings
 
 
 def stable_values(answers: Sequence[str]) -> dict[str, str]:
