@@ -97,7 +97,7 @@ def test_it_is_private_and_keeps_its_cache(wc, server, start, tmp_path, store_pa
     with open(largest, "r+b") as file:
         file.write(b"the same size")
     other, said = start(*line)
-    assert f"damaged (the file {largest.name})" in said
+    assert f"damaged or incomplete (the file {largest.name})" in said
     docker("rm", "-f", container, other)
     wc("cache", "rm", server)
     assert listed() == []

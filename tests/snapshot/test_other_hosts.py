@@ -60,7 +60,8 @@ def test_another_engine_with_an_empty_store_resumes_it(wc, server, tmp_path, mon
     try:
         with own_engine(monkeypatch, server):
             line.insert(0, model(copy := tmp_path / "copy"))
-            assert wc("snapshot", "--check", *line).stdout.endswith(" fits\n")
+            if way == "copy":
+                assert wc("snapshot", "--check", *line).stdout.endswith(" fits\n")
             done = wc("run", "--warm-snapshot", "-d", *line)
             assert ask(done.stdout.strip()) == wanted, done.stderr
             assert not list(tmp_path.glob("other-store/caches/**/k.so"))

@@ -85,7 +85,9 @@ def go_through(seed, flags, server, wc, program, store_path, stand_in=None, engi
                 docker("start", container)
             blows.get(fault, list)()
             check(container)
-            assert fault not in states or "starting" in logs(container), logs(container)
+            # The snapshot has its own copy of a pruned file.
+            is_afresh = "starting" in logs(container)
+            assert fault not in states or is_afresh == (fault != "pruned"), logs(container)
         if is_again:
             assert docker("exec", container, "cat", "/volume/own", "/etc/own") == "kept\nkept"
         docker("rm", "-fv", container)

@@ -5,8 +5,6 @@ from typing import Any
 
 from warmcontainer.generate.compose_services import Service
 from warmcontainer.generate.deployment import Deployment
-from warmcontainer.planner.container import is_within
-from warmcontainer.planner.kind import ROOT
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.snapshot import health
 from warmcontainer.snapshot.line import Additions, Line
@@ -22,9 +20,8 @@ def additions(service: Service, deployment: Deployment, prepare: Prepare) -> dic
     line, added = prepare(service.name)
     # The program goes on using each cache that it had. A file can keep only some of those.
     kept = [*(volume.target for volume in deployment.volumes), *deployment.plan.throwaway]
-    had = [*line.planned.plan.mounts, *line.planned.plan.throwaway]
-    others = [p for p in had if is_within(p, ROOT) and not any(is_within(p, top) for top in kept)]
-    mounts = [*added.mounts, *map(Mount, others)]
+    lacking = [path for path in line.cache_folders if path not in kept]
+    mounts = [mount for mount in (*added.mounts, *map(Mount, lacking)) if mount.target not in kept]
     settings = {_KEYS[field]: str(value).lower() for field, value in added.host.items()}
     settings["tmpfs"] = f"[{yaml_words([for_compose(m.tmpfs) for m in mounts if not m.source])}]"
     settings["labels"] = f"[{yaml_words([f'{k}={v}' for k, v in added.labels.items()])}]"

@@ -1,5 +1,6 @@
 """`generate k8s --snapshot`: have a manifest's pods resume, and add their Job and the agent."""
 
+import copy
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ def with_snapshots(text: str, covered: Sequence[Covered], source: str, options: 
                 fix="give a Deployment, a StatefulSet or a DaemonSet",
             )
         _have_resume(new, found, int(path[-1]), target, options)
-        job = _job(new, found, int(path[-1]), source)
+        job = _job(new, found, int(path[-1]))
         before = text[: old.start_mark.index]
         before += "\n" if before and not before.endswith("\n") else ""
         both = "---\n".join(map(yaml_nodes.serialize, (new, job)))
@@ -148,7 +149,7 @@ def _warn_of_own_values(found: Node, container: Node, options: Options) -> None:
         )
 
 
-def _job(document: yaml.Node, found: Node, number: int, source: str) -> yaml.Node:
+def _job(document: yaml.Node, found: Node, number: int) -> yaml.Node:
     """Return the Job for a changed workload. Its name changes with the pod, as a Job's must."""
     template = follow(document, _POD[:2])
     assert template
@@ -163,7 +164,7 @@ def _job(document: yaml.Node, found: Node, number: int, source: str) -> yaml.Nod
         }
     )
     put(job, ("metadata", "namespace"), metadata.text("namespace") or None)
-    put(job, _POD[:2], expanded(template, source))
+    put(job, _POD[:2], copy.deepcopy(template))
     # With the workload's labels, its Service would send clients to these pods.
     put(job, (*_POD[:2], "metadata", "labels"), {"warmcontainer.io/takes": name})
     put(job, (*_POD, "restartPolicy"), "Never")

@@ -63,6 +63,8 @@ class Record(NamedTuple):
     made_by: MadeBy = MadeBy()
     parts: list[str] = []
     """The folders of the cache whose files it may have mapped."""
+    cache_folders: list[str] = []
+    """Where the program had our caches."""
     taken_at: float = 0
     input_bytes: int = 0
     """The size of the mounted files that a new host must read."""

@@ -64,6 +64,8 @@ READS = dict.fromkeys(["read", "readv", "pread64", "preadv", "preadv2", "splice"
 READS |= {"copy_file_range": 0, "sendfile": 1, "mmap": 4}
 """With the position of the descriptor that is read."""
 LISTS = ("getdents", "getdents64")
+HARMLESS = {"stat", "lstat", "newfstatat", "statx", "access", "readlink", "getdents64"}
+"""The commonest of those that change nothing which we look at."""
 KEYED = {"shmget": "shm", "semget": "sem", "msgget": "msg"}
 """With the name of each one's table in /proc/sysvipc."""
 WAITS = (

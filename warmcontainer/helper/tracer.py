@@ -27,6 +27,9 @@ _CALL = struct.Struct("B3xI16x7Q")
 """Whether it is an entry, the architecture, the number, and six arguments."""
 _TRIAL_CALLS = 1000
 _FAIR_TURNS = 16
+_SPINS = 300
+"""For about 0.2 ms. To wake a sleeping core takes a third of the time of each traced call."""
+_SPARE_CORES = 3
 
 OnCall = Callable[[int, str, Sequence[int]], None]
 """Gets a thread, and the name and the arguments of the call that it is about to make."""
@@ -63,10 +66,13 @@ class Tracer:
         self._run_until_end_of(sentinel)
 
     def _run_until_end_of(self, child: int) -> None:
+        cores, spins = len(os.sched_getaffinity(0)), 0
         for turn in itertools.count():
             # The kernel would name the busiest thread again and again, so at times all get a turn.
             has_ended = False
-            for thread, status in _next_stopped(takes_all=turn % _FAIR_TURNS == 0):
+            if turn % _TRIAL_CALLS == 0:
+                spins = _SPINS if os.getloadavg()[0] + _SPARE_CORES < cores else 0
+            for thread, status in _next_stopped(spins, takes_all=turn % _FAIR_TURNS == 0):
                 if os.WIFSTOPPED(status):
                     self._answer(thread, status)
                 elif thread == child:
@@ -78,8 +84,9 @@ class Tracer:
         """Let a stopped thread go on as it would have without us."""
         request, event, its_signal = _SYSCALL, status >> 16, 0
         if status == _AT_A_CALL:
-            self._look_at_call(thread)
-        elif event == _EXEC_EVENT:
+            self._answer_call(thread)
+            return
+        if event == _EXEC_EVENT:
             self._on_exec(thread)
         elif event == _STOP_EVENT and os.WSTOPSIG(status) != signal.SIGTRAP:
             request = _LISTEN  # A signal has stopped it, so it stays so.
@@ -88,21 +95,32 @@ class Tracer:
         (self.stopped.add if request == _LISTEN else self.stopped.discard)(thread)
         linux.libc.ptrace(request, thread, None, its_signal)
 
-    def _look_at_call(self, thread: int) -> None:
+    def _answer_call(self, thread: int) -> None:
+        name, arguments = self._call_of(thread)
+        # It stops again as the call returns. So we can look at a harmless one while it runs.
+        is_harmless = name in system_calls.HARMLESS
+        if name and not is_harmless:
+            began = time.monotonic()
+            self._on_call(thread, name, arguments)
+            self._handling_s += time.monotonic() - began
+        self.stopped.discard(thread)
+        linux.libc.ptrace(_SYSCALL, thread, None, 0)
+        if is_harmless:
+            self._on_call(thread, name, arguments)
+
+    def _call_of(self, thread: int) -> tuple[str, Sequence[int]]:
+        """Return the call that a thread is about to make. It has no name unless it matters."""
         if linux.libc.ptrace(_GET_SYSCALL_INFO, thread, _CALL.size, self._info) < 0:
-            return  # It has been killed.
+            return "", ()  # It has been killed.
         step, architecture, number, *arguments = _CALL.unpack(self._info)
         if step != _ENTRY:
-            return
+            return "", ()
         if architecture != system_calls.ARCHITECTURE:
             raise Failure([Obstacle("it runs a 32-bit program", "use a 64-bit build of that")])
-        name = system_calls.NAMES.get(number)
-        if name not in system_calls.WAITS:
-            self._delayed_calls += 1
-            if name:
-                began = time.monotonic()
-                self._on_call(thread, name, arguments)
-                self._handling_s += time.monotonic() - began
+        if (name := system_calls.NAMES.get(number, "")) in system_calls.WAITS:
+            return "", ()
+        self._delayed_calls += 1
+        return name, arguments
 
     def _time_a_call(self) -> float:
         """Return how long tracing delays one call, on this host as it is now."""
@@ -119,9 +137,14 @@ class Tracer:
         return (time.monotonic() - began) / _TRIAL_CALLS
 
 
-def _next_stopped(takes_all: bool) -> list[tuple[int, int]]:
+def _next_stopped(spins: int, takes_all: bool) -> list[tuple[int, int]]:
     """Wait for a thread to stop or end, and return it. With `takes_all`, also any others."""
-    stopped = [os.waitpid(-1, _ANY_THREAD)]
+    for _ in range(spins):
+        if (first := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
+            break
+    else:
+        first = os.waitpid(-1, _ANY_THREAD)
+    stopped = [first]
     with contextlib.suppress(ChildProcessError):
         while takes_all and (found := os.waitpid(-1, _ANY_THREAD | os.WNOHANG))[0]:
             stopped.append(found)

@@ -11,7 +11,6 @@ from warmcontainer.planner.container import UserMount, is_gpu_device
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Facts, Machine
 from warmcontainer.planner.keys import digest
-from warmcontainer.planner.records import CachePlan
 
 Key = Mapping[str, str]
 """A value that may be secret, or is long, is a digest behind `sha256:`."""
@@ -22,8 +21,7 @@ _KERNELS_FOLDER = re.compile(r"/(proc|sys|dev(?!/shm))(/|$)")
 _PHRASES = {
     IMAGE: "the image's files",
     "command": "the command",
-    "name": "the --warm-name",
-    CACHES: "the set of caches",
+    CACHES: "the settings of its caches",
     "env": "the variable",
     "flag": "the flag",
 }
@@ -60,9 +58,13 @@ class Host(NamedTuple):
 
 
 def snapshot_key(
-    request: CreateRequest, facts: Facts, plan: CachePlan, host: Host, warm_name: str
+    request: CreateRequest, facts: Facts, cache_settings: object, host: Host
 ) -> dict[str, str]:
-    """Return the key of a container. It has no path or name that is only this host's."""
+    """Return the key of a container. It has no path or name that is only this host's.
+
+    It has the settings that choose the caches, and not the plan, which depends on what this host
+    knows of the image so far.
+    """
     flags = flags_of(request, names_sources=False)
     key = {IMAGE: _DIGEST + facts.image.content, "command": _hidden(facts.argv)}
     key |= host_key(facts.machine, host)
@@ -71,9 +73,7 @@ def snapshot_key(
     for name, given in flags.items():
         text = json.dumps(given) if given[1:] else given[0]
         key[f"flag.{name}"] = text if len(text) <= _LONGEST_FLAG else _hidden(given)
-    key[CACHES] = _hidden([sorted(plan.environment.items()), sorted(plan.mounts)])
-    if warm_name:
-        key["name"] = warm_name
+    key[CACHES] = _hidden(cache_settings)
     return key
 
 

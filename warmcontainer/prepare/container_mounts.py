@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from warmcontainer.planner.create_request import CreateRequest
 
 _LINKS = "links"
-_LINKS_TARGET = f"{ROOT}/.{_LINKS}"
+LINKS_TARGET = f"{ROOT}/.{_LINKS}"
 
 
 class Mount(NamedTuple):
@@ -98,8 +98,8 @@ def through_links(mounts: list[Mount], cache: CacheFolder, uid: str) -> list[Mou
         # `docker cp` mounts no memory, and fails on a link that leads nowhere. These make the
         # folders for it, and are hidden once the caches are mounted.
         *(Mount(f"{mount.target}/.{_LINKS}", links_path(cache), True) for mount in outermost),
-        Mount(_LINKS_TARGET, links_path(cache)),
-        *(mount._replace(target=f"{_LINKS_TARGET}/{_link_name(mount)}") for mount in linked),
+        Mount(LINKS_TARGET, links_path(cache)),
+        *(mount._replace(target=f"{LINKS_TARGET}/{_link_name(mount)}") for mount in linked),
     ]
 
 
@@ -113,7 +113,7 @@ def make_links(mounts: list[Mount], cache: CacheFolder) -> None:
                 os.rmdir(path)  # The engine made it, while the link was missing.
             with contextlib.suppress(FileExistsError):
                 # `docker cp` refuses a mount whose path has an absolute link.
-                folder = os.path.dirname(f"{_LINKS_TARGET}/{_link_name(mount)}")
+                folder = os.path.dirname(f"{LINKS_TARGET}/{_link_name(mount)}")
                 os.symlink(os.path.relpath(mount.target, folder), path)
 
 

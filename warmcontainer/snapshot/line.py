@@ -13,7 +13,7 @@ from warmcontainer.planner import snapshot_key, snapshot_obstacles
 from warmcontainer.planner.container import is_within
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Facts
-from warmcontainer.prepare.container_mounts import Mount
+from warmcontainer.prepare.container_mounts import LINKS_TARGET, Mount
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.snapshot import host_ipc
 from warmcontainer.snapshot.tools import Tools
@@ -69,8 +69,15 @@ class Line(NamedTuple):
 
     @property
     def key(self) -> dict[str, str]:
-        plan, name = self.planned.plan, self.planned.setup.settings.name
-        return snapshot_key.snapshot_key(self.request, self.facts, plan, this_host(), name)
+        given = self.planned.setup.settings
+        kinds = [sorted(given.enabled_kinds), sorted(given.disable), given.kinds]
+        settings = [given.name, given.strict, *kinds]
+        return snapshot_key.snapshot_key(self.request, self.facts, settings, this_host())
+
+    @property
+    def cache_folders(self) -> list[str]:
+        targets = (mount.target for mount in self.planned.mounts())
+        return [target for target in targets if not is_within(target, LINKS_TARGET)]
 
     @property
     def sources(self) -> dict[str, str]:

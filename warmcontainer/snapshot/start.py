@@ -11,6 +11,7 @@ from warmcontainer.helper.protocol import Failure
 from warmcontainer.helper.stored import Afresh, Snapshot
 from warmcontainer.helper.tickets import Journal, Ticket
 from warmcontainer.housekeeping.agent import TICKET_LABEL, clear_tickets
+from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.snapshot import agent, fit, health, tools
 from warmcontainer.snapshot.line import Additions, Line, Mode
 from warmcontainer.store import snapshots
@@ -62,7 +63,10 @@ def with_ticket(line: Line, snapshot: Snapshot, mode: Mode, say: Reporter) -> Ad
     format.write(snapshots.tickets_folder(setup.store), tickets.ticket_name(token), ticket)
     check = health.held(line.request.health_check(line.planned.facts.image), record.has_shell)
     added = line.additions(mode, installed, token)
-    return added._replace(labels={TICKET_LABEL: token}, health_check=check)
+    # The program goes on using each cache that it had, even if this plan has left one out.
+    lacking = [Mount(path) for path in record.cache_folders if path not in line.cache_folders]
+    mounts = [*added.mounts, *lacking]
+    return added._replace(mounts=mounts, labels={TICKET_LABEL: token}, health_check=check)
 
 
 def ticket_for(line: Line, snapshot: Snapshot) -> Ticket:

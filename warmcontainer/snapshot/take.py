@@ -86,6 +86,7 @@ def _record_of(line: Line, image: str) -> Record:
         key=line.key,
         made_by=MadeBy(release=__version__, kernel=os.uname().release, driver=driver),
         parts=sorted(part.folder_name for part in planned.plan.mounts.values()),
+        cache_folders=line.cache_folders,
         taken_at=time.time(),
         helper_image=image,
         tools=tools.digest_for(image),
