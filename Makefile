@@ -69,7 +69,8 @@ test-host: setup
 
 test-kubernetes: setup tools
 	.ci/need containerd:containerd openssl:openssl
-	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py
+	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py tests/real/test_pod_snapshots.py
+	$(ENGINE) $(BIN)/python -m tests.bench.pods
 
 test-podman: setup tools
 	.ci/need runc:runc

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -92,10 +93,10 @@ def take(line, store):
     return time.monotonic() - started, store / "snapshots" / json.loads(said)["id"]
 
 
-def restores(line, store, count=5):
+def restores(line, store, count=5, program=RESUME):
     def restore():
         time.sleep(1.5)  # The agent gets its next driver ready.
-        return first_answer(RESUME, line, store)
+        return first_answer(program, line, store)
 
     times, answers = zip(*(restore() for _ in range(count)), strict=True)
     print("restores:", *(f"{each:.2f}" for each in times), flush=True)
@@ -160,7 +161,29 @@ def vllm_7b_timed_answers(folder):
     )
 
 
-def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: ()):
+def restored_elsewhere(line, snapshot, folder, shared):
+    """Resume a copy of a snapshot, in the folder `shared`, with a new store and copied weights."""
+    (mount,) = [word for word in line if word.endswith(":/root/.cache/huggingface")]
+    downloads, store = Path(tempfile.mkdtemp(dir=folder), "copy"), empty_store(folder)
+    with ThreadPoolExecutor() as pool:
+        copying = pool.submit(shutil.copytree, snapshot, Path(shared, snapshot.name))
+        shutil.copytree(mount[2:].partition(":")[0], downloads)
+        copying.result()
+    line = [f"-v{downloads}:/root/.cache/huggingface" if w == mount else w for w in line]
+    there = ["env", f"WARMCONTAINER_SNAPSHOT_DIR={shared}"]
+    yield (
+        "vllm_7b_elsewhere_check",
+        seconds([*there, *PROGRAM, "snapshot", "--check", *line], store),
+    )
+    os.sync()
+    restored_s, answer = restores(line, store, program=[*there, *RESUME])
+    yield "vllm_7b_elsewhere_restored", restored_s
+    seconds([*PROGRAM, "agent", "stop"], store)
+    shutil.rmtree(downloads), shutil.rmtree(Path(shared, snapshot.name))
+    return answer
+
+
+def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: (), shared=None):
     line = line_of(download_folder(folder))
     if not store:
         first_answer(RUN, line, store := empty_store(folder))
@@ -181,6 +204,10 @@ def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: ()):
     drop_page_cache()
     yield "vllm_7b_restored_from_disk", restores(line, store, 1)[0]
     yield from meanwhile(line, store)
+    copied = yield from restored_elsewhere(
+        line, snapshot, folder, shared or tempfile.mkdtemp(dir=folder)
+    )
+    yield "vllm_7b_elsewhere_to_cached_millionths", 1e6 * largest_difference(copied, wanted)
 
     seconds([*PROGRAM, "cache", "rm", snapshot.name], store)
     take([*line, *SMALL_CACHE], store)
@@ -191,7 +218,7 @@ def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: ()):
 
 def judge(targets, figures):
     s = {name.removeprefix("vllm_7b_"): value for name, value in figures.items()}
-    for name in ("untimed_cached_to_plain", "restored_to_cached"):
+    for name in ("untimed_cached_to_plain", "restored_to_cached", "elsewhere_to_cached"):
         if f"{name}_millionths" in s:
             targets.check(f"7B: difference, {name}", s[f"{name}_millionths"], at_most=0)
     if "small_cache_restored" not in s:
@@ -200,6 +227,7 @@ def judge(targets, figures):
     for what, ratio, most in (
         ("snapshot / weights", s["snapshot_gib"] / s["weights_gib"], 1.4),
         ("default / small KV cache", s["restored"] / s["small_cache_restored"], 1.2),
+        ("from a copy / where it was taken", s["elsewhere_restored"] / s["restored"], 1.2),
         ("restored from the disk / the disk", s["restored_from_disk"] / s["disk_read"], 1.2),
         ("taking, less writing / cached", (s["taking"] - s["disk_write"]) / s["cached"], 2),
     ):

@@ -51,19 +51,16 @@ def workload(image, namespace, setup="", words="one"):
     pod["securityContext"] = {"runAsUser": USER, "seccompProfile": {"type": "RuntimeDefault"}}
     pod["volumes"] = [{"name": "model", "configMap": {"name": "model"}}]
     pod["volumes"].append({"name": "tmp", "emptyDir": {}})
-    labels = {"app": "app"}
-    spec = {"replicas": 0, "selector": {"matchLabels": labels}}
-    spec["template"] = {"metadata": {"labels": labels}, "spec": pod}
 
-    def named(kind, name, api="v1", **fields):
+    def named(kind, name, **fields):
         metadata = {"name": name, "namespace": namespace}
-        return {"apiVersion": api, "kind": kind, "metadata": metadata, **fields}
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, **fields}
 
     return [
         {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}},
         named("ConfigMap", "model", data={"weights": words}),
         named("Secret", "word", stringData={"WORD": "one"}),
-        named("Deployment", "app", "apps/v1", spec=spec),
+        clusters.deployment(pod, namespace),
     ]
 
 
@@ -88,10 +85,6 @@ class App:
             self.cluster.await_(lambda n=replicas: n or not self.kubectl("get", "pods", "-lapp"))
         return self.cluster.ready_pods("app", count, self.namespace)
 
-    def ask(self, pod):
-        url = f"http://{pod['status']['podIP']}:8080/"
-        return json.loads(self.cluster.inside("busybox", "wget", "-qO-", url))
-
     def first_line(self):
         return self.cluster.log(self.new_pods()[0]).partition("\n")[0]
 
@@ -113,13 +106,13 @@ def test_three_pods_resume_and_so_does_a_killed_one(wc, world, flags):
     pods = app.new_pods(3)
     logs = [app.cluster.log(pod) for pod in pods]
     assert all("resumed from a snapshot" in log and "starting" not in log for log in logs), logs
-    (boot,) = {app.ask(pod)["boot"] for pod in pods}
+    (boot,) = {app.cluster.ask(pod)["boot"] for pod in pods}
     assert len({pod["status"]["podIP"] for pod in pods}) == 3
 
     name = pods[0]["metadata"]["name"]
     shown = app.kubectl("exec", name, "--", "sh", "-c", "hostname; id -u; echo own >/tmp/own")
     assert shown.split() == [name, str(USER)]
-    for restarts, (command, status) in enumerate((("kill 1", 42), ("pkill -9 python3", 137)), 1):
+    for restarts, (command, status) in enumerate((("kill 1", 42), ("killall -9 python3", 137)), 1):
         app.kubectl("exec", name, "--", "sh", "-c", command, check=False)
 
         def restarted(restarts=restarts):
@@ -128,7 +121,7 @@ def test_three_pods_resume_and_so_does_a_killed_one(wc, world, flags):
             return state["restartCount"] == restarts and state["ready"] and state
 
         assert app.cluster.await_(restarted)["lastState"]["terminated"]["exitCode"] == status
-        assert app.ask(pods[0])["boot"] == boot, app.cluster.log(pods[0])
+        assert app.cluster.ask(pods[0])["boot"] == boot, app.cluster.log(pods[0])
     assert app.kubectl("exec", name, "--", "cat", "/tmp/own") == "own\n"
 
     app.kubectl("patch", "configmap/model", "--patch", '{"data": {"weights": "two"}}')

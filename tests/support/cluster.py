@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -66,9 +67,23 @@ class Cluster:
         place = f"--namespace={pod['metadata']['namespace']}"
         return self.kubectl("logs", place, pod["metadata"]["name"], *words, check=False)
 
+    def ask(self, pod):
+        url = f"http://{pod['status']['podIP']}:8080/"
+        return json.loads(self.inside("busybox", "wget", "-qO-", url))
+
     def pinned(self, tag):
-        """An image's name by its digest, as the engine and this node both know it."""
-        return f"{tag.partition(':')[0]}@{images.docker('inspect', '-f', '{{.Id}}', tag)}"
+        """An image's name by its digest. With the containerd store, the engine knows that too."""
+        listing = [
+            "ctr",
+            "-a",
+            self.folder / "containerd.sock",
+            "-n",
+            "k8s.io",
+            "images",
+            "ls",
+            "-q",
+        ]
+        return re.search(rf"{tag.partition(':')[0]}@\S+", self.inside(*listing))[0]
 
     def await_(self, condition, timeout_s=300):
         try:
@@ -119,6 +134,15 @@ class Cluster:
         return folder
 
 
+def deployment(pod, namespace="default"):
+    """One of no replicas, named `app`."""
+    labels = {"app": "app"}
+    spec = {"replicas": 0, "selector": {"matchLabels": labels}}
+    spec["template"] = {"metadata": {"labels": labels}, "spec": pod}
+    metadata = {"name": "app", "namespace": namespace}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}
+
+
 def _write_access(folder):
     token = os.urandom(16).hex()
     (folder / "tokens").write_text(f"{token},test,1,system:masters\n")
@@ -157,7 +181,7 @@ def cluster(pause_image, *other_images):
         for package, names in _PROGRAMS.items():
             for name in names:
                 (folder / "bin" / name).symlink_to(tools.conda_program(name, package))
-        plugins = next(tools.conda_environment("cni-plugins").rglob("ptp")).parent
+        plugins = tools.conda_program("ptp", "cni-plugins").parent
         with open(folder / "containerd.toml", "a") as file:
             print(f'cni.bin_dir = "{plugins}"', file=file)
         images.write_files(folder, {"cni/pods.conflist": json.dumps(_NETWORK)})

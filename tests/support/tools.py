@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support.images import BUILD, one_at_a_time
 
+_PLUGINS = "libexec/docker/cli-plugins"
 _PLUGIN_FOLDERS = [
     f"{prefix}/docker/cli-plugins"
     for prefix in ("/usr/local/lib", "/usr/local/libexec", "/usr/lib", "/usr/libexec")
@@ -39,7 +40,7 @@ def conda_program(name, *packages):
     packages = packages or (name,)
     if _conda():
         prefix = conda_environment(*packages)
-        folders = [prefix / folder for folder in ("bin", "sbin", "libexec/docker/cli-plugins")]
+        folders = [prefix / folder for folder in ("bin", "sbin", "lib/cni", _PLUGINS)]
     else:
         folders = [Path.home() / ".docker/cli-plugins", *_PLUGIN_FOLDERS, *os.get_exec_path()]
     found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
