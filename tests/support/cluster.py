@@ -114,6 +114,11 @@ class Cluster:
         has_succeeded = self.await_(ended, timeout_s) == {"Complete"}
         pods = self.get("pods", f"--namespace={namespace}", "--selector=job-name")["items"]
         said = "".join(map(self.log, pods))
+        if not has_succeeded:
+            said += json.dumps([pod["status"].get("containerStatuses") for pod in pods])
+            said += self.kubectl(
+                "logs", "--namespace=warmcontainer", "daemonset/agent", check=False
+            )
         self.kubectl("delete", "jobs", "--all", f"--namespace={namespace}")
         return has_succeeded, said
 
