@@ -29,13 +29,19 @@ class Calls:
         self.has_asked_for_io_uring = False
 
     def on_call(self, thread: int, name: str, arguments: Sequence[int]) -> None:
+        if name in system_calls.STATS and self._is_known(
+            thread, arguments[system_calls.STATS[name]]
+        ):
+            return
         if name in system_calls.READS:
             if self._touches.opened_both_ways:
                 path = self._descriptor(thread, arguments[system_calls.READS[name]])
                 if path in self._touches.opened_both_ways:
                     self._touches.note(path, Use.READ)
         elif name in system_calls.PATHS:
-            self._has_chroot |= name == "chroot"
+            if name == "chroot":
+                self._has_chroot = True
+                self._touches.looked_at.clear()
             for each in system_calls.PATHS[name]:
                 self._on_path(thread, name, each, arguments)
         elif name in system_calls.LISTS:
@@ -53,6 +59,19 @@ class Calls:
             # CRIU cannot save a ring. So the call fails, and the program does without.
             linux.write_memory(thread, arguments[1] + _IO_URING_RESERVED, b"\1")
             self.has_asked_for_io_uring = True
+
+    def _is_known(self, thread: int, address: int) -> bool:
+        """Return whether the program has looked at this path before, and note that it now has.
+
+        Most of a start's calls are such: Python looks at each folder on the way to each module.
+        """
+        path, has_end, _ = linux.read_memory(thread, address, _USUAL_PATH_BYTES).partition(b"\0")
+        if path in self._touches.looked_at:
+            return True
+        is_the_same_for_all = path[:1] == b"/" and not path.startswith((b"/proc/", b"/dev/"))
+        if has_end and is_the_same_for_all and not self._has_chroot:
+            self._touches.looked_at.add(path)
+        return False
 
     def on_exec(self, thread: int) -> None:
         """Note what the kernel has opened by itself: a script's interpreter, and its loader."""

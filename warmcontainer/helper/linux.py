@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import signal
 import struct
 import sys
 import termios
-from collections.abc import Callable
 from typing import Any
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -57,19 +57,23 @@ def open_below(root_fd: int, path: str, flags: int) -> int:
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Return as much of a stretch of another process's memory as is there."""
+    buffer, ours = _buffer_of(size)
+    count = libc.process_vm_readv(pid, ours, _ONE, _SPAN.pack(address, size), _ONE, _NO_FLAGS)
+    return bytes(buffer[: max(0, count)])
+
+
+@functools.cache
+def _buffer_of(size: int) -> tuple[Any, bytes]:
+    """The tracer reads a million paths, on its one thread."""
     buffer = ctypes.create_string_buffer(size)
-    count = _move_memory(libc.process_vm_readv, pid, address, buffer)
-    return buffer.raw[: max(0, count)]
+    return buffer, _SPAN.pack(ctypes.addressof(buffer), size)
 
 
 def write_memory(pid: int, address: int, data: bytes) -> None:
     """Write to another process's memory, if it is there."""
-    _move_memory(libc.process_vm_writev, pid, address, ctypes.create_string_buffer(data, len(data)))
-
-
-def _move_memory(call: Callable[..., int], pid: int, address: int, buffer: Any) -> int:
-    ours = _SPAN.pack(ctypes.addressof(buffer), len(buffer))
-    return call(pid, ours, _ONE, _SPAN.pack(address, len(buffer)), _ONE, _NO_FLAGS)
+    buffer, ours = _buffer_of(len(data))
+    buffer.raw = data
+    libc.process_vm_writev(pid, ours, _ONE, _SPAN.pack(address, len(data)), _ONE, _NO_FLAGS)
 
 
 def unread_bytes(fd: int) -> int:

@@ -66,6 +66,8 @@ READS |= {"copy_file_range": 0, "sendfile": 1, "mmap": 4}
 LISTS = ("getdents", "getdents64")
 HARMLESS = {"stat", "lstat", "newfstatat", "statx", "access", "readlink", "getdents64"}
 """The commonest of those that change nothing which we look at."""
+STATS = {"stat": 0, "lstat": 0, "newfstatat": 1, "statx": 1}
+"""With the position of the path."""
 KEYED = {"shmget": "shm", "semget": "sem", "msgget": "msg"}
 """With the name of each one's table in /proc/sysvipc."""
 WAITS = (

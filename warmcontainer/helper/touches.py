@@ -55,6 +55,8 @@ class Touches:
         self._touched: dict[str, _Touch] = {}
         self._folders: dict[str, str] = {}
         """Where each folder's path has led."""
+        self.looked_at: set[bytes] = set()
+        """Paths, as they were spelled, that have been noted and still lead to the same file."""
         self.opened_both_ways: set[str] = set()
         """Files that are open for reading and writing, and have not been read."""
         self.shared_objects: set[str] = set()
@@ -99,6 +101,7 @@ class Touches:
         """Note a use of a path that has no links on its way. `flags` are those of an `open`."""
         if use in (Use.REPLACE, Use.REMOVE):
             self._folders.clear()
+            self.looked_at.clear()
         if not self._is_mounted(path):
             if path.startswith(_SHARED_FOLDERS):
                 self.shared_objects.add("/".join(path.split("/")[:4]))

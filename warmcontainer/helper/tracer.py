@@ -41,6 +41,7 @@ class Tracer:
     def __init__(self, on_call: OnCall, on_exec: Callable[[int], None]) -> None:
         self._on_call, self._on_exec = on_call, on_exec
         self._info = ctypes.create_string_buffer(_CALL.size)
+        self._in_a_call: set[int] = set()
         self.stopped: set[int] = set()
         """The threads that a signal has stopped."""
         self._delayed_calls, self._handling_s = 0, 0.0
@@ -83,8 +84,13 @@ class Tracer:
     def _answer(self, thread: int, status: int) -> None:
         """Let a stopped thread go on as it would have without us."""
         request, event, its_signal = _SYSCALL, status >> 16, 0
+        is_leaving_a_call = thread in self._in_a_call
+        self._in_a_call.discard(thread)
         if status == _AT_A_CALL:
-            self._answer_call(thread)
+            if is_leaving_a_call:
+                linux.libc.ptrace(_SYSCALL, thread, None, 0)
+            else:
+                self._answer_call(thread)
             return
         if event == _EXEC_EVENT:
             self._on_exec(thread)
@@ -115,6 +121,7 @@ class Tracer:
         step, architecture, number, *arguments = _CALL.unpack(self._info)
         if step != _ENTRY:
             return "", ()
+        self._in_a_call.add(thread)
         if architecture != system_calls.ARCHITECTURE:
             raise Failure([Obstacle("it runs a 32-bit program", "use a 64-bit build of that")])
         if (name := system_calls.NAMES.get(number, "")) in system_calls.WAITS:

@@ -14,7 +14,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import itertools
 import os
 import socket
 import struct
@@ -28,6 +27,7 @@ SOCKET_FOLDER = "/var/cache/warmcontainer/.state"
 BLOCK_BYTES = 4 << 20
 MAX_THREADS = 16
 _NON_BLOCKING = 1
+_ZERO_PAGE = bytes(4096)
 
 
 def register() -> None:
@@ -97,6 +97,22 @@ def _serve(listener: socket.socket, pools: Pools) -> None:
                 link.sendall(answer.encode())
 
 
+def _used_parts(buffer: Any, size: int) -> list[slice]:
+    """Return the runs of pages that are not zeros. A warm-up uses a little of many KV blocks."""
+    find = ctypes.CDLL(None).memmem
+    find.restype = c_void_p
+    if not find(buffer, c_size_t(size), _ZERO_PAGE, c_size_t(len(_ZERO_PAGE))):
+        return [slice(0, size)]
+    data, parts = bytes(memoryview(buffer)[:size]), list[slice]()
+    for start in range(0, size, len(_ZERO_PAGE)):
+        if not data.startswith(_ZERO_PAGE, start):
+            joins = bool(parts) and parts[-1].stop == start
+            parts.append(
+                slice(parts.pop().start if joins else start, min(size, start + len(_ZERO_PAGE)))
+            )
+    return parts
+
+
 class Pools:
     """The memory in vLLM's pools. Make this on the thread that uses the GPU."""
 
@@ -106,26 +122,32 @@ class Pools:
         self._call("cuCtxGetCurrent", byref(self._context))
         self._handles: list[tuple[int, ...]] = []
         """Each has a device, a size and an address."""
-        self._saved: list[tuple[int, int, int]] = []
-        """The place in the file, the address and the size of each block that is not zeros."""
+        self._saved: list[tuple[int, int, int, list[slice]]] = []
+        """Of each block that is not zeros: its place in the file, address, size and used parts."""
 
     def sleep(self, fd: int, room_bytes: int) -> None:
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuCtxSynchronize")
         allocations = self._cumem.CuMemAllocator.get_instance().pointer_to_data.values()
         self._handles = [allocation.handle for allocation in allocations]
-        places, zeros = itertools.count(0, BLOCK_BYTES), bytes(BLOCK_BYTES)
-        compare = ctypes.CDLL(None).memcmp
+        zeros, compare = bytes(BLOCK_BYTES), ctypes.CDLL(None).memcmp
+        end, lock = 0, threading.Lock()
 
         def save(block: tuple[int, int], buffer: Any, stream: c_void_p) -> None:
+            nonlocal end
             address, size = block
             self._call("cuMemcpyDtoHAsync_v2", buffer, c_uint64(address), c_size_t(size), stream)
             self._call("cuStreamSynchronize", stream)
-            if compare(buffer, zeros, c_size_t(size)):
-                place = next(places)
-                if place > room_bytes or os.pwrite(fd, memoryview(buffer)[:size], place) < size:
-                    raise OSError("there is no room for it")
-                self._saved.append((place, address, size))
+            if not compare(buffer, zeros, c_size_t(size)):
+                return
+            parts = _used_parts(buffer, size)
+            views = [memoryview(buffer)[part] for part in parts]
+            used_bytes = sum(map(len, views))
+            with lock:
+                place, end = end, end + used_bytes
+            if place > room_bytes or os.pwritev(fd, views, place) < used_bytes:
+                raise OSError("there is no room for it")
+            self._saved.append((place, address, size, parts))
 
         blocks = [
             (address + offset, min(BLOCK_BYTES, size - offset))
@@ -138,9 +160,12 @@ class Pools:
             self._cumem.unmap_and_release(handle)
 
     def wake(self, fd: int) -> None:
-        def load(block: tuple[int, int, int], buffer: Any, stream: c_void_p) -> None:
-            place, address, size = block
-            if os.preadv(fd, [memoryview(buffer)[:size]], place) < size:
+        def load(block: tuple[int, int, int, list[slice]], buffer: Any, stream: c_void_p) -> None:
+            place, address, size, parts = block
+            views = [memoryview(buffer)[part] for part in parts]
+            if (used_bytes := sum(map(len, views))) < size:
+                ctypes.memset(buffer, 0, size)
+            if os.preadv(fd, views, place) < used_bytes:
                 raise OSError("its file is cut short")
             self._call("cuMemcpyHtoDAsync_v2", c_uint64(address), buffer, c_size_t(size), stream)
             self._call("cuStreamSynchronize", stream)
