@@ -9,7 +9,7 @@ TYPE_CHECKING = False  # Importing `typing` would slow every warm start.
 if TYPE_CHECKING:
     from warmcontainer.api import Plan, plan, run
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = ["Plan", "WarmcontainerError", "__version__", "plan", "run"]
 
 

@@ -16,14 +16,14 @@ from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.engine import endpoint, sdk, sdk_arguments
 from warmcontainer.engine.scratch import scratch
 from warmcontainer.errors import EngineError, InputError, StoreError, UsageError, WorkloadFailed
-from warmcontainer.launch.before_start import ready_to_start
-from warmcontainer.launch.fallback import Fallback
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.records import Purpose
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.start.before_start import ready_to_start
+from warmcontainer.start.fallback import Fallback
 from warmcontainer.text.reporter import Reporter
 
 _log = logging.getLogger("warmcontainer")

@@ -1,24 +1,27 @@
 """Run tests/host in a virtual machine that is like users' hosts.
 
 It has Debian's kernel, systemd, cgroup v2, AppArmor, every capability and Docker's usual bridge,
-and no network. Any arguments go to pytest. It is emulated, so it runs anywhere, slowly.
+and no network. It is emulated, so it runs anywhere, slowly. Any arguments go to pytest. The test of
+pods runs only if its file is named.
 """
 
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from tests.support import releases, snapshots
+from tests.support import cluster, releases, snapshots, tools
 from tests.support.images import BUILD, REPO, one_at_a_time
 
 SUITE, PYTHON = "trixie", "3.13"
 PACKAGES = "linux-image-amd64 systemd-sysv dbus udev apparmor docker.io docker-cli iptables"
 PACKAGES += " python3 curl"
+PODS = "tests/host/test_pods.py"
 FOLDER = BUILD / f"host-{SUITE}-{hashlib.sha256(PACKAGES.encode()).hexdigest()[:6]}"
 REBOOT_MARK = "/var/lib/awaits-a-reboot"
 _UNIT = """
@@ -65,15 +68,26 @@ def build_disk():
         os.rename(f"{work}/disk", FOLDER / "disk")
 
 
+def node_programs():
+    """What a Kubernetes node needs beside containerd."""
+    packages = cluster.PROGRAMS | {"cni-plugins": ("ptp", "loopback", "host-local")}
+    found = [tools.conda_program(name, key) for key, names in packages.items() for name in names]
+    found.append(tools.conda_program("kubelet", "kubernetes-server"))
+    return [*found, *map(shutil.which, ("busybox", "openssl"))]
+
+
 def pack_job(work, arguments):
     """Pack the project, at the same path as here, and the script that runs the tests."""
     passed_on = [f"{name}={os.environ[name]}" for name in ("TEST_RELEASE",) if name in os.environ]
     tests = ["env", *passed_on, f"PYTHONPATH={REPO}", "python3", "-m", "pytest", "-v", "--tb=short"]
-    tests += ["--color=no", "tests/host"]
+    tests += ["--color=no", *([] if PODS in arguments else ["tests/host", f"--ignore={PODS}"])]
+    (work / "node").mkdir()
+    for program in node_programs() if PODS in arguments else ():
+        shutil.copy(program, work / "node")
     python = shlex.quote(sys.executable)  # An earlier release's command names it.
     (work / "job").write_text(
         f"mkdir -p $(dirname {python}); ln -sf /usr/bin/python3 {python}\n"
-        f"cd {shlex.quote(str(REPO))}\n"
+        f"cd {shlex.quote(str(REPO))}; export PATH=$PATH:/node CLUSTER_PAUSE=10\n"
         f"if [ -e {REBOOT_MARK} ]; then {shlex.join([*tests, '-k', 'a_reboot'])} || exit; else\n"
         f"docker import -c 'ENV PATH=/usr/bin' /helper.tar {snapshots.HELPER_IMAGE}\n"
         f"{shlex.join([*tests, *arguments])} || exit\n"
@@ -92,6 +106,7 @@ def pack_job(work, arguments):
         "-C",
         work,
         "job",
+        "node",
         "-C",
         "/",
         *paths,

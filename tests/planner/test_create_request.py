@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.compose import project
 from warmcontainer.arguments import run_args
+from warmcontainer.compose import line as compose_line
 from warmcontainer.engine import capture, endpoint, sdk_arguments
-from warmcontainer.launch.compose import line as compose_line
 from warmcontainer.planner import container as containers
 from warmcontainer.planner.facts import Image
 from warmcontainer.planner.snapshot_key import flags_of

@@ -63,7 +63,14 @@ def follow(cpu_per_s, *sightings):
     world = World(cpu_per_s)
     inventory = cuda_files.surveyed({"/app": stand_in.library(*MODULES)})
     request = {"argv": ["/app"], "env": {}, "workdir": "/"}
-    follower = Follower(world, world, inventory, [90], request, lambda: world.now)
+    follower = Follower(
+        world,
+        world,
+        inventory,
+        [90],
+        (request["argv"], request["env"], request["workdir"]),
+        lambda: world.now,
+    )
     for ptx in sightings:
         follower.observe(Source(90, ptx.encode()))
     return world, list(follower.follow(world, lambda: not world.states, world))

@@ -6,7 +6,17 @@ import time
 
 import pytest
 
-from warmcontainer.helper import checksums, codec, criu, format, lookups, protocol, reseed, sandbox
+from warmcontainer.helper import (
+    checksums,
+    codec,
+    criu,
+    format,
+    lookups,
+    protocol,
+    reseed,
+    sandbox,
+    versions,
+)
 from warmcontainer.planner import secrets
 
 
@@ -23,8 +33,8 @@ def test_a_message_survives_its_line_and_added_fields():
 )
 def test_a_damaged_record_is_not_taken_for_a_newer_one(tmp_path, text):
     (tmp_path / format.RECORD).write_text(text)
-    with pytest.raises(format.Unreadable, match="damaged"):
-        format.read_record(tmp_path)
+    with pytest.raises(versions.Unreadable, match="damaged"):
+        versions.read_record(tmp_path)
 
 
 def test_a_checksum_covers_every_piece(tmp_path):

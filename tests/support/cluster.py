@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 from tests.support import images, kubernetes, tools
@@ -12,6 +13,7 @@ from tests.support.stand_in import wait_for
 
 # The API server has the address that pods are told, so nothing needs kube-proxy.
 _ADDRESS = "10.96.0.1"
+_PAUSE_S = float(os.environ.get("CLUSTER_PAUSE", "0"))
 _START = f"""
 busybox ip address add {_ADDRESS}/32 dev lo
 etcd --data-dir etcd --unsafe-no-fsync >etcd.log 2>&1 &
@@ -22,7 +24,8 @@ kube-apiserver --etcd-servers http://127.0.0.1:2379 --secure-port 443 --cert-dir
   --service-account-issuer test --kubelet-preferred-address-types InternalIP >api.log 2>&1 &
 until kubectl --kubeconfig config get --raw /readyz; do sleep 1; done
 alone="--kubeconfig config --leader-elect=false --secure-port 0"
-kube-controller-manager $alone --root-ca-file apiserver.crt >controllers.log 2>&1 &
+kube-controller-manager $alone --node-monitor-grace-period 1h \\
+  --root-ca-file apiserver.crt >controllers.log 2>&1 &
 kube-scheduler $alone >scheduler.log 2>&1 &
 for name in $(ctr -a containerd.sock -n k8s.io images ls | awk '$1 ~ /\\// {{print $1 "=" $3}}'); do
   ctr -a containerd.sock -n k8s.io images tag "${{name%=*}}" "${{name%%:*}}@${{name#*=}}"
@@ -35,7 +38,7 @@ _NETWORK = {
     "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.244.0.0/24"}}],
 }
 _NETWORK["plugins"][0]["ipam"]["routes"] = [{"dst": "0.0.0.0/0"}]
-_PROGRAMS = {
+PROGRAMS = {
     "etcd": ("etcd",),
     "kubernetes-client": ("kubectl",),
     "kubernetes-server": ("kube-apiserver", "kube-controller-manager", "kube-scheduler"),
@@ -85,9 +88,10 @@ class Cluster:
         ]
         return re.search(rf"{tag.partition(':')[0]}@\S+", self.inside(*listing))[0]
 
-    def await_(self, condition, timeout_s=300):
+    def await_(self, condition, timeout_s=900):
         try:
-            return wait_for(condition, timeout_s)
+            # Each look starts kubectl, which would keep an emulated machine busy.
+            return wait_for(lambda: condition() or time.sleep(_PAUSE_S), timeout_s)
         except AssertionError:
             said = [self.kubectl("get", what, "-A", check=False) for what in ("pods", "events")]
             said += [(self.folder / "log").read_text()[-3000:]]
@@ -166,6 +170,9 @@ def _write_access(folder):
 def _own_cgroup():
     name, top = f"wc-node-{os.urandom(4).hex()}", Path("/sys/fs/cgroup")
     tops = [top] if (top / "cgroup.procs").exists() else {p.resolve() for p in top.iterdir()}
+    if tops == [top]:
+        controllers = (top / "cgroup.controllers").read_text().split()
+        (top / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in controllers))
     for each in tops:
         (each / name).mkdir()
     try:
@@ -183,7 +190,7 @@ def _own_cgroup():
 @contextlib.contextmanager
 def cluster(pause_image, *other_images):
     with _own_cgroup() as cgroup, kubernetes.node_folder(pause_image, *other_images) as folder:
-        for package, names in _PROGRAMS.items():
+        for package, names in PROGRAMS.items():
             for name in names:
                 (folder / "bin" / name).symlink_to(tools.conda_program(name, package))
         plugins = tools.conda_program("ptp", "cni-plugins").parent
@@ -199,5 +206,5 @@ def cluster(pause_image, *other_images):
             found = Cluster(folder, process.pid)
             own = os.readlink("/proc/self/ns/net")
             wait_for(lambda: os.readlink(f"/proc/{process.pid}/ns/net") != own)
-            found.await_(lambda: " Ready" in found.kubectl("get", "nodes", check=False), 600)
+            found.await_(lambda: " Ready" in found.kubectl("get", "nodes", check=False))
             yield found

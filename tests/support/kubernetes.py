@@ -119,7 +119,6 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{pause}"
 restrict_oom_score_adj = true
-disable_apparmor = true
 disable_hugetlb_controller = true
 cni.conf_dir = "{folder}/cni"
 """

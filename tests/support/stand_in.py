@@ -102,7 +102,8 @@ def helpers_of(store_path, named=b""):
         try:
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
             is_helper = re.search(
-                rb"warmcontainer\.(precompile|housekeeping|launch|snapshot)\.|cuda_worker", command
+                rb"warmcontainer\.(precompile|background|housekeeping|launch|snapshot)\.|cuda_worker",
+                command,
             )
             is_helper = is_helper and named in command.rpartition(b"; from ")[2]
             if is_helper and os.fsencode(store_path) in Path(f"/proc/{pid}/environ").read_bytes():

@@ -17,13 +17,16 @@ from warmcontainer.cli import (
     stats,
     timeline,
     transfer,
+    uninstall,
     verify_bench,
     warm,
 )
 from warmcontainer.cli.docker_style import DockerStyleCommand, ImageLastCommand
 from warmcontainer.cli.examples import add_examples
+from warmcontainer.cli.overview import ByPurpose
 
 app = typer.Typer(
+    cls=ByPurpose,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -42,6 +45,7 @@ app.command(cls=DockerStyleCommand)(snapshot.snapshot)
 app.command(cls=ImageLastCommand)(bake.bake)
 app.command()(doctor.doctor)
 app.command()(stats.stats)
+app.command()(uninstall.uninstall)
 transfer.register(cache.app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(agent.app, name="agent")

@@ -17,10 +17,10 @@ from warmcontainer.cli.docker_style import (
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.errors import UsageError
-from warmcontainer.launch.warm import WarmOptions, warm
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.warming.warm import WarmOptions, warm
 
 
 def bake(

@@ -67,7 +67,7 @@ def _run(words: list[str], cli_options: list[str]) -> bool:
 
 def _compose(words: list[str], environment: dict[str, str]) -> NoReturn:
     """Handle `compose`. It gets Docker's options and the variables as the user gave them."""
-    from warmcontainer.launch.compose import command, line
+    from warmcontainer.compose import command, line
 
     given = line.read(global_options.split(sys.argv[1:])[0], words, environment)
     if given.options_before(["snapshot"]):

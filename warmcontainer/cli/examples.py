@@ -21,6 +21,8 @@ EXAMPLES = {
     "agent": "agent status",
     "agent status": "agent status --json",
     "agent stop": "agent stop",
+    "agent image": "agent image registry.example.com/warmcontainer-agent:1",
+    "uninstall": "uninstall --yes",
     "cache ls": "cache ls --json",
     "cache dir": "cache dir myapp",
     "cache rm": "cache rm myapp",

@@ -81,7 +81,7 @@ def compose(
     from warmcontainer.generate import compose_file
     from warmcontainer.generate.common import write_output
     from warmcontainer.generate.compose_project import ProjectFiles
-    from warmcontainer.launch.compose.resuming import Resuming
+    from warmcontainer.snapshot_commands.generated_compose import Resuming
 
     source, *overrides = sources or [""]
     _check_source(image, source, {"--command": command, "--user": user})

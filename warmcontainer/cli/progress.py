@@ -5,8 +5,8 @@ import sys
 import time
 
 from warmcontainer.cli.messages import say
-from warmcontainer.launch.warm import Watch
 from warmcontainer.precompile.precompiler import Progress
+from warmcontainer.warming.warm import Watch
 
 _WIDTH = 30
 _LOG_EVERY_S = 10

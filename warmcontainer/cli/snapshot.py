@@ -39,7 +39,7 @@ def snapshot(
     The snapshot is kept only if it answers as before and is faster than a start from the caches.
     `warmcontainer compose snapshot [OPTIONS] SERVICE` takes a service's.
     """
-    from warmcontainer.launch import snapshot as taking
+    from warmcontainer.snapshot_commands import taking
 
     args = run_args(ctx)
     subject = taking.of_service(ctx.obj, args, say) if ctx.obj else taking.of_line(args, say)

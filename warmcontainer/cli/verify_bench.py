@@ -16,11 +16,11 @@ from warmcontainer.cli.docker_style import (
 from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import bar
 from warmcontainer.cli.tables import AsJson, print_json
-from warmcontainer.launch.bench import bench as time_starts
-from warmcontainer.launch.verify import VerifyVerdict
-from warmcontainer.launch.verify import verify as prove
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.text.printable import printable
+from warmcontainer.verify.bench import bench as time_starts
+from warmcontainer.verify.verify import VerifyVerdict
+from warmcontainer.verify.verify import verify as prove
 
 
 def verify(

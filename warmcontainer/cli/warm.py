@@ -20,9 +20,9 @@ from warmcontainer.cli.messages import say
 from warmcontainer.cli.progress import precompile_bar
 from warmcontainer.cli.tables import AsJson, print_json
 from warmcontainer.errors import UsageError, WarmcontainerError
-from warmcontainer.launch.warm import WarmOptions, recent
-from warmcontainer.launch.warm import warm as warm_image
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.warming.warm import WarmOptions, recent
+from warmcontainer.warming.warm import warm as warm_image
 
 
 def warm(

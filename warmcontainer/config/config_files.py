@@ -113,9 +113,13 @@ def _config_folder() -> str:
     return base and os.path.join(base, "warmcontainer")
 
 
+def trust_folder() -> str:
+    return os.path.join(_config_folder(), "trusted")
+
+
 def _trust_path(path: str) -> str:
     """Return where the trust in a file is recorded."""
-    return os.path.join(_config_folder(), "trusted", digest(os.path.abspath(path)))
+    return os.path.join(trust_folder(), digest(os.path.abspath(path)))
 
 
 def _trust_record(path: str, data: bytes) -> dict[str, Any]:

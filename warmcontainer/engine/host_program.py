@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from warmcontainer.engine.client import Engine
+from warmcontainer.engine.calls import Calls
 
 IMAGE = "warmcontainer-helper:1"
 _EMPTY_TAR = bytes(1024)
@@ -14,7 +14,7 @@ _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix", "/etc/ld.s
 
 @contextlib.contextmanager
 def host_program(
-    engine: Engine,
+    engine: Calls,
     command: Sequence[str],
     user: str,
     writable: Mapping[str, str],
@@ -25,7 +25,7 @@ def host_program(
 
     All is read-only there but `writable`, which gives host folders by their target.
     """
-    if engine.image(IMAGE) is None:
+    if engine.call("GET", f"/images/{IMAGE}/json") is None:
         repository, tag = IMAGE.split(":")
         query = {"fromSrc": "-", "repo": repository, "tag": tag}
         with engine.request("POST", "/images/create", query, _EMPTY_TAR) as reply:

@@ -9,13 +9,13 @@ import contextlib
 import functools
 from typing import Any
 
-from warmcontainer.engine.client import Engine, ImageGone
+from warmcontainer.engine.calls import Calls, ImageGone
 from warmcontainer.engine.scratch import LABEL, idle_container
 from warmcontainer.errors import EngineError
 from warmcontainer.store.root import Store
 
 
-def missing_details(engine: Engine, store: Store, image_id: str) -> dict[str, Any] | None:
+def missing_details(engine: Calls, store: Store, image_id: str) -> dict[str, Any] | None:
     """Return the fields that `inspect` left out, or None if the image cannot be run either."""
     with contextlib.suppress(ImageGone):
         container = _container_details(engine, store, image_id)
@@ -31,7 +31,7 @@ def missing_details(engine: Engine, store: Store, image_id: str) -> dict[str, An
 
 
 @functools.lru_cache(maxsize=32)
-def _container_details(engine: Engine, store: Store, image_id: str) -> dict[str, Any]:
+def _container_details(engine: Calls, store: Store, image_id: str) -> dict[str, Any]:
     """Return what `docker inspect` shows of a container that has the image's own command."""
     try:
         with idle_container(engine, store, image_id, has_own_command=True) as container:

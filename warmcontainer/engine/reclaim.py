@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-from warmcontainer.engine.client import Engine
+from warmcontainer.engine.calls import Calls
 from warmcontainer.engine.host_program import host_program
 from warmcontainer.errors import EngineError, StoreError
 from warmcontainer.planner.container import is_within
@@ -23,7 +23,7 @@ class LeftToTheNextCommand(StoreError):
     """Reclaiming needs a new container, which the background must not create."""
 
 
-def reclaiming(engine: Engine, store: Store, path: str, action: Callable[[], _T]) -> _T:
+def reclaiming(engine: Calls, store: Store, path: str, action: Callable[[], _T]) -> _T:
     """Do `action`. If it is shut out of something below `path`, reclaim that and do it again."""
     try:
         return action()
@@ -32,7 +32,7 @@ def reclaiming(engine: Engine, store: Store, path: str, action: Callable[[], _T]
         return action()
 
 
-def reclaim(engine: Engine, store: Store, path: str) -> None:
+def reclaim(engine: Calls, store: Store, path: str) -> None:
     """Make `path`, a folder of ours in the store, this user's and open to every container uid.
 
     The host's own chown and chmod do it, as root in an empty image, so no image is trusted or
@@ -48,12 +48,12 @@ def reclaim(engine: Engine, store: Store, path: str) -> None:
     bytecode_part.set_view_modes(path, bytecode_part.UNLISTED_MODE)
 
 
-def give_to(engine: Engine, store: Store, path: str, uid: int) -> None:
+def give_to(engine: Calls, store: Store, path: str, uid: int) -> None:
     """Make a container's user the owner of `path`, a folder of ours in the store."""
     _run_as_root(engine, store, path, "chown", "-hR", str(uid))
 
 
-def _run_as_root(engine: Engine, store: Store, path: str, program: str, *options: str) -> None:
+def _run_as_root(engine: Calls, store: Store, path: str, program: str, *options: str) -> None:
     """Run one of the host's programs on `path`, as root in a helper container."""
     if not engine.info(store).local or not is_within(os.path.realpath(path), store.root):
         raise _out_of_reach(path, "the engine cannot reach it")

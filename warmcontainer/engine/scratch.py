@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.engine.client import Engine
+from warmcontainer.engine.calls import Calls
 from warmcontainer.engine.reclaim import WANTED_PREFIX, reclaim, reclaiming
 from warmcontainer.errors import StoreError, WarmcontainerError
 from warmcontainer.store.root import Store
@@ -26,7 +26,7 @@ class Scratch(NamedTuple):
 
 
 @contextlib.contextmanager
-def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
+def scratch(store: Store, engine: Calls | None = None) -> Iterator[Scratch]:
     """Yield a temporary folder, and remove it at the end.
 
     With an `engine`, containers that carry the labels are removed at the end too.
@@ -51,7 +51,7 @@ def scratch(store: Store, engine: Engine | None = None) -> Iterator[Scratch]:
 
 @contextlib.contextmanager
 def idle_container(
-    engine: Engine,
+    engine: Calls,
     store: Store,
     image: str,
     host_config: Mapping[str, Any] | None = None,
@@ -68,7 +68,7 @@ def idle_container(
 
 
 def create_helper(
-    engine: Engine,
+    engine: Calls,
     space: Scratch,
     image: str,
     config: Mapping[str, Any] | None = None,
@@ -101,7 +101,7 @@ def for_another_process(store: Store) -> tuple[Scratch, int]:
         os.close(lock_fd)
 
 
-def sweep(store: Store, engine: Engine | None) -> None:
+def sweep(store: Store, engine: Calls | None) -> None:
     """Clear what killed commands left. Costs one folder listing when there is nothing."""
     if store.read_only:
         return
@@ -116,7 +116,7 @@ def sweep(store: Store, engine: Engine | None) -> None:
                 _reclaim_wanted(store, engine, os.path.join(store.scratch_path, token))
 
 
-def _reclaim_wanted(store: Store, engine: Engine, link: str) -> None:
+def _reclaim_wanted(store: Store, engine: Calls, link: str) -> None:
     with contextlib.suppress(OSError, WarmcontainerError):
         path = os.readlink(link)
         os.unlink(link)
@@ -124,7 +124,7 @@ def _reclaim_wanted(store: Store, engine: Engine, link: str) -> None:
             reclaim(engine, store, path)
 
 
-def clear(store: Store, engine: Engine | None, token: str) -> None:
+def clear(store: Store, engine: Calls | None, token: str) -> None:
     """Remove a scratch folder and its containers.
 
     The lock file goes last, and only if all went well: while it is there, others try again.

@@ -11,6 +11,7 @@ from warmcontainer.planner.kind import Scope
 from warmcontainer.planner.records import CachePlan, Slot
 from warmcontainer.store import driver_cache
 from warmcontainer.store.cache_folder import CacheFolder
+from warmcontainer.store.root import Store
 from warmcontainer.system.small_files import read_json, write_json
 
 LABEL = "io.warmcontainer.cache"
@@ -48,6 +49,14 @@ def sizes(engine: Engine) -> dict[str, int]:
     """Return the bytes of each volume, by name."""
     listed = (engine.call("GET", "/system/df", {"type": "volume"}, None, 300) or {}).get("Volumes")
     return {v["Name"]: max(0, (v.get("UsageData") or {}).get("Size", 0)) for v in listed or ()}
+
+
+def of_snapshots(engine: Engine, store: Store) -> list[str]:
+    """Name the volumes that hold the init of this store's snapshots."""
+    query = {"filters": json.dumps({"label": [f"{INIT_LABEL}={store.root}"]})}
+    return [
+        row["Name"] for row in (engine.call("GET", "/volumes", query) or {}).get("Volumes") or ()
+    ]
 
 
 def remove(engine: Engine, name: str) -> bool:

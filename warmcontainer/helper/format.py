@@ -9,7 +9,6 @@ for good. One that is added has a default, and needs no new version.
 import contextlib
 import json
 import os
-from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from warmcontainer.helper import codec
@@ -274,40 +273,6 @@ class Proof(NamedTuple):
     """What CRIU leaves different, and each restore must set."""
     originals: FileSet = FileSet()
     """What a new container has where the snapshot's files go."""
-
-
-class Unreadable(ValueError):
-    """A folder's record is damaged, or is of a newer version."""
-
-    def __init__(self, is_newer: bool = False) -> None:
-        super().__init__("a newer release made it" if is_newer else "its record is damaged")
-        self.is_newer = is_newer
-
-
-def read_record(folder: str) -> Record:
-    """Return a snapshot's record. Raises OSError or Unreadable."""
-    try:
-        data = read_json(folder, RECORD)
-        if data["format"] == 1:
-            from warmcontainer.helper import format_1
-
-            return format_1.record(data)
-        if data["format"] <= VERSION:
-            return codec.decode(Record, data)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise Unreadable from error
-    raise Unreadable(is_newer=True)
-
-
-def read_for_restore(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
-    """Return a snapshot's contents, and its proof if it has had that."""
-    names = os.listdir(folder)
-    if CONTENTS not in names:
-        from warmcontainer.helper import format_1
-
-        return format_1.contents(folder, own_folders)
-    proof = read(folder, PROOF, Proof) if PROOF in names else Proof()
-    return read(folder, CONTENTS, Contents), proof
 
 
 def read(folder: str, name: str, kind: type[_T]) -> _T:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from warmcontainer.helper import (
     cache_files,
     format,
-    format_1,
     held_files,
     hooks,
     hosts,
@@ -22,11 +21,13 @@ from warmcontainer.helper import (
     own_uses,
     proc,
     repairs,
+    restore_1,
     sandbox,
     semaphores,
     sleepers,
     state,
     streams,
+    versions,
     watches,
 )
 from warmcontainer.helper.container import Container
@@ -57,7 +58,7 @@ class Restore:
     ) -> None:
         """`notes` is as in `stored.Snapshot`."""
         self._container, self._gpu, self._keep_undo, self._notes = container, gpu, keep_undo, notes
-        self._contents, self._proof = format.read_for_restore(SNAPSHOT, container.own_folders)
+        self._contents, self._proof = versions.read_for_restore(SNAPSHOT, container.own_folders)
         self._files, self._guards = Files(container), contextlib.ExitStack()
         self.steps: dict[str, float] = {}
 
@@ -77,7 +78,7 @@ class Restore:
             if needs.hooks:
                 pids = container.program_pids().values()
                 if self._contents.format == 1:
-                    self._guards.enter_context(format_1.on_loopback_only(pids))
+                    self._guards.enter_context(restore_1.on_loopback_only(pids))
                 room.let_hooks_in()
                 container.signal_program(signal.SIGCONT, but=self._contents.stopped_pids)
                 hooks.send(container, needs)
@@ -175,7 +176,7 @@ class Restore:
         container, contents = self._container, self._contents
         label = proc.security_label(container.pid)
         if contents.format == 1 and has_apparmor() and label != "unconfined":
-            format_1.confine(SNAPSHOT, label)
+            restore_1.confine(SNAPSHOT, label)
         grown = [log for log in contents.own_logs if log.path in plan.changed_outputs]
         with (
             streams.in_place_of(container, contents.pipes) as pipes,

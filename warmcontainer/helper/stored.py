@@ -12,8 +12,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from warmcontainer.helper import checksums, format
-from warmcontainer.helper.format import Checksum, Record, Unreadable
+from warmcontainer.helper import checksums, format, versions
+from warmcontainer.helper.format import Checksum, Record
+from warmcontainer.helper.versions import Unreadable
 
 MAX_FAILURES = 3
 PARTIAL = ".partial-"
@@ -206,7 +207,7 @@ def read(path: str, all_notes: str) -> Snapshot | None:
     """Return the snapshot in a folder, or None if that has no record."""
     notes = os.path.join(all_notes, os.path.basename(path))
     try:
-        record = format.read_record(path)
+        record = versions.read_record(path)
     except Unreadable as problem:
         return Snapshot(path, Record(cache="", image="unknown"), notes, problem)
     except OSError:

@@ -1,7 +1,6 @@
 """Remove snapshots: a cache's, the useless ones, or enough to fit their size limit."""
 
 import contextlib
-import json
 import os
 from typing import NamedTuple
 
@@ -84,8 +83,7 @@ def clear_leftovers(setup: Setup) -> None:
     in_files = [ticket.tools for ticket in agent.tickets_of_files(store).values()]
     digests = [*in_files, *(snapshot.record.tools for snapshot in kept)]
     needed = {snapshots.volume_prefix(store, tools) for tools in digests}
-    query = {"filters": json.dumps({"label": [f"{volumes.INIT_LABEL}={store.root}"]})}
     with contextlib.suppress(EngineError):
-        for volume in (setup.engine.call("GET", "/volumes", query) or {}).get("Volumes") or ():
-            if not volume["Name"].startswith(tuple(needed)):
-                volumes.remove(setup.engine, volume["Name"])
+        for name in volumes.of_snapshots(setup.engine, store):
+            if not name.startswith(tuple(needed)):
+                volumes.remove(setup.engine, name)

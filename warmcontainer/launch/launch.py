@@ -8,19 +8,15 @@ from __future__ import annotations
 
 import os
 
-from warmcontainer.store import paths
-from warmcontainer.system import processes, trace
+from warmcontainer.start.tasks import do_tasks
+from warmcontainer.system import processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import NoReturn, TypedDict
 
-    class StartTasks(TypedDict):
-        """What is done at each start of a container on a cache."""
-
-        runs_path: str
-        counter_path: str
+    from warmcontainer.start.tasks import StartTasks
 
     class Launch(TypedDict):
         """A container that is ready to start."""
@@ -38,13 +34,3 @@ def execute(launch: Launch, lock_fds: Sequence[int]) -> NoReturn:
     for fd in lock_fds:
         os.set_inheritable(fd, True)
     processes.become(launch["command"])
-
-
-def do_tasks(tasks: StartTasks, starts: int = 1) -> None:
-    """Count the starts."""
-    try:
-        paths.append_stamp(tasks["runs_path"])
-        for _ in range(starts):
-            paths.count_one(tasks["counter_path"])
-    except OSError as error:
-        trace.failure(error)  # A lost count must not stop the container.

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from typing import TypedDict
 
-    from warmcontainer.launch.launch import StartTasks
+    from warmcontainer.start.tasks import StartTasks
 
     class Recipe(TypedDict):
         """A `Launch` without the user's words, and what must be unchanged for it to hold."""

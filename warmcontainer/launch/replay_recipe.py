@@ -13,9 +13,9 @@ from warmcontainer.engine.connection import quote
 from warmcontainer.engine.env_files import read_env_files
 from warmcontainer.gpu import amd, detect
 from warmcontainer.launch import replay
-from warmcontainer.launch.before_start import Ready
 from warmcontainer.prepare import container_mounts, mounted_files, repairs, store_facts
 from warmcontainer.prepare.image_facts import places_on_host
+from warmcontainer.start.before_start import Ready
 from warmcontainer.store import (
     bytecode_part,
     driver_cache,

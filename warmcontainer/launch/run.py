@@ -8,25 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.background.publish_request import start_publisher
 from warmcontainer.config.settings import Settings, read_switch
 from warmcontainer.engine import endpoint, env_files
 from warmcontainer.engine.endpoint import Endpoint
 from warmcontainer.errors import UsageError
 from warmcontainer.launch import replay_recipe
-from warmcontainer.launch.before_start import ready_to_start
-from warmcontainer.launch.fallback import Fallback
 from warmcontainer.launch.launch import execute
-from warmcontainer.launch.publish_request import start_publisher
 from warmcontainer.prepare.container_mounts import Mount
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import report
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.start.before_start import ready_to_start
+from warmcontainer.start.fallback import Fallback
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload.warm_up import cli_runner
 
 if TYPE_CHECKING:
-    from warmcontainer.launch.launch import Launch, StartTasks
+    from warmcontainer.launch.launch import Launch
+    from warmcontainer.start.tasks import StartTasks
 
 
 class _Request(NamedTuple):

@@ -5,13 +5,12 @@ Each entry that the workload adds holds the PTX it came from, which names the li
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from warmcontainer.cuda import library_choice
 from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.precompile import schedule
-from warmcontainer.precompile.companion_request import CompanionRequest
 from warmcontainer.precompile.index_lease import IndexLease
 from warmcontainer.precompile.new_entries import NewEntries
 from warmcontainer.precompile.precompiler import Precompiler, Progress, Rank
@@ -45,19 +44,19 @@ class Follower:
         lease: IndexLease,
         inventory: Inventory,
         archs: list[int],
-        request: CompanionRequest,
+        command: tuple[Sequence[str], Mapping[str, str], str],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._compiler, self._lease = compiler, lease
         self._inventory, self._clock = inventory, clock
         self._libraries = schedule.needing_jit(inventory.libraries, archs)
-        command = (request["argv"], request["env"], request["workdir"])
+        _, env, _ = command
         likely = library_choice.likely_libraries(inventory, *command)
         self._likely = schedule.needing_jit(likely, archs)
         self._eager = {
             library.path
             for library in self._libraries
-            if schedule.loads_eagerly(library, archs, request["env"])
+            if schedule.loads_eagerly(library, archs, env)
         }
         self._expected = [lib for lib in self._likely if self._is_expected(lib)]
         compiler.keep_only(self._expected)

@@ -7,13 +7,13 @@ from warmcontainer.planner import legacy_keys, warmth
 from warmcontainer.planner.facts import Facts
 from warmcontainer.planner.keys import Part, digest, volume_name
 from warmcontainer.planner.warmth import CacheState, Warmth
+from warmcontainer.prepare.keeper import Keeper
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.prepare.storage import Storage
 from warmcontainer.store.cache_folder import CacheFolder
 from warmcontainer.system import locks
 
 
-class EngineVolumes(Storage):
+class EngineVolumes(Keeper):
     """The store holds only a description of each part. We never see the entries."""
 
     is_on_host = False

@@ -22,8 +22,8 @@ from warmcontainer.prepare import (
     repairs,
     store_facts,
 )
+from warmcontainer.prepare.keeper import Keeper
 from warmcontainer.prepare.planned import Planned
-from warmcontainer.prepare.storage import Storage
 from warmcontainer.store import driver_cache, merge
 from warmcontainer.store.bytecode_part import BuildView
 from warmcontainer.store.cache_folder import RUNS, CacheFolder
@@ -34,7 +34,7 @@ from warmcontainer.system.small_files import read_json, write_json
 _KEPT_VARIANTS = 32
 
 
-class HostFolders(Storage):
+class HostFolders(Keeper):
     """The storage of an engine that runs on this host."""
 
     is_on_host = True

@@ -19,9 +19,9 @@ from warmcontainer.planner.records import CachePlan, Purpose, Use
 from warmcontainer.prepare import image_facts
 from warmcontainer.prepare.engine_volumes import EngineVolumes
 from warmcontainer.prepare.host_folders import HostFolders
+from warmcontainer.prepare.keeper import Keeper
 from warmcontainer.prepare.planned import Planned, traced_plan
 from warmcontainer.prepare.setup import Setup
-from warmcontainer.prepare.storage import Storage
 from warmcontainer.system import trace
 
 
@@ -101,7 +101,7 @@ def plan_file(
     return facts, traced_plan(setup, facts, purpose)
 
 
-def storage_of(setup: Setup) -> Storage:
+def storage_of(setup: Setup) -> Keeper:
     """Return where this engine's containers keep their caches."""
     return HostFolders(setup) if setup.engine.info(setup.store).local else EngineVolumes(setup)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from warmcontainer.engine.client import EngineInfo
+from warmcontainer.engine.calls import EngineInfo
 from warmcontainer.engine.reservation import Lifetime
 from warmcontainer.planner import container as containers
 from warmcontainer.planner import secrets

@@ -6,6 +6,7 @@ import os
 from warmcontainer.cuda import miscomputing
 from warmcontainer.engine.reclaim import reclaiming
 from warmcontainer.planner.warmth import Warmth
+from warmcontainer.prepare.plan_container import storage_of
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.text.reporter import Reporter
 
@@ -35,7 +36,7 @@ class Prepared:
 
     def _prepare(self) -> None:
         """Repair the cache, take its locks and make its parts. A failure releases the locks."""
-        storage = self.planned.storage
+        storage = storage_of(self.planned.setup)
         self.planned, self.awaits_repair = storage.repair(self.planned)
         with contextlib.ExitStack() as undo:
             undo.push(self)
@@ -45,7 +46,7 @@ class Prepared:
             undo.pop_all()
 
     def warmth(self) -> Warmth:
-        return self.planned.storage.warmth(self.planned)
+        return storage_of(self.planned.setup).warmth(self.planned)
 
 
 def report(planned: Planned, say: Reporter, *, every: bool = False) -> None:

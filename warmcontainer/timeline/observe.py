@@ -10,19 +10,19 @@ from typing import NamedTuple
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine.cache_users import OtherUse
 from warmcontainer.errors import EngineError, WorkloadFailed
-from warmcontainer.launch.before_start import ready_to_start
-from warmcontainer.launch.watched_caches import WrittenFile, watching
 from warmcontainer.planner.kinds import CUDA
 from warmcontainer.planner.strays import Stray
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.start.before_start import ready_to_start
 from warmcontainer.store import driver_cache
 from warmcontainer.system import trace
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.timeline import imports
 from warmcontainer.timeline.evidence import Entry, Evidence
 from warmcontainer.timeline.processes import Sample, Sampler
+from warmcontainer.verify.watched_caches import WrittenFile, watching
 from warmcontainer.workload import bytecode
 from warmcontainer.workload.runner import RunningWorkload, Workload, started
 from warmcontainer.workload.server import server_for

@@ -11,7 +11,7 @@ from warmcontainer.errors import InputError, UsageError
 from warmcontainer.planner import bake_label, kinds
 from warmcontainer.planner.container import Container
 from warmcontainer.planner.records import Purpose, Slot, Use
-from warmcontainer.prepare.plan_container import plan_container, require_image
+from warmcontainer.prepare.plan_container import plan_container, require_image, storage_of
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared
 from warmcontainer.prepare.setup import Setup
@@ -111,7 +111,7 @@ def _choose(planned: Planned, warmed: Planned, outgoing: Outgoing, say: Reporter
     if slots and left_out:
         say(f"left out {', '.join(left_out)}: empty; give a --warm-up that fills them")
     if not slots and not outgoing.withheld.summary():
-        warmth = planned.storage.warmth(planned)
+        warmth = storage_of(planned.setup).warmth(planned)
         raise UsageError(
             f"there is no cache to bake{'' if warmth.warm else f' ({warmth.detail})'}",
             fix="give the GPU with --gpus all, and a workload that compiles with --warm-up",

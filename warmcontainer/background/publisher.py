@@ -6,9 +6,10 @@ import os
 import threading
 import time
 
+from warmcontainer.background.container import await_start
+from warmcontainer.background.publish_request import PublishRequest
 from warmcontainer.config.server_options import Probe, ProbeKind, parse_probe
 from warmcontainer.housekeeping.measure import is_entry
-from warmcontainer.launch.publish_request import PublishRequest
 from warmcontainer.planner.keys import Part
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.store.cache_folder import CacheFolder
@@ -17,7 +18,7 @@ from warmcontainer.text.reporter import Reporter
 from warmcontainer.transfer.manifest import can_travel
 from warmcontainer.workload.server import ServerClient
 
-_APPEARS_WITHIN_S, _LONGEST_PAUSE_S = 120, 60
+_LONGEST_PAUSE_S = 60
 
 
 def main() -> None:
@@ -26,13 +27,13 @@ def main() -> None:
     request: PublishRequest = json.loads(processes.read_request())
     setup = Setup.from_message(request["setup"])
     with setup.store.noting_failure(f"pushing {request['cache']} to {setup.settings.push}"):
-        deadline = time.monotonic() + _APPEARS_WITHIN_S
-        while time.monotonic() < deadline:
-            for found in setup.engine.containers(request["label"], stopped_too=True):
-                if found["State"] != "created":
-                    _Publisher(setup, request, found["Id"]).follow()
-                    return
-            time.sleep(0.1)
+        if started := await_start(lambda: _started(setup, request["label"]), poll_s=0.1):
+            _Publisher(setup, request, started[0]).follow()
+
+
+def _started(setup: Setup, label: str) -> list[str]:
+    rows = setup.engine.containers(label, stopped_too=True)
+    return [row["Id"] for row in rows if row["State"] != "created"]
 
 
 class _Publisher:

@@ -4,15 +4,13 @@ import collections
 from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
+from warmcontainer.compose.line import ComposeLine
+from warmcontainer.compose.project import Project
 from warmcontainer.engine import capture
 from warmcontainer.errors import UsageError
 from warmcontainer.helper.protocol import Obstacle
 from warmcontainer.helper.stored import Snapshot
-from warmcontainer.launch.before_start import ready_to_start
-from warmcontainer.launch.compose.containers import SERVICE_LABEL, Containers, refuse_warm_up
-from warmcontainer.launch.compose.line import ComposeLine
-from warmcontainer.launch.compose.project import Project
-from warmcontainer.launch.watched_caches import watching
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.facts import Image
 from warmcontainer.prepare.plan_container import find_image, plan_for_args, require_image
@@ -22,10 +20,12 @@ from warmcontainer.snapshot import check, early, progress, run_line
 from warmcontainer.snapshot.line import Line
 from warmcontainer.snapshot.refusal import NoSnapshot
 from warmcontainer.snapshot.take import Caches, take
+from warmcontainer.start.before_start import ready_to_start
 from warmcontainer.store import scan_summary
 from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_size
+from warmcontainer.verify.watched_caches import watching
 from warmcontainer.workload import bytecode
 from warmcontainer.workload.warm_up import Runner, cli_runner
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from warmcontainer.arguments.run_args import RunArgs
 from warmcontainer.engine.cache_users import OtherUse
-from warmcontainer.launch.watched_caches import WatchedCaches, watching
 from warmcontainer.planner import places, strays
 from warmcontainer.planner.driver_settings import disabling_setting
 from warmcontainer.planner.kinds import BYTECODE, CUDA
@@ -20,6 +19,7 @@ from warmcontainer.store.cache_folder import FILLS
 from warmcontainer.system import trace
 from warmcontainer.text.enums import TextEnum
 from warmcontainer.text.reporter import Reporter
+from warmcontainer.verify.watched_caches import WatchedCaches, watching
 from warmcontainer.workload import bytecode
 from warmcontainer.workload.runner import Result, Workload, run_workload, started
 from warmcontainer.workload.server import server_for

@@ -10,10 +10,10 @@ import select
 import socket
 from typing import NoReturn
 
+from warmcontainer.compose.line import CREATING, ComposeLine
+from warmcontainer.compose.project import Project
 from warmcontainer.engine.proxy import Proxy
 from warmcontainer.errors import EngineError, in_words
-from warmcontainer.launch.compose.line import CREATING, ComposeLine
-from warmcontainer.launch.compose.project import Project
 from warmcontainer.system import processes
 from warmcontainer.text.reporter import Reporter
 
@@ -57,7 +57,7 @@ def _start_proxy(project: Project, say: Reporter) -> Proxy:
 
 def _serve(proxy: Proxy, project: Project, say: Reporter, ended_fd: int, command_pid: int) -> None:
     """Serve until the command has ended."""
-    from warmcontainer.launch.compose.requests import Requests
+    from warmcontainer.compose.requests import Requests
 
     os.setsid()  # After Ctrl-C, Compose still needs us to stop the containers.
     for fd in (0, 1):

@@ -6,8 +6,8 @@ Those releases added the caches in one more file, so Compose now finds their ser
 from collections.abc import Mapping
 from typing import Any
 
+from warmcontainer.compose.project import Project
 from warmcontainer.errors import UsageError
-from warmcontainer.launch.compose.project import Project
 
 _COMPOSE = "com.docker.compose"
 

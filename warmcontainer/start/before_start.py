@@ -6,13 +6,11 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from warmcontainer.background.companion_request import Jobs, start_companion
 from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.errors import EngineError, StoreError, WarmcontainerError
 from warmcontainer.housekeeping.starts import counter_path
-from warmcontainer.launch import launch
-from warmcontainer.launch.bytecode_filler import start_filler
 from warmcontainer.planner.warmth import CacheState, Warmth
-from warmcontainer.precompile.companion_request import start_companion
 from warmcontainer.prepare.host_folders import take_in_former_parts
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.privacy import MAX_UNRETIRED
@@ -20,6 +18,7 @@ from warmcontainer.prepare.ready_cache import (
     Prepared,
     report,
 )
+from warmcontainer.start.tasks import do_tasks
 from warmcontainer.store import commands, fingerprints
 from warmcontainer.store.cache_folder import RUNS
 from warmcontainer.system import processes, trace
@@ -28,7 +27,7 @@ from warmcontainer.text.reporter import Reporter
 from warmcontainer.workload import bytecode, warm_up
 
 if TYPE_CHECKING:
-    from warmcontainer.launch.launch import StartTasks
+    from warmcontainer.start.tasks import StartTasks
 
 
 class Ready(NamedTuple):
@@ -45,7 +44,7 @@ class Ready(NamedTuple):
 
     def do_tasks(self, starts: int = 1) -> None:
         """Do the tasks now, for a container that is not started by `launch.execute`."""
-        launch.do_tasks(self.tasks, starts)
+        do_tasks(self.tasks, starts)
 
 
 @contextlib.contextmanager
@@ -75,17 +74,15 @@ def ready_to_start(
         bytecode.catch_up(planned, say)
         facts, lock_count = planned.facts, len(prepared.lock_fds)
         is_first_run = commands.claim_first_run(planned.cache, facts.image.build, facts.argv)
-        if not has_companion:  # The warm-up needs it as much as the container would.
-            with _if_possible():
-                prepared.lock_fds += start_companion(planned, is_first_run, detached, later)
-        if workload:
+        jobs = Jobs(precompiles=not has_companion, scans=is_first_run, fills=is_first_run)
+        if workload:  # It needs precompiling as much as the container would.
+            prepared.lock_fds += _accompanied(planned, jobs._replace(fills=False), detached, later)
+            jobs = jobs._replace(precompiles=False)
             warm_up.run_once(planned, workload, runner, say)
             bytecode.fill(planned, say)
         if planned.setup.settings.strict:
             _refuse_a_known_miss(prepared)
-        if is_first_run:
-            with _if_possible():
-                prepared.lock_fds += start_filler(planned, later)
+        prepared.lock_fds += _accompanied(planned, jobs, detached, later)
         has_helpers = len(prepared.lock_fds) > lock_count
         _tidy_if_due(planned)
         tasks: StartTasks = {
@@ -103,13 +100,13 @@ def ready_to_start(
         yield Ready(planned.strictly(), prepared.lock_fds, tasks, is_settled, is_warm)
 
 
-@contextlib.contextmanager
-def _if_possible() -> Iterator[None]:
-    """Go on if a background process cannot start. The cache serves the container without it."""
+def _accompanied(planned: Planned, jobs: Jobs, detached: bool, later: bool) -> list[int]:
+    """Go on if the companion cannot start. The cache serves the container without it."""
     try:
-        yield
+        return start_companion(planned, jobs, detached, later)
     except (OSError, EngineError) as error:
         trace.failure(error)
+        return []
 
 
 def _warmth_after_pull(prepared: Prepared, say: Reporter) -> tuple[Warmth, bool]:

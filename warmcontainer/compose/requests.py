@@ -7,13 +7,13 @@ import threading
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+from warmcontainer.compose import former_containers
+from warmcontainer.compose.project import Project
 from warmcontainer.engine.proxy import Answer, Request
-from warmcontainer.launch.compose import former_containers
-from warmcontainer.launch.compose.project import Project
 from warmcontainer.text.reporter import Reporter
 
 if TYPE_CHECKING:
-    from warmcontainer.launch.compose.containers import Containers
+    from warmcontainer.compose.containers import Containers
 
 _PROJECT_LABEL = re.compile(r'com\.docker\.compose\.project=[^"]+')
 
@@ -58,6 +58,6 @@ class Requests:
 
     @functools.cached_property
     def _containers(self) -> "Containers":
-        from warmcontainer.launch.compose.containers import Containers
+        from warmcontainer.compose.containers import Containers
 
         return Containers(self._project)

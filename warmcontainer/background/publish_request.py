@@ -48,5 +48,5 @@ def start_publisher(planned: Planned, say: Reporter) -> list[str]:
         label=f"{_LABEL}={os.urandom(8).hex()}",
     )
     message = json.dumps(request).encode()
-    os.close(processes.start_background("warmcontainer.launch.publisher", message))
+    os.close(processes.start_background("warmcontainer.background.publisher", message))
     return [f"--label={request['label']}"]

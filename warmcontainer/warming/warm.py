@@ -13,23 +13,24 @@ from warmcontainer.cuda import toolkit
 from warmcontainer.cuda.inventory import Inventory, Library
 from warmcontainer.cuda.library_choice import likely_libraries
 from warmcontainer.errors import UsageError, WarmcontainerError, WorkloadFailed
-from warmcontainer.launch.before_start import record_image
-from warmcontainer.launch.private_container import run_privately
 from warmcontainer.planner.driver_settings import disabling_setting
-from warmcontainer.precompile import companion_request, in_container, schedule
+from warmcontainer.precompile import in_container, schedule
 from warmcontainer.precompile.host_pool import DriverUnusable
+from warmcontainer.precompile.obstacle import obstacle as precompiling_obstacle
 from warmcontainer.precompile.precompiler import CompileTarget, Failure, Progress, precompiler
 from warmcontainer.prepare.plan_container import plan_for_args
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.ready_cache import Prepared, report
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.scan.image_scan import scan_image
+from warmcontainer.start.before_start import record_image
 from warmcontainer.store.cache_folder import FILLS, CacheFolder
 from warmcontainer.store.ledger import LedgerState
 from warmcontainer.store.root import Store
 from warmcontainer.system.small_files import read_json
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import format_duration, format_size
+from warmcontainer.warming.private_container import run_privately
 from warmcontainer.workload import bytecode, warm_up
 from warmcontainer.workload.server import server_for
 
@@ -120,7 +121,7 @@ def _precompile(
         except in_container.NotPrecompiled as error:
             return WarmResult(planned, not_precompiled=f"{why}; {error}")
 
-    reason = companion_request.obstacle(planned)
+    reason = precompiling_obstacle(planned)
     if slot and not planned.storage.is_on_host and not disabling_setting(facts.env):
         named = [word if word.startswith("/") else f"*{word}*" for word in options.libraries]
         every = ["*.so*"] if options.all_libraries else []

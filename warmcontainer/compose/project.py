@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from warmcontainer.compose.line import CREATING, ComposeLine
 from warmcontainer.errors import InputError
-from warmcontainer.launch.compose.line import CREATING, ComposeLine
 from warmcontainer.system import nameless
 from warmcontainer.text.reporter import Reporter
 

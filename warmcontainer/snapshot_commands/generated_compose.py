@@ -9,14 +9,14 @@ import tempfile
 from collections.abc import Sequence
 
 from warmcontainer.arguments.run_args import Flag, RunArgs
+from warmcontainer.compose import line
 from warmcontainer.errors import EngineError
 from warmcontainer.helper import format, tickets
 from warmcontainer.housekeeping.agent import TICKET_LABEL
-from warmcontainer.launch import snapshot
-from warmcontainer.launch.compose import line
 from warmcontainer.prepare.setup import Setup
 from warmcontainer.snapshot import check, start
 from warmcontainer.snapshot.line import INIT_VARIABLE, Additions, Line, Mode
+from warmcontainer.snapshot_commands import taking
 from warmcontainer.store import snapshots
 from warmcontainer.text.reporter import Reporter
 from warmcontainer.text.units import version_tuple
@@ -32,7 +32,7 @@ class Resuming:
     def prepare(self, service: str) -> tuple[Line, Additions]:
         """Return a service's line, and what its containers need. Raises NoFit."""
         args = RunArgs((), (), (service,), self._flags)
-        own = snapshot.of_service(_compose(self._paths), args, self._say).line
+        own = taking.of_service(_compose(self._paths), args, self._say).line
         found = check.fitting(own, self._say)
         _refuse_unknown_storage(own.planned.setup)
         added = start.with_ticket(own, found, Mode.RESTORE, self._say)
@@ -50,7 +50,7 @@ class Resuming:
         folder, once = snapshots.tickets_folder(setup.store), os.urandom(12).hex()
         ticket = format.read(folder, tickets.ticket_name(token), tickets.Ticket)
         format.write(folder, tickets.ticket_name(once), ticket._replace(only_checks=True))
-        request = snapshot.request_of_service(compose, service)[0]
+        request = taking.request_of_service(compose, service)[0]
         init = (request.env[INIT_VARIABLE] or "").replace(
             f"{Mode.RESTORE} {token}", f"{Mode.CHECK} {once}"
         )

@@ -4,12 +4,10 @@ import contextlib
 import functools
 import json
 
+from warmcontainer.compose.project import Project
 from warmcontainer.config.warm_up_command import WarmUp
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, WorkloadFailed
-from warmcontainer.launch.before_start import Ready, ready_to_start
-from warmcontainer.launch.compose.project import Project
-from warmcontainer.launch.fallback import Fallback
 from warmcontainer.planner.container import UserMount, clean_path, service_wants_gpu
 from warmcontainer.planner.create_request import CreateRequest
 from warmcontainer.planner.keys import digest
@@ -18,6 +16,8 @@ from warmcontainer.prepare import privacy
 from warmcontainer.prepare.plan_container import plan_container
 from warmcontainer.prepare.planned import Planned
 from warmcontainer.prepare.setup import Setup
+from warmcontainer.start.before_start import Ready, ready_to_start
+from warmcontainer.start.fallback import Fallback
 from warmcontainer.text.reporter import Reporter
 
 SERVICE_LABEL = "com.docker.compose.service"
