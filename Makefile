@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 ENGINE = .ci/with-engine
-PYTEST = $(BIN)/python -m pytest
+RUN = $(BIN)/python
+PYTEST = $(RUN) -m pytest
 # The engine tests mostly wait, so one worker more than there are cores pays.
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
 
-.PHONY: test test-unit demo lint setup tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
+.PHONY: test test-all test-samples test-unit demo lint setup tools machine-tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
 	test-hook test-host test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
@@ -39,6 +40,25 @@ tools:
 	.ci/need busybox:busybox-static gcc:gcc g++:g++ objcopy:binutils git:git luajit:luajit \
 		docker-registry:docker-registry htpasswd:apache2-utils zstd:zstd
 
+machine-tools:
+	.ci/need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap mke2fs:e2fsprogs git:git
+
+# What CI runs of the suites that are too long for it.
+SAMPLE = detached_prints_only or every_cache_is_there or test_python_api
+test-samples: setup tools machine-tools
+	.ci/need runc:runc
+	$(BIN)/python -m tests.real.podman --sample -n $(WORKERS)
+	$(ENGINE) $(BIN)/python -m tests.real.versions -n $(WORKERS) -k '$(SAMPLE) or test_config or test_plan'
+	$(BIN)/python -m tests.host.machine -k 'an_ordinary_one or c591ac1_resumes_confined'
+
+SUITES = test test-classic test-faults test-parity test-libraries test-frameworks test-hook \
+	test-host test-kubernetes test-podman test-versions
+test-all: setup
+	$(BIN)/coverage erase
+	STORE=containerd $(MAKE) $(SUITES) RUN='$(BIN)/coverage run'
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage report --skip-covered
+
 test-classic: setup tools
 	STORE=classic $(ENGINE) $(PYTEST) -q -n $(WORKERS)
 	$(PYTEST) -q tests/real/test_both_stores.py
@@ -63,14 +83,14 @@ test-frameworks: setup tools
 test-hook: setup tools
 	$(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/real/test_hook.py
 
-test-host: setup
-	.ci/need qemu-system-x86_64:qemu-system-x86 mmdebstrap:mmdebstrap mke2fs:e2fsprogs git:git
+test-host: setup machine-tools
 	$(BIN)/python -m tests.host.machine
 
-test-kubernetes: setup tools
+test-kubernetes: setup tools machine-tools
 	.ci/need containerd:containerd openssl:openssl
 	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py tests/real/test_pod_snapshots.py
 	$(ENGINE) $(BIN)/python -m tests.bench.pods
+	$(BIN)/python -m tests.host.machine tests/host/test_pods.py
 
 test-podman: setup tools
 	.ci/need runc:runc

@@ -123,6 +123,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.engine)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, a skip would hide that the machine has lost something that the test needs."""
+    report = yield
+    if report.skipped and os.environ.get("SKIPS_FAIL") and not item.get_closest_marker("may_skip"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, but CI must run it: {report.longrepr}",
+        )
+    return report
+
+
 def pytest_terminal_summary(terminalreporter):
     """Add up the outcomes that tests have recorded with `record_property`, and print them."""
     totals = collections.defaultdict(collections.Counter)

@@ -95,6 +95,7 @@ def incomplete(layers, new_tag, tmp_path):
 
 
 @pytest.mark.parametrize("command", [[], ['ENTRYPOINT ["sh", "-c"]', 'CMD ["true"]']])
+@pytest.mark.may_skip
 def test_an_image_with_no_blobs_is_read_like_a_whole_one(make_image, incomplete, command):
     changes = ["ENV A=1", "USER app", "WORKDIR /tmp", "LABEL a=b", "VOLUME /data", *command]
     image = make_image(*changes, "HEALTHCHECK CMD true", files={"own": os.urandom(8)})
@@ -107,6 +108,7 @@ def test_an_image_with_no_blobs_is_read_like_a_whole_one(make_image, incomplete,
     assert len(docker("ps", "-aq", f"--filter=ancestor={tag}").split()) == 1  # The fixture's.
 
 
+@pytest.mark.may_skip
 def test_builds_with_no_blobs_share_no_cache(wc, make_image, incomplete):
     first, second = (incomplete(make_image(files={"own": os.urandom(8)})) for _ in range(2))
     name = "--warm-name=app"

@@ -14,6 +14,7 @@ SUITES = """
     run_parity run_caches safe_defaults cache_commands precompile bake archive_in_use registry fleet
     privacy python_api
 """
+SAMPLE = "run_caches python_api"
 DOCKER_ONLY = (
     "fetches_only_what_each_commit_adds",  # Podman downloads a whole image to learn its digest.
     "no_way_out_takes_a_secret and file",  # It takes an env file's BOM as part of the first name.
@@ -64,10 +65,15 @@ def configure(folder, prefix):
 def main(pytest_options):
     prefix = tools.conda_environment("podman=5")
     podman = prefix / "bin/podman"
-    pytest = [sys.executable, "-m", "pytest", "-q", *pytest_options]
+    is_a_sample = "--sample" in pytest_options
+    options = [option for option in pytest_options if option != "--sample"]
+    pytest, suites = (
+        [sys.executable, "-m", "pytest", "-q", *options],
+        SAMPLE if is_a_sample else SUITES,
+    )
     compose = [*pytest, str(REPO / "tests/parity/test_compose_differential.py")]
     pytest += ["-k", " and ".join(f"not ({test})" for test in DOCKER_ONLY)]
-    pytest += [str(next(REPO.glob(f"tests/*/test_{name}.py"))) for name in SUITES.split()]
+    pytest += [str(next(REPO.glob(f"tests/*/test_{name}.py"))) for name in suites.split()]
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         env = configure(folder, prefix)
@@ -81,7 +87,7 @@ def main(pytest_options):
                 try:
                     wait_for((folder / "api.sock").exists)
                     failed |= subprocess.call(pytest, env={**env, "DOCKER_HOST": url})
-                    for each in (as_cli, env):
+                    for each in () if is_a_sample else (as_cli, env):
                         failed |= subprocess.call(compose, env={**each, "DOCKER_HOST": url})
                 finally:
                     api.terminate()

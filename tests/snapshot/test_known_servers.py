@@ -55,7 +55,7 @@ class Worker(WorkerBase):
     def load_model(self):
         self.weights = cumem.allocate(random.Random(0).randbytes(10 << 20))
     def initialize_from_config(self):
-        self.cache = cumem.allocate(bytes(150 << 20) + b"a prefix" + bytes(50 << 20))
+        self.cache = cumem.allocate(bytes(150 << 20) + (b"token" + bytes(40_000)) * 1300)
 model = types.SimpleNamespace(enable_sleep_mode=False)
 worker = Worker(types.SimpleNamespace(kv_transfer_config=None, model_config=model))
 worker.load_model()
@@ -139,8 +139,8 @@ def test_vllm_keeps_every_byte_and_stores_no_zeros(wc, known, gpu_flags, start, 
     line = [*gpu_flags, "-eVLLM_API_KEY=k3y", known, "vllm", "serve", "m", "--port", "8080"]
     assert "vLLM gets a plug-in" in wc("snapshot", *line).stderr
     (saved,) = store_path.glob("snapshots/*/gpu-*")
-    assert saved.stat().st_size <= 16 << 20
-    assert sum(path.stat().st_size for path in saved.parent.iterdir()) < 80 << 20
+    assert saved.stat().st_size <= 16 << 20  # The weights, and a page for each token.
+    assert sum(path.stat().st_size for path in saved.parent.glob("[gmp]*")) < 50 << 20
 
     restored, _ = start(*line)
     fresh = docker("run", "-d", "--rm", *line)

@@ -90,7 +90,7 @@ def of_process(pid: int, has_gpu: bool, tools: str) -> Pod:
     if found := list(obstacles(spec, own)):
         raise Failure(found, Cause.CONTAINER)
     recipe = _recipe_in(metadata)
-    inputs, own_folders = _sorted_mounts(spec, own)
+    inputs, own_folders = sorted_mounts(spec, own)
     key = _key(spec, own, pid) | {"its hooks": _digest(codec.encode(recipe))}
     key |= {"namespace": metadata["namespace"], "its own folders": _digest(own_folders)}
     own_folders += [path for path, mount in mounts.items() if mount.is_anonymous_volume]
@@ -150,7 +150,7 @@ def _key(spec: Spec, container: Spec, pid: int) -> dict[str, str]:
     return {name: _digest(value) for name, value in fields.items()} | variables
 
 
-def _sorted_mounts(spec: Spec, container: Spec) -> tuple[list[str], list[str]]:
+def sorted_mounts(spec: Spec, container: Spec) -> tuple[list[str], list[str]]:
     """Return the inputs, and the folders that belong to the snapshot. The rest are our caches."""
     others = (each for each in _containers(spec) if each is not container)
     shared = {mount["name"] for each in others for mount in _mounts(each).values()}

@@ -57,7 +57,7 @@ def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
             rows, old_rows = now.get(name, "").split(" / "), value.split(" / ")
             is_now = " / ".join(row for row in rows if row not in old_rows)
             was = " / ".join(row for row in old_rows if row not in rows)
-            return f"the container's '{name}' has {is_now[:99]!r}, and had {was[:99]!r}"
+            return f"the container's '{name}' is {is_now[:99]!r}, and was {was[:99]!r}"
     return ""
 
 
