@@ -9,23 +9,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import deploying, images, servers, snapshots, stand_in, tools
+from tests.support import cluster, deploying, images, servers, snapshots, stand_in, tools
 from tests.support.images import REPO, docker
 from tests.support.registry import Registry
 from warmcontainer.engine import endpoint
 
 pytestmark = pytest.mark.docker_cli
-MANUAL = ("recipes", "deployment", "fleet", "doctor", "snapshots")
+MANUAL = ("recipes", "deployment", "fleet", "doctor", "snapshots", "scale-to-zero")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 APPS = r"myapp(:1\.4)?|my-mxnet:1|my-torch7|my-model:1|tensorflow/tensorflow:\S+"
 SERVERS = r"myserver|vllm/vllm-openai|tensorflow/serving:[\w.-]+"
 # Each of the manual's programs loads the library, and compiles a kernel.
 PROGRAM = "#!/bin/sh\ntouch $TRITON_CACHE_DIR/kernel\nexec workload /lib/libcublas.so.10\n"
 POD = {"containers": [{"name": "a", "image": "a", "resources": {"limits": {"nvidia.com/gpu": 1}}}]}
+SERVING = POD["containers"][0] | {"image": f"a@sha256:{'0' * 64}", "command": ["vllm", "serve"]}
 OUTSIDE = """
 helm() { cat pods.yaml; }
 kubectl() { grep -q warmcontainer "${@: -1}"; }
 ssh() { shift; WARMCONTAINER_HOME=$PWD/other "$@"; }
+rsync() { cp -a "$2" "$PWD/copy"; }
 make() { command make -C "$REPO" --dry-run "$@" >/dev/null; }
 pip() { test "$*" = "install ."; }  # `test_an_installed_copy_runs` does it.
 """
@@ -71,6 +73,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         service = {"image": server, "network_mode": "none", "environment": variables}
     pod = json.dumps({"kind": "Pod", "spec": POD})
     files = {"ask.json": "[kernel]", "pods.yaml": pod, "deployment.yaml": pod, ".venv/empty": ""}
+    files["server.yaml"] = json.dumps(cluster.deployment({"containers": [SERVING]}))
     files |= (
         {"compose.yaml": json.dumps({"services": {"app": service}})} if page != PAGES[1] else {}
     )
@@ -91,7 +94,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
     commands = "".join(fit_for_snapshots(block, tmp_path / "driver") for block in blocks)
     if "cosign" in commands:
         env["PATH"] += f":{tools.conda_program('cosign').parent}"
-    if "warmcontainer snapshot" in commands:
+    if re.search("warmcontainer (snapshot|agent image)", commands):
         env["WARMCONTAINER_SNAPSHOT_IMAGE"] = snapshots.helper_image()
 
     with Registry(tmp_path / "registry") as registry:
@@ -104,13 +107,15 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
             r"registry\S+@sha256:\.\.\.|CACHE_IMAGE": pushed,
             r"registry\S+:\$COMMIT": app,
             r"/weights(?=:/)|/models/qwen": str(tmp_path / ".venv"),
+            r"registry\S+-agent:1": f"{registry.repository}:agent",
+            r"--name qwen": f"--name {os.urandom(4).hex()}",
             r"registry\.example\.com[\w/]+": registry.repository,
             rf"(?:{APPS})(?![.\w])": app,
             r"vllm/vllm-openai": f"-e PORT=8000 --entrypoint=vllm {server} serve",
             r"tensorflow/serving:[\w.-]+": f"-e PORT=8501 {server}",
             SERVERS: server,
             r"--gpus (all|device=0)": shlex.join(gpu.flags),
-            r"-p \d+:\d+ ": "",
+            r"-p [\d.:]+ ": "",
             r"docker logs -t web": "date -Is",
         }
         script = re.sub(
@@ -124,7 +129,7 @@ def test_every_command_works(wc, own_program, page, gpu, app, server, new_tag, t
         )
         docker("compose", "down", "-t0", env=env, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stderr.count("+ warmcontainer ") >= 5
+    assert done.stderr.count("+ warmcontainer ") >= commands.count("\nwarmcontainer ") > 1
     restores = re.findall("--warm-snapshot|WARMCONTAINER_SNAPSHOT=", commands)
     assert done.stderr.count("restoring the snapshot") == len(restores)
     assert not re.search("without a cache", done.stderr)

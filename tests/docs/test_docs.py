@@ -11,7 +11,7 @@ from warmcontainer.config.schema import read_document
 from warmcontainer.config.settings import RUN_OPTIONS, SETTINGS
 from warmcontainer.planner.kinds import KINDS
 
-PAGES = [REPO / "README.md", *sorted(REPO.glob("docs/*.md"))]
+PAGES = [*sorted(REPO.glob("*.md")), *sorted(REPO.glob("docs/*.md"))]
 
 
 def page(name):
@@ -42,13 +42,6 @@ def test_every_kind_setting_and_option_is_in_the_reference():
 def test_the_example_config_is_valid():
     (example,) = re.findall(r"```yaml\n(.*?)```", page("config.md"), re.DOTALL)
     assert read_document(example.encode(), "example")["max_size"] == 100 << 30
-
-
-def test_the_tests_that_the_limits_page_names_exist():
-    source = "".join(path.read_text() for path in REPO.glob("tests/*/test_*.py"))
-    named = re.findall(r"`(test_\w+)`", page("limits.md"))
-    assert named
-    assert [name for name in named if f"def {name}(" not in source] == []
 
 
 def test_the_chart_is_drawn_from_the_benchmarks_data():

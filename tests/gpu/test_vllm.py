@@ -1,4 +1,4 @@
-"""Real vLLM, with seeded weights on a mount. docs/benchmarks.md explains the variables."""
+"""Real vLLM, with seeded weights on a mount. CONTRIBUTING.md explains the variables."""
 
 import os
 import subprocess

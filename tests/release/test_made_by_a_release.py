@@ -30,7 +30,7 @@ def test_its_snapshot_is_listed_and_resumes(released, wc, new_tag, tmp_path, mon
 
     wc("cache", "prune")
     (listed,) = json.loads(wc("cache", "ls", "--json").stdout)["snapshots"]
-    assert listed["made_by"]["release"] == "c591ac1" and not listed["stale"]
+    assert listed["made_by"]["release"] == "0.3.0" and not listed["stale"]
     container = wc("run", "--warm-snapshot", "-d", *line).stdout.strip()
     snapshots.settle(tmp_path / "store")
     answer = ask(container)

@@ -1,4 +1,4 @@
-"""Images for a real GPU. docs/benchmarks.md explains the variables that are read here."""
+"""Images for a real GPU. CONTRIBUTING.md explains the variables that are read here."""
 
 import json
 import os

@@ -35,7 +35,7 @@ def record(data: dict[str, Any]) -> Record:
         cache=data["cache"],
         image=data["image"],
         key=dict(data["key"]),
-        made_by=MadeBy(release="c591ac1", driver=data["driver"]),
+        made_by=MadeBy(release="0.3.0", driver=data["driver"]),
         parts=data["parts"],
         helper_image=data["helper_image"],
         tools=data["init_volume"],

@@ -1,6 +1,27 @@
-"""The CUDA driver's cache folder. docs/how-it-works.md gives the behaviour that this relies on.
+"""The CUDA driver's cache folder.
 
-Never take a POSIX lock on `index`: a driver that finds it locked gives up and compiles.
+Little of the driver's behaviour is documented. This was seen with driver 580 on H100 and H200 GPUs,
+and `make test-gpu` checks the main points. If a driver stores nothing for a module, `warm` reports
+that, and the mount still works as a plain cache.
+
+- It creates folders with mode 0700, which shuts out other uids. So warmcontainer creates all 256
+  beforehand, open to all, below a private parent.
+- It ignores a cache whose `index` it cannot write, and deletes every entry if `index` is missing or
+  empty. So warmcontainer checks it before each run, and rebuilds it from the entries.
+- It finds entries that `index` does not list, even ones added while it runs. So warmcontainer
+  merges by adding files.
+- It waits only briefly for a lock on `index`, then compiles. So warmcontainer never locks it, and
+  gives each worker its own folder.
+- It changes nothing on a hit. So warmcontainer keeps its own record of use.
+- It fails at once on a miss with `CUDA_DISABLE_PTX_JIT=1`. So warmcontainer uses that for `verify`
+  and `--warm-strict`.
+- It then lets `cuLibraryLoadData` succeed, with no kernels. So warmcontainer looks a module up with
+  `cuModuleLoadData`, or counts its kernels.
+
+`index` is little-endian: u32 0x41, u32 count, u64 total bytes, then for each entry its u64 name and
+its u64 size less 28. An entry is u32 0x41, u64 key length, u64 cubin length, the cubin's u64 FNV-1a
+hash, the key (compiler build time, `HOST64`, the target, the PTX, a zero byte, options) and the
+cubin. Its name is the key's FNV-1a hash.
 """
 
 import contextlib
