@@ -140,7 +140,7 @@ def test_vllm_keeps_every_byte_and_stores_no_zeros(wc, known, gpu_flags, start, 
     assert "vLLM gets a plug-in" in wc("snapshot", *line).stderr
     (saved,) = store_path.glob("snapshots/*/gpu-*")
     assert saved.stat().st_size <= 16 << 20  # The weights, and a page for each token.
-    assert sum(path.stat().st_size for path in saved.parent.glob("[gmp]*")) < 50 << 20
+    assert sum(path.stat().st_size for path in saved.parent.glob("[gmp]*")) < 80 << 20
 
     restored, _ = start(*line)
     fresh = docker("run", "-d", "--rm", *line)

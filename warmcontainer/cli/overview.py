@@ -18,12 +18,12 @@ PURPOSES = {
     ),
     "Look after this host, and move caches to others": ("cache", "config", "uninstall"),
 }
-_NAME_WIDTH = 16
+_WHOLE_SENTENCE = 200
 
 
 class ByPurpose(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        limit = formatter.width - _NAME_WIDTH
         for purpose, names in PURPOSES.items():
             with formatter.section(purpose):
-                formatter.write_dl([(n, self.commands[n].get_short_help_str(limit)) for n in names])
+                rows = [(n, self.commands[n].get_short_help_str(_WHOLE_SENTENCE)) for n in names]
+                formatter.write_dl(rows)

@@ -61,6 +61,9 @@ def _difference(name: str, then: str, now: str) -> str:
         return f"the CPU's features ({'; '.join(sides)})" if sides else ""
     if then == now or (name == KERNEL and _series(then) == _series(now)):
         return ""
+    # NVIDIA's toolkit shows the helper only the line's GPUs, and the agent all of the host's.
+    if name == GPU_MODEL and then in now.split(", "):
+        return ""
     phrase = {DRIVER: "the driver", GPU_MODEL: "the GPU model", KERNEL: "the kernel"}[name]
     return f"{phrase} ({then or 'none'} then, {now or 'none'} now)"
 

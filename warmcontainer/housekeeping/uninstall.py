@@ -1,8 +1,10 @@
 """Remove all that warmcontainer has put on this host for this user."""
 
 import contextlib
+import functools
 import json
 import os
+from pathlib import Path
 
 from warmcontainer.config import config_files
 from warmcontainer.engine import cache_users, scratch, temporary_images, volumes
@@ -15,9 +17,8 @@ from warmcontainer.system import tree
 
 _REPOSITORIES = ("warmcontainer-helper", "warmcontainer-snapshot")
 # WARMCONTAINER_HOME may name a folder that holds other things too.
-_IN_THE_STORE = (
-    *("caches", "snapshots", "agent", "memos", "scratch", "tidied.json", "tidy.lock", "format"),
-)
+_FOLDERS = ("caches", "snapshots", "agent", "memos", "scratch")
+_FILES = ("tidied.json", "tidy.lock", "format")
 
 
 def uninstall(setup: Setup) -> list[str]:
@@ -50,9 +51,11 @@ def _remove_volumes(setup: Setup) -> list[str]:
 
 def _remove_store(setup: Setup) -> list[str]:
     store = setup.store
-    for name in _IN_THE_STORE:
+    for name in _FOLDERS:
         path = os.path.join(store.root, name)
-        reclaiming(setup.engine, store, path, lambda: tree.remove(path))  # noqa: B023
+        reclaiming(setup.engine, store, path, functools.partial(tree.remove, path))
+    for name in _FILES:
+        Path(store.root, name).unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         os.rmdir(store.root)
         return []
