@@ -105,7 +105,7 @@ for folder in /run /var/lib /var/log; do mount -t tmpfs node $folder; done
 mkdir /var/lib/warmcontainer && mount --bind node-caches /var/lib/warmcontainer
 busybox ip link set lo up && busybox ip address add 192.0.2.1/32 dev lo
 containerd --config containerd.toml &
-until ctr -a containerd.sock -n k8s.io images import images.tar; do sleep 1; done
+until ctr -a $1/containerd.sock -n k8s.io images import images.tar; do sleep 1; done
 """
 _START_KUBELET = """
 kubelet --config kubelet.json --root-dir "$1/kubelet" --cert-dir "$1" --hostname-override node \\
