@@ -19,6 +19,10 @@ def manifest(pod=(), **container):
     return deployment({"containers": [own | container], **dict(pod)})
 
 
+WITH_CLAIMS = manifest() | {"kind": "StatefulSet"}
+WITH_CLAIMS["spec"]["volumeClaimTemplates"] = [{"metadata": {"name": "data"}}]
+
+
 def generated(wc, document, *words):
     text = wc(*WORDS, *words, input=yaml.dump(document)).stdout
     return {each["kind"]: each for each in yaml.safe_load_all(text)}
@@ -35,7 +39,7 @@ def test_the_job_has_the_same_container_but_no_clients_or_probes(wc):
     own, (copy,) = serving["spec"]["containers"][1], taking["spec"]["containers"]
     assert own["command"][2:] == ["vllm", "serve", "m"] and own["args"] == secret
     assert (own["env"].pop()["value"], copy["env"].pop()["value"]) == ("restore pod", "take pod")
-    assert own == copy | {"readinessProbe": probe}
+    assert own == copy | {"readinessProbe": probe, "ports": own["ports"]} and "ports" not in copy
     assert taking["spec"]["initContainers"][-1] == {
         "name": "proxy",
         "image": "p",
@@ -58,6 +62,7 @@ def test_the_job_has_the_same_container_but_no_clients_or_probes(wc):
         (manifest({"hostIPC": True}), "hostIPC shares a namespace"),
         (manifest(securityContext={"capabilities": {"add": ["SYS_PTRACE"]}}), "take over"),
         ({"kind": "Pod", "spec": manifest()["spec"]["template"]["spec"]}, "give a Deployment"),
+        (WITH_CLAIMS, "cannot have its volumeClaimTemplates"),
     ],
 )
 def test_a_pod_that_could_not_resume_is_refused(wc, document, said):
@@ -65,6 +70,7 @@ def test_a_pod_that_could_not_resume_is_refused(wc, document, said):
     assert done.returncode and said in done.stderr and not done.stdout
 
 
+@pytest.mark.may_skip
 def test_an_image_gets_a_deployment_with_its_own_entrypoint(wc, make_image):
     tag = make_image('ENTRYPOINT ["serve", "$(HOME)"]', 'CMD ["on"]')
     name = docker("inspect", "-f", "{{range .RepoDigests}}{{.}}{{end}}", tag)

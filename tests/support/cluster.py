@@ -27,8 +27,9 @@ alone="--kubeconfig config --leader-elect=false --secure-port 0"
 kube-controller-manager $alone --node-monitor-grace-period 1h \\
   --root-ca-file apiserver.crt >controllers.log 2>&1 &
 kube-scheduler $alone >scheduler.log 2>&1 &
-for name in $(ctr -a $1/containerd.sock -n k8s.io images ls | awk '$1 ~ /\\// {{print $1 "=" $3}}'); do
-  ctr -a $1/containerd.sock -n k8s.io images tag "${{name%=*}}" "${{name%%:*}}@${{name#*=}}"
+images="ctr -a $1/containerd.sock -n k8s.io images"
+for name in $($images ls | awk '$1 ~ /\\// {{print $1 "=" $3}}'); do
+  $images tag "${{name%=*}}" "${{name%%:*}}@${{name#*=}}"
 done
 more="--kubeconfig config --node-labels nvidia.com/gpu.present=true"
 """

@@ -50,6 +50,11 @@ def with_snapshots(text: str, covered: Sequence[Covered], source: str, options: 
                 f"{found.where}: --snapshot cannot take this kind",
                 fix="give a Deployment, a StatefulSet or a DaemonSet",
             )
+        if found.child("spec").children("volumeClaimTemplates"):
+            raise InputError(
+                f"{found.where}: a Job cannot have its volumeClaimTemplates",
+                fix="give the pods one claim that they share",
+            )
         _have_resume(new, found, int(path[-1]), target, options)
         job = _job(new, found, int(path[-1]))
         before = text[: old.start_mark.index]
@@ -175,7 +180,8 @@ def _job(document: yaml.Node, found: Node, number: int) -> yaml.Node:
         put(other, ("restartPolicy",), "Always")
         append(job, (*_POD, "initContainers"), other)
     containers.value = [own]
-    for probe in pods.PROBES:  # They would be in the way of the dump.
-        put(own, (probe,), None)
+    # A probe would be in the way of the dump, and a host port in that of the running pods.
+    for field in (*pods.PROBES, "ports"):
+        put(own, (field,), None)
     put(own, ("env", -1, "value"), "take pod")
     return job

@@ -26,7 +26,7 @@ OUR_VOLUMES = "warmcontainer-"
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 _IMAGE = "the container's image"
 # Every other field of the container is in the key, whether we know it or not.
-_LEFT_OUT = (*PROBES, "env", "envFrom", "volumeMounts", "imagePullPolicy", "restartPolicy")
+_LEFT_OUT = (*PROBES, "env", "envFrom", "volumeMounts", "ports", "imagePullPolicy", "restartPolicy")
 _OF_THE_POD = (
     *("securityContext", "serviceAccountName", "runtimeClassName", "resources"),
     *("hostNetwork", "hostAliases"),
