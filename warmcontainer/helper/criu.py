@@ -44,6 +44,9 @@ class Criu:
     def __init__(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        # A privileged pod keeps runc's profile, which has a name but confines nothing.
+        if proc.security_label(os.getpid()).endswith(" (unconfined)"):
+            Path("/proc/self/attr/current").write_text("changeprofile unconfined")
         if has_apparmor():
             linux.mount_memory("/sys/kernel/security")
             os.mkdir("/sys/kernel/security/apparmor")
