@@ -94,12 +94,13 @@ def surface(wc):
 
 
 def _flags(wc, command):
-    options, _, commands = wc(*command, "--help").stdout.partition("\nCommands:\n")
+    options = wc(*command, "--help").stdout
+    commands = options.partition("\nOptions:\n")[2].partition("\n\n")[2]
     for declared in re.findall(r"(?m)^  (-.*?)(?:  |$)", options):
         takes_value = not declared.split()[-1].startswith("-")
         for flag in re.findall(r"(?<![\w-])-[\w-]+", declared):
             yield " ".join([*command, flag, *["VALUE"] * takes_value])
-    for name in re.findall(r"(?m)^  (\w+)", commands.partition("\n\n")[0]):
+    for name in re.findall(r"(?m)^  (\w+)  ", commands):
         if command or name not in ("compose", "docker"):  # Their flags are Docker's.
             yield from _flags(wc, (*command, name))
 
