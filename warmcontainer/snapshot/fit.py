@@ -135,10 +135,11 @@ def change_in_binds(snapshot: Snapshot, mounted: Mapping[str, str]) -> str:
 
 def _change_of_host(snapshot: Snapshot, machine: Machine) -> str:
     then = snapshot.record.key
-    differing = hosts.differences(then, snapshot_key.host_key(machine, this_host()))
     if snapshot.record.format == 1:
         now = former_snapshot_keys.host_key(machine, this_host())
         differing = [phrase for phrase in now if now[phrase] != then.get(phrase)]
+    else:
+        differing = hosts.differences(then, snapshot_key.host_key(machine, this_host()))
     return f"this host differs in {differing[0]}" if differing else ""
 
 

@@ -59,19 +59,17 @@ def with_ticket(line: Line, snapshot: Snapshot, mode: Mode, say: Reporter) -> Ad
     agent.ensure(line, snapshot, say)
     installed = tools.install(setup, snapshot, say)
     clear_tickets(setup, if_more_than=_MANY_TICKET_FILES)
-    ticket = ticket_for(line, snapshot)._replace(only_checks=mode == Mode.CHECK)
+    hooks = record.after_restore
+    ticket = Ticket(line.needs(hooks), record.key, record.tools, hooks, _ATTEMPT, line.sources)
+    ticket = ticket._replace(only_checks=mode == Mode.CHECK)
     format.write(snapshots.tickets_folder(setup.store), tickets.ticket_name(token), ticket)
     check = health.held(line.request.health_check(line.planned.facts.image), record.has_shell)
     added = line.additions(mode, installed, token)
     # The program goes on using each cache that it had, even if this plan has left one out.
-    lacking = [Mount(path) for path in record.cache_folders if path not in line.cache_folders]
+    mounted = line.cache_folders
+    lacking = [Mount(path) for path in record.cache_folders if path not in mounted]
     mounts = [*added.mounts, *lacking]
     return added._replace(mounts=mounts, labels={TICKET_LABEL: token}, health_check=check)
-
-
-def ticket_for(line: Line, snapshot: Snapshot) -> Ticket:
-    record, hooks = snapshot.record, snapshot.record.after_restore
-    return Ticket(line.needs(hooks), record.key, record.tools, hooks, _ATTEMPT, line.sources)
 
 
 def await_outcome(store: Store, token: str, timeout_s: float) -> Journal:
