@@ -27,8 +27,8 @@ def _map(address, size, rights):
     return libc.mmap(ctypes.c_void_p(address), size, rights, 0x32 if address else 0x22, -1, 0)
 def unmap_and_release(handle):
     _map(handle[2], handle[1], 0)
-def create_and_map(handle):
-    ctypes.memset(_map(handle[2], handle[1], 3), 255, handle[1])
+    ctypes.c_uint64.from_address(handle[3]).value = 0
+torch = types.SimpleNamespace(cuda=types.SimpleNamespace(empty_cache=list))
 class CuMemAllocator:
     pointer_to_data, tag = {}, None
     get_instance = classmethod(lambda kind: kind)
@@ -41,8 +41,9 @@ class CuMemAllocator:
 def allocate(data):
     ctypes.memmove(address := _map(0, len(data), 3), data, len(data))
     if CuMemAllocator.tag:
-        handle = (0, len(data), address, 0)
-        CuMemAllocator.pointer_to_data[address] = types.SimpleNamespace(handle=handle)
+        memory = ctypes.c_uint64(len(data))
+        handle = (0, len(data), address, ctypes.addressof(memory))
+        CuMemAllocator.pointer_to_data[address] = types.SimpleNamespace(handle=handle, kept=memory)
     return (ctypes.c_char * len(data)).from_address(address)
 """,
     "bin/vllm": """#!/bin/python3

@@ -58,7 +58,7 @@ def test_it_comes_back_whole_and_costs_the_container_what_it_did(wc, server, sta
     line = ["--network=none", f"-eSETUP={SETUP}", f"-eANSWER={ANSWER}", server]
     wc("snapshot", *READY, *line)
     taken_bytes = sum(path.stat().st_size for path in store_path.glob("snapshots/*/memory-*"))
-    assert 180 * MIB < taken_bytes < 240 * MIB
+    assert 210 * MIB < taken_bytes < 260 * MIB
 
     restored, _ = start(*line)
     plain = docker("run", "-d", "-eTRITON_CACHE_DIR=/tmp", *line)
@@ -76,10 +76,11 @@ def test_a_block_that_was_used_too_soon_fails_the_restore(tmp_path):
     start = ctypes.addressof(ctypes.c_char.from_buffer(area))
     offset = -start % memory.BLOCK_BYTES
     content = os.urandom(memory.BLOCK_BYTES)
-    (tmp_path / "memory-7").write_bytes(content)
-    arguments = (tmp_path, {"7": [start + offset]}, {7: os.getpid()})
+    (tmp_path / "memory-7").write_bytes(content[:4096] + content[8192:])
+    block = [[start + offset, 4096], [start + offset + 8192, len(content) - 8192]]
+    arguments = (tmp_path, {"7": [block]}, {7: os.getpid()})
     memory.fill(*arguments)
-    assert area[offset : offset + len(content)] == content
+    assert area[offset : offset + len(content)] == content[:4096] + bytes(4096) + content[8192:]
     with pytest.raises(protocol.Failure, match="used before"):
         memory.fill(*arguments)
 

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -177,6 +178,19 @@ int cuStreamSynchronize(void *stream) { return 0; }
 int cuStreamDestroy_v2(void *stream) { return 0; }
 int cuMemHostAlloc(void **address, size_t size, unsigned flags) { return !(*address = malloc(size)); }
 int cuMemFreeHost(void *address) { return free(address), 0; }
+/* A handle is its allocation's size. New memory holds rubbish. */
+static const int on_this_gpu[8] = {1, 0, 1, 7}, its_access[3] = {1, 7, 3};
+int cuMemGetAllocationPropertiesFromHandle(void *properties, size_t handle) {
+  return memcpy(properties, on_this_gpu, sizeof on_this_gpu), !handle;
+}
+int cuMemCreate(size_t *handle, size_t size, void *properties) {
+  return *handle = size, memcmp(properties, on_this_gpu, sizeof on_this_gpu);
+}
+int cuMemMap(void *at, size_t size, size_t offset, size_t handle) { return offset || handle != size; }
+int cuMemSetAccess(void *at, size_t size, void *access) {
+  return memcmp(access, its_access, sizeof its_access) || mprotect(at, size, PROT_READ | PROT_WRITE) ||
+         !memset(at, 255, size);
+}
 int cuMemsetD8_v2(void *to, int byte, size_t size) { return memset(to, byte, size), 0; }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), 0; }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size) { return memcpy(to, from, size), 0; }

@@ -232,8 +232,8 @@ class Contents(NamedTuple):
     """What it holds of the GPU once it is awake."""
     sleepers: list[int] = []
     """The processes that have moved GPU memory to the file gpu-PID."""
-    memory: dict[str, list[int]] = {}
-    """The address of each block in the file memory-PID, by that PID."""
+    memory: dict[str, list[list[list[int]]]] = {}
+    """Each `memory.Block` in the file memory-PID, by that PID."""
     own_files: FileSet = FileSet()
     network_files: dict[str, str] = {}
     """Those that the program has edited, as `network_files.neutral` gives them."""

@@ -58,7 +58,7 @@ def contents(folder: str, own_folders: Iterable[str]) -> tuple[Contents, Proof]:
         gpu_pids=old["on_gpu"],
         gpu_uuids=old["uuids"],
         gpu_devices=old["devices"],
-        memory=old["memory"],
+        memory={pid: [[[at, 2 << 20]] for at in blocks] for pid, blocks in old["memory"].items()},
         own_files=_file_set(folder, "files.tar", emptied + old["absent"]),
         mounts=_survey(read_json(folder, "mounts.json")),
         cache_files={path: CacheFile(*pair) for path, pair in old["cache_files"].items()},

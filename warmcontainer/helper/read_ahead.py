@@ -1,9 +1,12 @@
-"""Read a snapshot from its disk while its restore is still busy with the first files."""
+"""Read a snapshot from its disk while its container starts, and while CRIU is at work.
+
+`run` begins with that, and the agent does for every start. Each skips what the other has begun.
+"""
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from warmcontainer.helper import proc
 from warmcontainer.helper.container import Child
@@ -11,7 +14,7 @@ from warmcontainer.helper.format import HELPER_IMAGE
 from warmcontainer.helper.stored import Snapshot
 
 _PIECE_BYTES = 32 << 20
-_THREADS = 4
+_THREADS = 8
 _LATER = ("memory", "gpu")
 """The files that a restore reads after CRIU's, in that order."""
 
@@ -28,15 +31,20 @@ def start(snapshot: Snapshot) -> None:
     ]
 
     def read_all() -> None:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(_read, [iter(pieces)] * _THREADS))
+        waiting = iter(pieces)
+        readers = [threading.Thread(target=_read, args=[waiting]) for _ in range(_THREADS)]
+        for reader in readers:
+            reader.start()
+        for reader in readers:
+            reader.join()
 
     if pieces and snapshot.size_bytes < proc.free_memory_bytes():  # Or it would push itself out.
         Child(read_all)
 
 
 def _read(pieces: Iterator[tuple[str, int]]) -> None:
-    with contextlib.suppress(OSError), open(os.devnull, "wb", 0) as nowhere:
+    # Conda's Python has no `preadv`.
+    with contextlib.suppress(OSError, AttributeError), open(os.devnull, "wb", 0) as nowhere:
         for path, offset in pieces:
             with open(path, "rb", 0) as file:
                 try:

@@ -26,7 +26,9 @@ from typing import Any
 SOCKET_FOLDER = "/var/cache/warmcontainer/.state"
 BLOCK_BYTES = 4 << 20
 MAX_THREADS = 16
-_NON_BLOCKING = 1
+_NON_BLOCKING, _READ_AND_WRITE = 1, 3
+_PROPERTIES_BYTES, _LOCATION = 32, slice(8, 16)
+"""Of the driver's CUmemAllocationProp."""
 _ZERO_PAGE = bytes(4096)
 
 
@@ -121,13 +123,16 @@ class Pools:
         self._context = c_void_p()
         self._call("cuCtxGetCurrent", byref(self._context))
         self._handles: list[tuple[int, ...]] = []
-        """Each has a device, a size and an address."""
+        """Each has a device, a size, an address, and the address of the driver's handle."""
+        self._properties: list[bytes] = []
+        """What the driver has made each with."""
         self._saved: list[tuple[int, int, int, list[slice]]] = []
         """Of each block that is not zeros: its place in the file, address, size and used parts."""
 
     def sleep(self, fd: int, room_bytes: int) -> None:
         self._call("cuCtxSetCurrent", self._context)
         self._call("cuCtxSynchronize")
+        self._cumem.torch.cuda.empty_cache()  # As vLLM's own sleep does.
         allocations = self._cumem.CuMemAllocator.get_instance().pointer_to_data.values()
         self._handles = [allocation.handle for allocation in allocations]
         zeros, compare = bytes(BLOCK_BYTES), ctypes.CDLL(None).memcmp
@@ -156,6 +161,7 @@ class Pools:
         ]
         self._on_every_core(save, blocks)
         self._saved.sort()
+        self._properties = [self._properties_of(handle) for handle in self._handles]
         for handle in self._handles:
             self._cumem.unmap_and_release(handle)
 
@@ -171,11 +177,30 @@ class Pools:
             self._call("cuStreamSynchronize", stream)
 
         self._call("cuCtxSetCurrent", self._context)
-        for handle in self._handles:
-            self._cumem.create_and_map(handle)
-            self._call("cuMemsetD8_v2", c_uint64(handle[2]), 0, c_size_t(handle[1]))
+        for number, handle in enumerate(self._handles):
+            self._map_zeros(handle, self._properties[number])
         self._call("cuCtxSynchronize")
         self._on_every_core(load, self._saved)
+
+    def _properties_of(self, handle: tuple[int, ...]) -> bytes:
+        found = ctypes.create_string_buffer(_PROPERTIES_BYTES)
+        self._call(
+            "cuMemGetAllocationPropertiesFromHandle", found, c_uint64.from_address(handle[3])
+        )
+        return found.raw
+
+    def _map_zeros(self, handle: tuple[int, ...], properties: bytes) -> None:
+        """Put new memory at an allocation's addresses.
+
+        vLLM's own call first asks for a kind of memory that most hosts refuse, and slowly.
+        """
+        size, address = c_size_t(handle[1]), c_uint64(handle[2])
+        memory, none = c_uint64.from_address(handle[3]), c_uint64()
+        self._call("cuMemCreate", byref(memory), size, properties, none)
+        self._call("cuMemMap", address, size, none, memory, none)
+        access = properties[_LOCATION] + struct.pack("i", _READ_AND_WRITE)
+        self._call("cuMemSetAccess", address, size, access, c_size_t(1))
+        self._call("cuMemsetD8_v2", address, 0, size)
 
     def _on_every_core(self, copy: Callable[[Any, Any, c_void_p], None], blocks: list[Any]) -> None:
         """Call `copy` for each block, with a pinned buffer and a stream that are the thread's."""

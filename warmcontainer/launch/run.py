@@ -138,8 +138,9 @@ def _with_cache(
     if settings.snapshot:
         from warmcontainer.snapshot import run_line
 
-        waits = detached and not later
-        resuming = run_line.restoring(args, ready.planned, say, ready.lock_fds, waits)
+        resuming = run_line.restoring(
+            args, ready.planned, say, ready.lock_fds, starts_now=not later
+        )
         request = request._replace(args=resuming)
     launch = request.launch(settings, [*ready.planned.docker_flags(), *label], ready.tasks)
     if request.replay_words and not label and not settings.snapshot:

@@ -28,16 +28,16 @@ def line_of(args: RunArgs, planned: Planned) -> Line:
 
 
 def restoring(
-    args: RunArgs, planned: Planned, say: Reporter, held_fds: list[int], waits: bool
+    args: RunArgs, planned: Planned, say: Reporter, held_fds: list[int], *, starts_now: bool
 ) -> RunArgs:
     """Return the line to run, which resumes a snapshot if one fits.
 
-    If it `waits`, this returns to a child, which gets the `held_fds`. We stay behind to say how the
-    restore went.
+    For `run --detach` this returns to a child, which gets the `held_fds`. We stay behind to say how
+    the restore went.
     """
     with start.or_from_the_caches(say):
-        if added := start.choose(line_of(args, planned), say, "snapshot"):
-            if waits and (child := os.fork()):
+        if added := start.choose(line_of(args, planned), say, "snapshot", starts_now=starts_now):
+            if starts_now and args.is_on("--detach") and (child := os.fork()):
                 for fd in held_fds:
                     os.close(fd)
                 os._exit(

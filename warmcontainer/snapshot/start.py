@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from warmcontainer.errors import WarmcontainerError
-from warmcontainer.helper import format, tickets
+from warmcontainer.helper import format, read_ahead, tickets
 from warmcontainer.helper.protocol import Failure
 from warmcontainer.helper.stored import Afresh, Snapshot
 from warmcontainer.helper.tickets import Journal, Ticket
@@ -34,7 +34,9 @@ def or_from_the_caches(say: Reporter) -> Iterator[None]:
         say.warn(f"starting from the caches, since the restore could not begin: {error}")
 
 
-def choose(line: Line, say: Reporter, how_to_take: str) -> Additions | None:
+def choose(
+    line: Line, say: Reporter, how_to_take: str, *, starts_now: bool = False
+) -> Additions | None:
     """Return what has a container resume its snapshot, or else say why none fits."""
     if obstacles := line.obstacles():
         say.warn(f"starting from the caches, since no snapshot can work: {Failure(obstacles)}")
@@ -48,6 +50,8 @@ def choose(line: Line, say: Reporter, how_to_take: str) -> Additions | None:
         if snapshot:
             snapshot.note_afresh(Afresh(miss))
         return None
+    if starts_now:
+        read_ahead.start(snapshot)
     added, size = with_ticket(line, snapshot, Mode.RESTORE, say), format_size(snapshot.size_bytes)
     say(f"restoring the snapshot {snapshot.id} of {snapshot.record.image} ({size})")
     return added
