@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 ENGINE = .ci/with-engine
-RUN = $(BIN)/python
-PYTEST = $(RUN) -m pytest
+PYTEST = $(BIN)/python -m pytest
 # The engine tests mostly wait, so one worker more than there are cores pays.
 WORKERS ?= $(shell echo $$(( $$(nproc) < 8 ? $$(nproc) + 1 : 8 )))
+# The seeded suites run this percentage of their cases.
+PERCENT ?= 100
+cases = $$(( ($(1) * $(PERCENT) + 99) / 100 ))
 
-.PHONY: test test-all test-samples test-unit demo lint setup tools machine-tools test-classic test-faults test-parity test-libraries test-frameworks test-kubernetes \
+.PHONY: test test-all test-samples test-unit demo lint setup tools machine-tools test-faults test-parity test-libraries test-frameworks test-kubernetes \
 	test-hook test-host test-podman test-versions test-gpu bench bench-gpu examples release-fixtures
 
 test: lint tools
@@ -48,29 +50,24 @@ SAMPLE = detached_prints_only or every_cache_is_there or test_python_api
 test-samples: setup tools machine-tools
 	.ci/need runc:runc
 	$(BIN)/python -m tests.real.podman --sample -n $(WORKERS)
-	$(ENGINE) $(BIN)/python -m tests.real.versions -n $(WORKERS) -k '$(SAMPLE) or test_config or test_plan'
+	$(BIN)/python -m tests.real.versions -n $(WORKERS) -k '$(SAMPLE) or test_config or test_plan'
 	$(BIN)/python -m tests.host.machine -k 'an_ordinary_one or c591ac1_resumes_confined'
 
-SUITES = test test-classic test-faults test-parity test-libraries test-frameworks test-hook \
-	test-host test-kubernetes test-podman test-versions
-test-all: setup
-	$(BIN)/coverage erase
-	STORE=containerd $(MAKE) $(SUITES) RUN='$(BIN)/coverage run'
-	$(BIN)/coverage combine -q
+# `test-versions` runs all the tests of `test`, and measures their coverage.
+SUITES = test-versions test-kubernetes test-host test-frameworks test-hook test-libraries \
+	test-faults test-podman test-parity
+test-all: lint
+	$(ENGINE) $(MAKE) $(SUITES)
 	$(BIN)/coverage report --skip-covered
-
-test-classic: setup tools
-	STORE=classic $(ENGINE) $(PYTEST) -q -n $(WORKERS)
-	$(PYTEST) -q tests/real/test_both_stores.py
 
 test-faults: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_stress.py tests/real/test_killed_transfers.py
-	SNAPSHOT_SEEDS=4 SNAPSHOT_FAULTS=75 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_snapshot_faults.py
+	SNAPSHOT_SEEDS=4 SNAPSHOT_FAULTS=$(call cases,75) $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_snapshot_faults.py
 
 test-parity: setup tools
-	PARITY_CASES=2000 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
-	COMPOSE_CASES=300 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_compose_differential.py
-	SNAPSHOT_CASES=500 $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_as_fresh.py
+	PARITY_CASES=$(call cases,2000) $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_differential.py
+	COMPOSE_CASES=$(call cases,300) $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/parity/test_compose_differential.py
+	SNAPSHOT_CASES=$(call cases,500) $(ENGINE) $(PYTEST) -q -n $(WORKERS) tests/snapshot/test_as_fresh.py
 
 test-libraries: setup tools
 	$(ENGINE) $(PYTEST) -q tests/real/test_libraries.py
@@ -89,7 +86,6 @@ test-host: setup machine-tools
 test-kubernetes: setup tools machine-tools
 	.ci/need containerd:containerd openssl:openssl
 	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py tests/real/test_pod_snapshots.py
-	$(ENGINE) $(BIN)/python -m tests.bench.pods
 	$(BIN)/python -m tests.host.machine tests/host/test_pods.py
 
 test-podman: setup tools
@@ -97,13 +93,15 @@ test-podman: setup tools
 	$(BIN)/python -m tests.real.podman -n $(WORKERS)
 
 test-versions: setup tools
-	$(ENGINE) $(BIN)/python -m tests.real.versions -n $(WORKERS)
+	$(BIN)/python -m tests.real.versions --coverage -n $(WORKERS)
+	$(PYTEST) -q tests/real/test_both_stores.py
 
 test-gpu: setup tools
 	$(ENGINE) $(PYTEST) -q tests/gpu
 
 bench: setup tools
-	for name in overhead compose current_stacks against_by_hand fleet scale archive secrets doctor; do \
+	.ci/need containerd:containerd openssl:openssl
+	for name in overhead compose current_stacks against_by_hand fleet scale archive secrets doctor pods; do \
 		$(ENGINE) $(BIN)/python -m tests.bench.$$name || exit; done
 
 bench-gpu: setup tools

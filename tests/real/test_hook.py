@@ -69,10 +69,8 @@ def _add_oldest(root):
 
 def _add_debians(root, version):
     packages = (f"python{version}", f"libpython{version}-testsuite", "dash", "libstdc++6")
-    unpack = images.REPO / ".ci/debian-sid"
-    subprocess.run([unpack, root, "--with-dependencies", *packages], check=True)
-    for name in ("bin", "lib", "lib64"):
-        (root / name).symlink_to(f"usr/{name}")
+    unpack, check = images.REPO / ".ci/debian-unpack", f"chroot . /bin/python{version} -V"
+    subprocess.run([unpack, root, check, "--with-dependencies", *packages], check=True)
     (root / "usr/bin/python3").unlink(missing_ok=True)
     (root / "usr/bin/python3").symlink_to(f"python{version}")
     images.write_files(root, {"etc/passwd": images.PASSWD})

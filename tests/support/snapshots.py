@@ -16,13 +16,10 @@ HELPER_IMAGE = "warmcontainer-test/criu:2"
 
 
 def unpack_helper(root):
-    unpack = images.REPO / ".ci/debian-sid"
-    packages = ("criu", "python3", "busybox-static")
-    subprocess.run([unpack, root, "--with-dependencies", *packages], check=True)
+    unpack, packages = images.REPO / ".ci/debian-unpack", ("criu", "python3", "busybox-static")
+    check = "chroot . /sbin/criu --version && chroot . /bin/python3 -c 'import ctypes, hashlib'"
+    subprocess.run([unpack, root, check, "--with-dependencies", *packages], check=True)
     shutil.rmtree(root / "usr/share")
-    for name in ("bin", "sbin", "lib", "lib64"):
-        if not (root / name).exists():
-            (root / name).symlink_to(f"usr/{name}")
     (root / "tmp").mkdir(exist_ok=True)
     (root / "tmp").chmod(0o1777)
     root.chmod(0o755)
