@@ -13,6 +13,7 @@ from warmcontainer.helper import format, hosts, launch, linux, read_ahead, state
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu
 from warmcontainer.helper.gpu import Gpu
+from warmcontainer.helper.network_files import NetworkFiles
 from warmcontainer.helper.protocol import SNAPSHOT, Cause, Failure, Target
 from warmcontainer.helper.restore import Restore, Undo
 from warmcontainer.helper.state import State
@@ -99,8 +100,9 @@ class Attendant:
         If none does, return the likeliest, whose restore will say why.
         """
         ticket, found = self._caller.ticket, stored.all_in(self._caller.tops, NOTES)
-        if ticket.launch and (name := launch.first_difference(ticket.launch, self._launch())):
-            raise Failure(f"{name} has changed since its file was generated", Cause.CONTAINER)
+        if ticket.launch:
+            for name in hosts.other_fields_that_differ(ticket.launch, self._launch()):
+                raise Failure(f"{name} has changed since its file was generated", Cause.CONTAINER)
         own = stored.likeliest_first((s for s in found if ticket.fits(s.record)), ticket.sources)
         own.sort(key=lambda each: bool(hosts.differences(each.record.key, ticket.key)))
         if not own:
@@ -118,7 +120,8 @@ class Attendant:
         def check() -> None:
             _refuse(snapshot.why_unusable())
             self._enter(snapshot)
-            Restore(self._container, None, self._keep_undo, snapshot.notes).check()
+            restore = Restore(self._container, None, self._keep_undo, snapshot.notes)
+            restore.check(NetworkFiles(self._container))
 
         state.within(self._container, _limit_s(snapshot), check)
 

@@ -45,6 +45,11 @@ def gpus() -> list[dict[str, str]]:
     return [dict(re.findall(r"(?m)^(.*?):\s*(.*)$", proc.text(".", name))) for name in names]
 
 
+def other_fields_that_differ(key: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    """Name all that differs between two keys, apart from the host's fields."""
+    return [n for n in {**key, **other} if key.get(n) != other.get(n) and n not in FIELDS]
+
+
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """Name each field that rules a restore out, with both its values."""
     found = (_difference(name, then[name], now.get(name, "")) for name in FIELDS if name in then)

@@ -7,7 +7,7 @@ So for those, the agent compares the latter with what the snapshot was made for.
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from warmcontainer.helper import proc
 from warmcontainer.helper.container import Container
@@ -72,10 +72,6 @@ def view(container: Container, container_id: str) -> dict[str, str]:
     }
     digests = {name: digest(value) for name, value in found.items() if value}
     return digests | variables(pid)
-
-
-def first_difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    return next((name for name in {**before, **now} if before.get(name) != now.get(name)), "")
 
 
 def digest(text: str) -> str:

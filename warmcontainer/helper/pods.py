@@ -70,8 +70,7 @@ class Pod(NamedTuple):
         keys = [each.record.key for each in found if each.record.key.get(_IMAGE) == key[_IMAGE]]
         if not keys:
             return "its namespace has no snapshot of its image"
-        names = ([n for n in {**key, **each} if key.get(n) != each.get(n)] for each in keys)
-        differing = min(([n for n in each if n not in hosts.FIELDS] for each in names), key=len)
+        differing = min((hosts.other_fields_that_differ(key, each) for each in keys), key=len)
         return f"the nearest snapshot differs in {', '.join(differing[:3]) or 'the agent'}"
 
 

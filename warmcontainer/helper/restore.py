@@ -88,7 +88,7 @@ class Restore:
         container, contents = self._container, self._contents
         gpu = for_container(self._gpu, container, contents.gpu_uuids) if contents.gpu_pids else None
         network = NetworkFiles(container)
-        lacking = self.check()
+        lacking = self.check(network)
         plan = self._plan()
         self._keep_undo(Undo(plan.kept, network.as_made))
         self._end_step("checks")
@@ -133,7 +133,7 @@ class Restore:
             container.inside(lambda: (state.FOLDER / "status").unlink(missing_ok=True))
         return found == State.RESUMED
 
-    def check(self) -> dict[str, CacheFile]:
+    def check(self, network: NetworkFiles) -> dict[str, CacheFile]:
         """Fail if something outside the container's own files has changed.
 
         Return the files that its caches lack.
@@ -141,7 +141,7 @@ class Restore:
         container, contents = self._container, self._contents
         if differing := hosts.differences(contents.host, hosts.this_one()):
             raise Failure(f"this host differs in {', '.join(differing)}", Cause.STALE)
-        given = sandbox.read(container, NetworkFiles(container))
+        given = sandbox.read(container, network)
         if change := (
             sandbox.first_difference(contents.sandbox, given)
             or repairs.first_missing_cpu(container, self._proof.repairs)

@@ -34,8 +34,7 @@ class Ticket(NamedTuple):
 
     def fits(self, record: Record) -> bool:
         """The host can change while a container lasts, so the agent looks at that itself."""
-        names = (self.key.keys() | record.key.keys()) - set(hosts.FIELDS)
-        has_same_key = all(self.key.get(name) == record.key.get(name) for name in names)
+        has_same_key = not hosts.other_fields_that_differ(self.key, record.key)
         return has_same_key and (self.tools, self.hooks) == (record.tools, record.after_restore)
 
 

@@ -33,10 +33,6 @@ def former_key(flags: Flags, facts: Facts, plan: CachePlan, host: Host) -> Key:
     return {name: digest(value) for name, value in values.items()} | host_key(facts.machine, host)
 
 
-def differences(key: Key, stored: Key) -> list[str]:
-    return [phrase for phrase in {**key, **stored} if key.get(phrase) != stored.get(phrase)]
-
-
 def host_key(machine: Machine, host: Host) -> dict[str, str]:
     return {
         "the driver": digest(machine.driver),

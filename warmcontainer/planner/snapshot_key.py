@@ -165,7 +165,7 @@ def without_gpu_choice(name: str, value: str) -> str:
 
 def differences(key: Key, stored: Key) -> list[str]:
     """Say what keeps a stored key from fitting."""
-    names = (n for n in {**key, **stored} if key.get(n) != stored.get(n) and n not in hosts.FIELDS)
+    names = hosts.other_fields_that_differ(key, stored)
     return [*hosts.differences(stored, key), *(_in_words(name, key, stored) for name in names)]
 
 

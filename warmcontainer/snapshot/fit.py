@@ -76,7 +76,7 @@ def key_differences(line: Line, snapshot: Snapshot) -> list[str]:
         return []
     flags = snapshot_key.flags_of(line.request)
     reordered = former_snapshot_keys.in_todays_order(then, flags)
-    return former_snapshot_keys.differences(former_key(flags), reordered)
+    return hosts.other_fields_that_differ(former_key(flags), reordered)
 
 
 def _are_other(given: list[str], kept: list[Hook], known_count: int = 0) -> bool:
