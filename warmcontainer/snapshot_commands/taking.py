@@ -47,7 +47,9 @@ def of_line(args: RunArgs, say: Reporter) -> Subject:
 
 def of_service(compose: ComposeLine, args: RunArgs, say: Reporter) -> Subject:
     """Return the service that `args` names in place of an image."""
-    if args.options or args.command or not args.image:
+    if not args.image:
+        raise UsageError("no service was given", fix="write its name after the options")
+    if args.options or args.command:
         raise UsageError("name one service, and no flags of Docker's", fix="put those in its file")
     if not compose.engine.socket_path:
         raise NoSnapshot(Obstacle("the engine is remote", "run this on its host"))
