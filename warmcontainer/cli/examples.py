@@ -15,7 +15,7 @@ EXAMPLES = {
     "bench": "bench --gpus all myapp python infer.py",
     "timeline": "timeline --gpus all --ready tcp:8000 myserver",
     "snapshot": "snapshot --gpus all --ready tcp:8000 myserver",
-    "bake": "bake --gpus all myapp --tag myapp:warm",
+    "bake": "bake --gpus all myapp --tag myapp:warm --warm-up 'python infer.py'",
     "doctor": "doctor myapp --arch H100",
     "stats": "stats myapp",
     "agent": "agent status",

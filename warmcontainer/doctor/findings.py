@@ -19,7 +19,7 @@ class Finding:
     """One thing that `doctor` has found, with its evidence and its fix."""
 
     code: str
-    """Stable: scripts match on it, and docs/doctor.md explains each."""
+    """Stable: scripts match on it, and docs/doctor.md lists each."""
     severity: Severity
     summary: str
     evidence: tuple[str, ...]

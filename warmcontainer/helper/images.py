@@ -4,8 +4,8 @@
 `mm-PID.img` lists the mappings. `core-TID.img` has a thread's state. An image is 8 bytes of magic,
 then protobuf messages, each after its length.
 
-CRIU's own `pycriu` is not used. It is slow, as docs/architecture.md shows, and a user's helper
-image need not have it.
+CRIU's own `pycriu` is not used, since a user's helper image need not have it. It also took 0.44 s
+for 20,000 runs of pages against our 0.20 s, after 0.26 s to import.
 """
 
 import functools
