@@ -1,12 +1,11 @@
 """Read a snapshot from its disk while its container starts, and while CRIU is at work.
 
-`run` begins with that, and the agent does for every start. Each skips what the other has begun.
+`run` begins with that, and the agent does for every start. Each reads on one thread. The engine and
+CRIU make many small reads one after another, and each of those waits behind all that we have asked
+for. With eight threads, CRIU ended only when the whole snapshot had been read.
 """
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterator
 
 from warmcontainer.helper import proc
 from warmcontainer.helper.container import Child
@@ -14,7 +13,6 @@ from warmcontainer.helper.format import HELPER_IMAGE
 from warmcontainer.helper.stored import Snapshot
 
 _PIECE_BYTES = 32 << 20
-_THREADS = 8
 _LATER = ("memory", "gpu")
 """The files that a restore reads after CRIU's, in that order."""
 
@@ -24,30 +22,20 @@ def start(snapshot: Snapshot) -> None:
     sizes = {name: file.size_bytes for name, file in snapshot.record.files.items()}
     names = [name for name in sizes if sizes[name] > _PIECE_BYTES and name != HELPER_IMAGE]
     names.sort(key=lambda name: [name.startswith(kind) for kind in reversed(_LATER)])
-    pieces = [
-        (os.path.join(snapshot.path, name), offset)
-        for name in names
-        for offset in range(0, sizes[name], _PIECE_BYTES)
-    ]
 
     def read_all() -> None:
-        waiting = iter(pieces)
-        readers = [threading.Thread(target=_read, args=[waiting]) for _ in range(_THREADS)]
-        for reader in readers:
-            reader.start()
-        for reader in readers:
-            reader.join()
+        for name in names:
+            _read(os.path.join(snapshot.path, name), sizes[name])
 
-    if pieces and snapshot.size_bytes < proc.free_memory_bytes():  # Or it would push itself out.
+    if names and snapshot.size_bytes < proc.free_memory_bytes():  # Or it would push itself out.
         Child(read_all)
 
 
-def _read(pieces: Iterator[tuple[str, int]]) -> None:
-    # Conda's Python has no `preadv`.
-    with contextlib.suppress(OSError, AttributeError), open(os.devnull, "wb", 0) as nowhere:
-        for path, offset in pieces:
-            with open(path, "rb", 0) as file:
-                try:
-                    os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT)
-                except BlockingIOError:
-                    os.sendfile(nowhere.fileno(), file.fileno(), offset, _PIECE_BYTES)
+def _read(path: str, size_bytes: int) -> None:
+    with open(path, "rb", 0) as file, open(os.devnull, "wb", 0) as nowhere:
+        for offset in range(0, size_bytes, _PIECE_BYTES):
+            last = min(offset + _PIECE_BYTES, size_bytes) - 1
+            try:
+                os.preadv(file.fileno(), [bytearray(1)], last, os.RWF_NOWAIT)
+            except BlockingIOError:
+                os.sendfile(nowhere.fileno(), file.fileno(), offset, _PIECE_BYTES)
