@@ -109,7 +109,7 @@ class WatchedStart:
         notes = [*connections.close_outside(container, tree), *reseed.notes(tree)]
         notes += self._note_on_outputs(set(survey.outputs) - {file.path for file in reopened})
         reseed.wipe_as_a_fork_does(tree)
-        listeners = waiting_room.prepare(pids)
+        listeners, host = waiting_room.prepare(pids), hosts.this_one()
         format.write(SNAPSHOT, VIEW, kernel_view.view(container))
         contents = Contents(
             parent_pid=parent,
@@ -127,7 +127,7 @@ class WatchedStart:
             semaphores=semaphores.read(container),
             watches=taken_out,
             sandbox=self._sandbox,
-            host=hosts.this_one() if gpu_pids else hosts.without_gpu(hosts.this_one()),
+            host=host if gpu_pids else hosts.without_gpu(host),
             mounts=mounts.with_checksums(container, survey),
             reopened=reopened,
             locks=locks,
@@ -145,6 +145,7 @@ class WatchedStart:
         format.write(SNAPSHOT, format.CONTENTS, contents._replace(own_files=self._save(room_bytes)))
         state.enter(container, State.DUMPED)
         container.kill_program()
+        _await_disk(folder)
         return notes
 
     def _own_pids(self) -> list[int]:
@@ -202,3 +203,10 @@ class WatchedStart:
 
         with open(f"{SNAPSHOT}/{format.FILES_DATA}", "wb", 0) as data:
             return self._container.inside(lambda: save(data.fileno()))
+
+
+def _await_disk(folder: Path) -> None:
+    """Or the engine would wait for the disk as it starts the proof, which is timed."""
+    for path in folder.iterdir():
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
