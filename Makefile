@@ -54,7 +54,7 @@ test-samples: setup tools machine-tools
 	$(BIN)/python -m tests.host.machine -k 'an_ordinary_one or c591ac1_resumes_confined'
 
 # `test-versions` runs all the tests of `test`, and measures their coverage.
-SUITES = test-versions test-kubernetes test-podman test-faults test-hook test-host test-parity \
+SUITES = test-versions test-faults test-hook test-host test-parity test-podman test-kubernetes \
 	test-libraries test-frameworks
 test-all: lint
 	$(ENGINE) $(MAKE) $(SUITES)

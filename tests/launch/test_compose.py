@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import signal
 import subprocess
 from pathlib import Path
 
@@ -231,11 +232,12 @@ def test_watch_recreates_nothing_and_has_no_cache_of_one_build(compose, image, p
     compose("up", "-d")
     first = compose("ps", "-q").stdout
     with open("log", "w") as log:
-        watch = subprocess.Popen([*program, "compose", "watch"], stdout=log, stderr=log)
+        words = [*program, "compose", "watch"]
+        watch = subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True)
     try:
         wait_for(lambda: "Watch enabled" in Path("log").read_text())
     finally:
-        watch.terminate()
+        os.killpg(watch.pid, signal.SIGTERM)  # Docker 20.10's CLI passes no signal on.
         watch.wait()
     assert compose("ps", "-q").stdout == first
     variables = compose("exec", "app", "env").stdout

@@ -55,6 +55,8 @@ def test_drawn_programs_and_flags(program, job_image, first, record_property):
         draw = random.Random(seed)
         names = draw.sample(sorted(KINDS), draw.randint(1, 4))
         flags = draw.sample(sorted(FLAGS), draw.randint(0, 3))
+        if "--privileged" in flags and not images.can_be_privileged(job_image):
+            flags.remove("--privileged")
         flags = [*dict.fromkeys([*flags, *(flag for name in names for flag in KINDS[name].flags)])]
         print(seed, names, flags)
         refusal = compare(program, ["--rm", "--network=none", *flags, job_image, *job(names)])

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import images
 from tests.support.snapshots import READY, ask, job, logs
 
 pytestmark = pytest.mark.docker_cli
@@ -119,6 +120,8 @@ def test_input_is_read_after_the_point_and_refused_before_it(wc, program, server
 
 
 def test_a_privileged_program_does_without_io_uring(wc, server):
+    if not images.can_be_privileged(server):
+        pytest.skip("this engine cannot start a privileged container on this host")
     before = (
         "import ctypes; seen = ctypes.CDLL(None).syscall(425, 8, ctypes.create_string_buffer(120))"
     )

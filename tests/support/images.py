@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import re
 import shutil
@@ -161,7 +162,7 @@ def _add_compiler(root):
 
 def _add_python(root, requirements):
     python = Path(sys.executable).resolve()
-    library = Path(sysconfig.get_path("stdlib"))
+    library = Path(sysconfig.get_path("stdlib")).resolve()
     unneeded = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
     shutil.copytree(library, root / library.relative_to("/"), ignore=unneeded)
     write_files(root, {str(python): python})
@@ -169,4 +170,11 @@ def _add_python(root, requirements):
     if requirements:
         pip = [sys.executable, "-m", "pip", "install", "-qq", "--target", root / "site-packages"]
         subprocess.run([*pip, *requirements], check=True)
-    add_shared_libraries(root, python, *root.rglob("*.so"))
+    # Conda's modules find their libraries by their own path, so the originals are asked too.
+    add_shared_libraries(root, python, *root.rglob("*.so"), *library.glob("lib-dynload/*.so"))
+
+
+@functools.cache
+def can_be_privileged(image):
+    """Docker 20.10 asks for every capability, and fails on a host that lacks one."""
+    return bool(docker("run", "--rm", "--network=none", "--privileged", image, "id", check=False))
