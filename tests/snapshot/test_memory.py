@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.images import docker
 from tests.support.snapshots import READY, ask, logs
-from warmcontainer.helper import images, memory, protocol
+from warmcontainer.helper import images, memory, protocol, read_ahead
 
 MIB = 1 << 20
 # Each kind of memory has its own size, so the size of our file shows which were taken over.
@@ -83,6 +83,23 @@ def test_a_block_that_was_used_too_soon_fails_the_restore(tmp_path):
     assert area[offset : offset + len(content)] == content[:4096] + bytes(4096) + content[8192:]
     with pytest.raises(protocol.Failure, match="used before"):
         memory.fill(*arguments)
+
+
+def test_a_block_is_taken_only_if_all_its_dumped_pages_are_ordinary():
+    ordinary = [range(1 * MIB, 3 * MIB), range(3 * MIB, 5 * MIB), range(7 * MIB, 8 * MIB)]
+    runs = [images.Run(1 * MIB, 5 * MIB, 0), images.Run(7 * MIB, 4096, 0)]
+    assert memory._blocks_within(runs, ordinary) == {0: MIB, 2 * MIB: 2 * MIB, 6 * MIB: 4096}
+
+
+@pytest.mark.skipif(not hasattr(os, "preadv"), reason="conda's Python leaves this to the agent")
+def test_reading_ahead_skips_no_piece_that_the_kernel_has_only_begun(tmp_path):
+    with open(tmp_path / "gpu-7", "w+b", 0) as file:
+        file.write(bytes(100 * MIB))
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        read_ahead._read(file.name, 100 * MIB)
+        for offset in range(0, 100 * MIB, MIB):
+            assert os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
 
 
 def test_an_image_of_another_form_is_left_to_criu(tmp_path):
