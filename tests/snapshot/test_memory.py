@@ -91,7 +91,7 @@ def test_a_block_is_taken_only_if_all_its_dumped_pages_are_ordinary():
     assert memory._blocks_within(runs, ordinary) == {0: MIB, 2 * MIB: 2 * MIB, 6 * MIB: 4096}
 
 
-@pytest.mark.skipif(not hasattr(os, "preadv"), reason="conda's Python leaves this to the agent")
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="conda's Python leaves it to the agent")
 def test_reading_ahead_skips_no_piece_that_the_kernel_has_only_begun(tmp_path):
     with open(tmp_path / "gpu-7", "w+b", 0) as file:
         file.write(bytes(100 * MIB))
