@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import re
+import resource
 from pathlib import Path
 
 import pytest
@@ -91,15 +92,15 @@ def test_a_block_is_taken_only_if_all_its_dumped_pages_are_ordinary():
     assert memory._blocks_within(runs, ordinary) == {0: MIB, 2 * MIB: 2 * MIB, 6 * MIB: 4096}
 
 
-@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="conda's Python leaves it to the agent")
 def test_reading_ahead_skips_no_piece_that_the_kernel_has_only_begun(tmp_path):
     with open(tmp_path / "gpu-7", "w+b", 0) as file:
         file.write(bytes(100 * MIB))
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         read_ahead._read(file.name, 100 * MIB)
-        for offset in range(0, 100 * MIB, MIB):
-            assert os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    blocks_from_disk = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    Path(file.name).read_bytes()
+    assert resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks_from_disk
 
 
 def test_an_image_of_another_form_is_left_to_criu(tmp_path):

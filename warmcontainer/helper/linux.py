@@ -25,7 +25,7 @@ FLOCK = struct.Struct("hhqqi4x")
 _IS_ARM = os.uname().machine == "aarch64"
 _IOPRIO_SET, _IOPRIO_GET = (30, 31) if _IS_ARM else (251, 252)
 _OPENAT2, _PIDFD_GETFD = 437, 438  # The same on every architecture.
-_RESOLVE_IN_ROOT, _MS_BIND = 0x10, 0x1000
+_RESOLVE_IN_ROOT, _MS_BIND, _RWF_NOWAIT = 0x10, 0x1000, 8
 _MS_READ_ONLY, _MS_REMOUNT, _PR_SET_PDEATHSIG = 1, 0x20, 1
 _SPAN, _ONE, _NO_FLAGS = struct.Struct("QQ"), ctypes.c_ulong(1), ctypes.c_ulong(0)
 
@@ -74,6 +74,12 @@ def write_memory(pid: int, address: int, data: bytes) -> None:
     buffer, ours = _buffer_of(len(data))
     buffer.raw = data
     libc.process_vm_writev(pid, ours, _ONE, _SPAN.pack(address, len(data)), _ONE, _NO_FLAGS)
+
+
+def is_cached(fd: int, offset: int) -> bool:
+    """Is that byte of a file in the page cache? Conda's Python lacks `os.RWF_NOWAIT`."""
+    _, ours = _buffer_of(1)
+    return bool(libc.preadv2(fd, ours, 1, ctypes.c_long(offset), _RWF_NOWAIT) == 1)
 
 
 def unread_bytes(fd: int) -> int:

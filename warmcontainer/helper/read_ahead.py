@@ -7,7 +7,7 @@ for. With eight threads, CRIU ended only when the whole snapshot had been read.
 
 import os
 
-from warmcontainer.helper import proc
+from warmcontainer.helper import linux, proc
 from warmcontainer.helper.container import Child
 from warmcontainer.helper.format import HELPER_IMAGE
 from warmcontainer.helper.stored import Snapshot
@@ -35,7 +35,5 @@ def _read(path: str, size_bytes: int) -> None:
     with open(path, "rb", 0) as file, open(os.devnull, "wb", 0) as nowhere:
         for offset in range(0, size_bytes, _PIECE_BYTES):
             last = min(offset + _PIECE_BYTES, size_bytes) - 1
-            try:
-                os.preadv(file.fileno(), [bytearray(1)], last, os.RWF_NOWAIT)
-            except BlockingIOError:
+            if not linux.is_cached(file.fileno(), last):
                 os.sendfile(nowhere.fileno(), file.fileno(), offset, _PIECE_BYTES)
