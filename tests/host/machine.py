@@ -84,9 +84,7 @@ def pack_job(work, arguments):
     (work / "node").mkdir()
     for program in node_programs() if PODS in arguments else ():
         shutil.copy(program, work / "node")
-    python = shlex.quote(sys.executable)  # An earlier release's command names it.
     (work / "job").write_text(
-        f"mkdir -p $(dirname {python}); ln -sf /usr/bin/python3 {python}\n"
         f"cd {shlex.quote(str(REPO))}; export PATH=$PATH:/node CLUSTER_PAUSE=10\n"
         f"if [ -e {REBOOT_MARK} ]; then {shlex.join([*tests, '-k', 'a_reboot'])} || exit; else\n"
         f"docker import -c 'ENV PATH=/usr/bin' /helper.tar {snapshots.HELPER_IMAGE}\n"

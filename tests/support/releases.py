@@ -1,6 +1,7 @@
 """The code of an earlier release, from the project's history."""
 
 import compileall
+import hashlib
 import subprocess
 import sys
 
@@ -24,14 +25,18 @@ def code_of(commit):
             folder.mkdir(exist_ok=True)
             subprocess.run(["tar", "-xC", folder], input=done.stdout, check=True)
             compileall.compile_dir(folder / "warmcontainer", quiet=1)
-            script = folder / "bin/warmcontainer"
-            script.parent.mkdir(exist_ok=True)
-            script.write_text(_SCRIPT.format(python=sys.executable, folder=str(folder)))
-            script.chmod(0o755)
             (folder / "complete").touch()
     return folder
 
 
 def program_of(commit):
-    """The words that start that release."""
-    return [str(code_of(commit) / "bin/warmcontainer")]
+    """The words that start that release on this Python. The checkout outlasts some Pythons."""
+    folder = code_of(commit)
+    text = _SCRIPT.format(python=sys.executable, folder=str(folder))
+    script = folder / f"bin-{hashlib.sha256(text.encode()).hexdigest()[:8]}/warmcontainer"
+    with one_at_a_time(folder.name):
+        if not script.exists():
+            script.parent.mkdir(exist_ok=True)
+            script.write_text(text)
+            script.chmod(0o755)
+    return [str(script)]
