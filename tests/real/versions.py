@@ -5,13 +5,14 @@ The new one has the newest Python and CLI, and a current engine with containerd'
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.support import tools
-from tests.support.images import REPO
+from tests.support.images import BUILD, REPO
 
 
 def run_on(version, cli, store, options, measures=False):
@@ -31,9 +32,19 @@ def run_on(version, cli, store, options, measures=False):
     return status
 
 
+def empty_coverage_folder():
+    """Drop an earlier run's data. Some tests run us as another user, who must write here too."""
+    folder = BUILD / "coverage"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    folder.chmod(0o1777)
+
+
 def main(arguments):
     subprocess.run([REPO / ".ci/need", "dockerd:docker.io"], check=True)
     options, measures = [a for a in arguments if a != "--coverage"], "--coverage" in arguments
+    if measures:
+        empty_coverage_folder()
     newest_cli = tools.conda_program("docker", "docker-cli")
     old = run_on("3.10", "/usr/bin/docker", "classic", options)
     new = run_on("3.14", newest_cli, "containerd", options, measures)
