@@ -1,5 +1,6 @@
 """`--ipc=host`, `--network host`, `-it` and `--privileged`."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -82,6 +83,25 @@ http.server.HTTPServer = lambda _, handler: make(('', {port}), handler)
         )
         assert "is in use" in start(*line)[1]
         assert ask(container, port)["extra"] == "x" and "starting" not in logs(container)
+
+
+def test_a_closed_connection_does_not_need_its_port_again(wc, server):
+    with socket.create_server(("127.0.0.1", 0)) as database, contextlib.ExitStack() as others:
+        before = f"""
+hosts = ['127.0.0.1', '::ffff:127.0.0.1']
+idle = [socket.create_connection((host, {database.getsockname()[1]})) for host in hosts]
+with socket.create_server(('127.0.0.1', 0)) as gone:
+    reset = socket.create_connection(gone.getsockname())
+ports = [each.getsockname()[1] for each in (*idle, reset)]
+print('afresh', flush=True)
+"""
+        line = ["--rm", "--network=host", server, *job(before, "print(*ports)")]
+        wc("snapshot", *line)
+        said = wc("run", "--warm-snapshot", *line).stdout
+        for port in map(int, said.split()):
+            with contextlib.suppress(OSError):  # Then another program has it, which is as good.
+                others.enter_context(socket.socket()).bind(("", port))
+        assert wc("run", "--warm-snapshot", *line).stdout == said
 
 
 def test_a_terminal_has_its_size_its_input_and_its_interrupt(wc, program, server):

@@ -1,5 +1,6 @@
 """Connections to other hosts. An idle one is closed for the dump, as a network fault would do."""
 
+import contextlib
 import ipaddress
 import socket
 import struct
@@ -12,6 +13,7 @@ from warmcontainer.helper.container import Container
 _AS_IPV6 = "::ffff:"
 _IDLE_MS = 1000
 _LONGEST_WAIT_S = 5
+_BIND_ADDRESS_NO_PORT = (socket.IPPROTO_IP, 24)
 
 
 def is_local(text: str) -> bool:
@@ -79,4 +81,19 @@ def close_outside(container: Container, pids: Collection[int]) -> list[str]:
                 linux.checked(linux.libc.connect(each.fileno(), bytes(16), 16))
                 name = proc.name_of(pid)
                 notes.append(f"{name} has talked to {peer}. Each copy finds that connection closed")
+            is_tcp = each.family in sockets.INTERNET and each.proto == socket.IPPROTO_TCP
+            if is_tcp and each.getsockname()[1] and not sockets.peer_address(each):
+                _forget_port(each)
     return list(dict.fromkeys(notes))
+
+
+def _forget_port(each: socket.socket) -> None:
+    """A closed connection still names the port that it has given back, and CRIU would bind that.
+
+    On the host's network, another program may have it by then.
+    """
+    was_set = each.getsockopt(*_BIND_ADDRESS_NO_PORT)
+    each.setsockopt(*_BIND_ADDRESS_NO_PORT, 1)
+    with contextlib.suppress(OSError):  # The kernel refuses a socket that holds its port.
+        each.bind(("", 0))
+    each.setsockopt(*_BIND_ADDRESS_NO_PORT, was_set)
