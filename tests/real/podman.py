@@ -12,9 +12,9 @@ from tests.support.stand_in import wait_for
 
 SUITES = """
     run_parity run_caches safe_defaults cache_commands precompile bake archive_in_use registry fleet
-    privacy python_api
+    privacy python_api listing
 """
-SAMPLE = "run_caches python_api"
+SAMPLE = "run_caches python_api listing"
 DOCKER_ONLY = (
     "fetches_only_what_each_commit_adds",  # Podman downloads a whole image to learn its digest.
     "no_way_out_takes_a_secret and file",  # It takes an env file's BOM as part of the first name.

@@ -135,8 +135,11 @@ class Calls(Connection):
             yield from iter(lambda: reply.body.readline(1 << 16), b"")
 
     def containers(self, label: str = "", *, stopped_too: bool = False) -> list[dict[str, Any]]:
-        """List the containers, or those with a `NAME=VALUE` label."""
-        query = {"all": "1" if stopped_too else "0"}
+        """List the containers, or those with a `NAME=VALUE` label.
+
+        With `stopped_too`, the newest comes first. Podman sorts them so only under a limit.
+        """
+        query = {"all": "1", "limit": "1000000"} if stopped_too else {"all": "0"}
         if label:
             query["filters"] = json.dumps({"label": [label]})
         return list(self.call("GET", "/containers/json", query) or ())
