@@ -85,7 +85,7 @@ test-host: setup machine-tools
 
 test-kubernetes: setup tools machine-tools
 	.ci/need containerd:containerd openssl:openssl
-	$(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py tests/real/test_pod_snapshots.py
+	STORE=containerd $(ENGINE) $(PYTEST) -q tests/real/test_kubernetes.py tests/real/test_pod_snapshots.py
 	$(BIN)/python -m tests.host.machine tests/host/test_pods.py
 
 test-podman: setup tools
