@@ -46,5 +46,5 @@ def test_two_pods_resume_with_their_gpu_memory(wc, make_image, new_tag, tmp_path
 
         cluster.kubectl("scale", "deployment/app", "--replicas=2")
         for pod in cluster.ready_pods("app", 2):
-            assert cluster.log(pod).startswith("warmcontainer: resumed"), cluster.log(pod)
+            assert "warmcontainer: resumed" in cluster.log(pod)
             assert cluster.ask(pod)["extra"] == 0

@@ -38,5 +38,5 @@ def test_a_restricted_pod_resumes_under_apparmor(wc, make_image, new_tag, tmp_pa
 
         cluster.kubectl("scale", "deployment/app", "--replicas=1")
         (pod,) = cluster.ready_pods("app", 1)
-        assert cluster.log(pod).startswith("warmcontainer: resumed"), cluster.log(pod)
+        assert "warmcontainer: resumed" in cluster.log(pod)  # A probe may be logged before it.
         assert cluster.ask(pod)["extra"] == ["cri-containerd.apparmor.d (enforce)", 1000]
