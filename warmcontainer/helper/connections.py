@@ -72,7 +72,10 @@ def await_idle(container: Container, pids: Collection[int]) -> None:
 
 
 def close_outside(container: Container, pids: Collection[int]) -> list[str]:
-    """Reset a stopped program's connections to other hosts. Return a note for each."""
+    """Reset a stopped program's connections to other hosts. Return a note for each.
+
+    These and all other closed connections also forget their ports.
+    """
     notes, ends = [], Ends(container, pids)
     for pid in pids:
         for _, each in sockets.all_of(pid):
@@ -81,17 +84,18 @@ def close_outside(container: Container, pids: Collection[int]) -> list[str]:
                 linux.checked(linux.libc.connect(each.fileno(), bytes(16), 16))
                 name = proc.name_of(pid)
                 notes.append(f"{name} has talked to {peer}. Each copy finds that connection closed")
-            is_tcp = each.family in sockets.INTERNET and each.proto == socket.IPPROTO_TCP
-            if is_tcp and each.getsockname()[1] and not sockets.peer_address(each):
-                _forget_port(each)
+            _forget_port_if_closed(each)
     return list(dict.fromkeys(notes))
 
 
-def _forget_port(each: socket.socket) -> None:
+def _forget_port_if_closed(each: socket.socket) -> None:
     """A closed connection still names the port that it has given back, and CRIU would bind that.
 
     On the host's network, another program may have it by then.
     """
+    is_tcp = each.family in sockets.INTERNET and each.proto == socket.IPPROTO_TCP
+    if not is_tcp or not each.getsockname()[1] or sockets.peer_address(each):
+        return
     was_set = each.getsockopt(*_BIND_ADDRESS_NO_PORT)
     each.setsockopt(*_BIND_ADDRESS_NO_PORT, 1)
     with contextlib.suppress(OSError):  # The kernel refuses a socket that holds its port.
