@@ -27,6 +27,7 @@ _IOPRIO_SET, _IOPRIO_GET = (30, 31) if _IS_ARM else (251, 252)
 _OPENAT2, _PIDFD_GETFD = 437, 438  # The same on every architecture.
 _RESOLVE_IN_ROOT, _MS_BIND, _RWF_NOWAIT = 0x10, 0x1000, 8
 _MS_READ_ONLY, _MS_REMOUNT, _PR_SET_PDEATHSIG = 1, 0x20, 1
+_SYNC_FILE_RANGE_WRITE = 2
 _SPAN, _ONE, _NO_FLAGS = struct.Struct("QQ"), ctypes.c_ulong(1), ctypes.c_ulong(0)
 
 
@@ -80,6 +81,11 @@ def is_cached(fd: int, offset: int) -> bool:
     """Is that byte of a file in the page cache? Conda's Python lacks `os.RWF_NOWAIT`."""
     _, ours = _buffer_of(1)
     return bool(libc.preadv2(fd, ours, 1, ctypes.c_long(offset), _RWF_NOWAIT) == 1)
+
+
+def start_writing_out(fd: int) -> None:
+    """Hand a file's changed pages to the disk. An error is left for a later `fsync` to report."""
+    libc.sync_file_range(fd, ctypes.c_long(0), ctypes.c_long(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def unread_bytes(fd: int) -> int:

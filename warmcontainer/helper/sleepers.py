@@ -7,13 +7,16 @@ nothing gives it work for the GPU, and a client waits in the queue of the server
 import os
 import signal
 import socket
+import time
+from functools import partial
 
-from warmcontainer.helper import state
-from warmcontainer.helper.container import Container
+from warmcontainer.helper import linux, state
+from warmcontainer.helper.container import Child, Container
 from warmcontainer.helper.protocol import SNAPSHOT, Failure, Obstacle
 
 _PREFIX = "sleeper-"
 _ANSWER_BYTES = 1000
+_HEAD_START_S = 1
 
 
 def put_to_sleep(container: Container, room_bytes: int) -> list[int]:
@@ -22,10 +25,21 @@ def put_to_sleep(container: Container, room_bytes: int) -> list[int]:
     sleepers = [inner for inner in pids if f"{_PREFIX}{inner}" in names]
     for inner in sleepers:
         with open(_path(inner), "wb") as file:
+            Child(partial(_keep_writing_out, file.fileno()))
             _ask(container, inner, f"sleep {room_bytes}", file.fileno(), "moved off the GPU")
         room_bytes -= os.path.getsize(_path(inner))
     container.stop_program()
     return sleepers
+
+
+def _keep_writing_out(fd: int) -> None:
+    """Keep the disk busy while a file grows. By itself, the kernel begins only after many GB."""
+    time.sleep(_HEAD_START_S)
+    written_bytes = 0
+    while (size_bytes := os.fstat(fd).st_size) > written_bytes:
+        linux.start_writing_out(fd)
+        written_bytes = size_bytes
+        time.sleep(0.05)
 
 
 def wake(container: Container, sleepers: list[int]) -> None:
