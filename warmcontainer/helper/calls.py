@@ -13,6 +13,8 @@ from warmcontainer.helper.touches import Touches
 
 _CWD = -100
 _PATH_BYTES, _USUAL_PATH_BYTES = 4096, 256
+_CORE_FIELD = 36
+"""Of those that follow the name in /proc/PID/stat."""
 _IO_URING_RESERVED = 28
 """The offset of a field of `struct io_uring_params` that must be zero."""
 
@@ -80,6 +82,11 @@ class Calls:
         for path in {*paths, *(os.fsdecode(row[5]) for row in rows if row[5:])}:
             if path.startswith("/"):
                 self._use(thread, _CWD, path, Use.READ)
+
+    def core_of(self, thread: int) -> int | None:
+        """Return the core on which a thread has last run, unless it has gone."""
+        fields = self._read(thread, "stat").rpartition(b")")[2].split()
+        return int(fields[_CORE_FIELD]) if fields else None
 
     def _on_path(
         self, thread: int, name: str, argument: PathArgument, arguments: Sequence[int]

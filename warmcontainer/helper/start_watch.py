@@ -10,6 +10,7 @@ from warmcontainer.helper.calls import Calls
 from warmcontainer.helper.container import Child, Container
 from warmcontainer.helper.files import Files
 from warmcontainer.helper.touches import Summary, Touches
+from warmcontainer.helper.traced_stops import Stops
 from warmcontainer.helper.tracer import Tracer
 
 _STOP_TIMEOUT_S = 2
@@ -40,7 +41,7 @@ class StartWatch:
             container.enter_files()
             touches = Touches(mounts.mounted_test(container), Files(container).is_lasting)
             calls = Calls(touches, proc_fd)
-            tracer = Tracer(calls.on_call, calls.on_exec)
+            tracer = Tracer(calls.on_call, calls.on_exec, Stops(calls.core_of))
             tracer.attach(container.pid)
             os.close(tell)
             tracer.run_until_readable(finishes)

@@ -70,10 +70,10 @@ STATS = {"stat": 0, "lstat": 0, "newfstatat": 1, "statx": 1}
 """With the position of the path."""
 KEYED = {"shmget": "shm", "semget": "sem", "msgget": "msg"}
 """With the name of each one's table in /proc/sysvipc."""
-WAITS = (
+WAITS = {
     *("futex", "sched_yield", "nanosleep", "clock_nanosleep", "clock_gettime"),
     *("poll", "ppoll", "pselect6", "epoll_wait", "epoll_pwait"),
-)
+}
 """A thread makes these while it waits for another, so to delay them costs the start little."""
 
 # fmt: off
