@@ -55,13 +55,14 @@ def test_a_patch_that_does_not_apply_fails():
 
 
 def test_only_a_generator_of_this_start_is_marked_as_due(tmp_path):
-    def generator(reseeded_at):
-        return struct.pack("qqIIqq", 0x7FFFFFFF, 0x7FFFFFFF, 3, 65536, reseeded_at, 420)
+    def generator(reseeded_at, length=0x7FFFFFFF):
+        return struct.pack("qqIIqq", 0x7FFFFFFF, length, 3, 65536, reseeded_at, 420)
 
     now = int(time.time())
-    (path := tmp_path / "pages-1.img").write_bytes(generator(now) + generator(12345))
+    others = generator(12345) + generator(now, length=0x17FFFFFFF)
+    (path := tmp_path / "pages-1.img").write_bytes(generator(now) + others)
     reseed.expire_openssl(tmp_path, now)
-    assert path.read_bytes() == generator(0) + generator(12345)
+    assert path.read_bytes() == generator(0) + others
 
 
 def test_a_dns_answer_is_read_through_its_aliases_and_junk_is_ignored():

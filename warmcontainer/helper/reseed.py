@@ -21,7 +21,7 @@ from warmcontainer.helper import proc
 _LENGTHS = struct.pack("qq", 0x7FFFFFFF, 0x7FFFFFFF)
 _FIELDS = struct.Struct("16xIIqq")
 _TIME_OFFSET = 24
-_PIECE_BYTES = 256 << 20
+_PIECE_BYTES = 32 << 20
 _OUT_OF_REACH = {
     r"libgnutls\.so": "GnuTLS",
     r"libgcrypt\.so": "Libgcrypt",
@@ -52,10 +52,12 @@ def expire_openssl(folder: Path, started_at: float) -> None:
         if not path.stat().st_size:
             continue
         with open(path, "r+b") as file:
-            for offset in _find(file.fileno(), _LENGTHS):
+            # Memory is full of zeros, so a text that ends in those is four times slower to find.
+            for offset in _find(file.fileno(), _LENGTHS.rstrip(b"\0")):
                 data = os.pread(file.fileno(), _FIELDS.size, offset).ljust(_FIELDS.size, b"\0")
                 _, _, reseeded_at, interval_s = _FIELDS.unpack(data)
-                if reseeded_at in plausible and 0 < interval_s <= 1 << 20:
+                is_generator = data.startswith(_LENGTHS) and 0 < interval_s <= 1 << 20
+                if is_generator and reseeded_at in plausible:
                     os.pwrite(file.fileno(), bytes(8), offset + _TIME_OFFSET)
 
 
