@@ -2,7 +2,7 @@
 
 `run` begins with that, and the agent does for every start. Each reads on one thread. The engine and
 CRIU make many small reads one after another, and each of those waits behind all that we have asked
-for. With eight threads, CRIU ended only when the whole snapshot had been read.
+for. With two or more threads, CRIU ends only when most of the snapshot has been read.
 """
 
 import os
