@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.images import docker
+
 GPU = {"limits": {"nvidia.com/gpu": 1}}
 
 
@@ -81,3 +83,12 @@ def test_a_pod_may_ask_by_variable(wc, make_image, runtime, in_image, in_pod, st
     pod = template("app", image=make_image(*[f"ENV {name}={in_image}"] * bool(in_image)), env=env)
     done = generate(wc, resource("Pod", runtimeClassName=runtime, **pod["spec"]), status=status)
     assert ("CUDA_CACHE_PATH" in done.stdout) == (status == 0)
+
+
+def test_a_name_is_not_taken_for_the_start_of_another_images_id(wc, make_image, new_tag):
+    image = make_image()
+    name = docker("inspect", "-f", "{{.Id}}", image).removeprefix("sha256:")[:8]
+    job = resource("Job", template=template("app", resources=GPU, image=name))
+    assert f"{name} was not looked into" in generate(wc, job).stderr
+    docker("tag", image, new_tag("latest", name))
+    assert "was not looked into" not in generate(wc, job).stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -196,6 +197,9 @@ def _find_image(setup: Setup, reference: str) -> tuple[Image | None, str]:
     """Return the image, or else None and why."""
     try:
         cache_image.parse_reference(reference)
+        # To the engine, a name such as `db` also means any image whose ID begins with that.
+        if re.fullmatch("[0-9a-f]{1,11}", reference):
+            reference += ":latest"
         return setup.engine.image(reference), "the engine does not have it"
     except (EngineError, UsageError) as error:
         return None, error.problem
