@@ -100,7 +100,8 @@ def test_reading_ahead_skips_no_piece_that_the_kernel_has_only_begun(tmp_path):
         read_ahead._read(file.name, 100 * MIB)
     blocks_from_disk = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
     Path(file.name).read_bytes()
-    assert resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks_from_disk
+    missed_bytes = 512 * (resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - blocks_from_disk)
+    assert missed_bytes < MIB  # A busy host takes a few pages back, and a piece has 32 MiB.
 
 
 def test_an_image_of_another_form_is_left_to_criu(tmp_path):
