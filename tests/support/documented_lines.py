@@ -103,7 +103,9 @@ def check(wc, line, image, python, folder, network=()):
     restored, resumed = _answer(
         wc("run", "--warm-snapshot", "-d", *words).stdout.strip(), line.port
     )
-    assert restored == fresh and "afresh" in said and resumed == ""
+    assert "afresh" in said, said
+    assert resumed == "", resumed
+    assert restored == fresh, (restored, fresh)
     assert (data / "server.log").read_text() == f"{log}/\n"
 
 
