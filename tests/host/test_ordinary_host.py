@@ -61,6 +61,7 @@ def observe(container):
 
 
 def assert_as_fresh(wc, line):
+    snapshots.start_agent(wc, line)
     line = ["-d", "-p127.0.0.1::8000", *line]
     *wanted, _ = observe(docker("run", *line))
     *seen, said = observe(wc("run", "--warm-snapshot", *line).stdout.strip())

@@ -117,6 +117,11 @@ def logs(container):
     return done.stdout + done.stderr
 
 
+def start_agent(wc, line):
+    """Do so ahead of a restore. In a busy emulator it takes longer than a container waits."""
+    images.docker("rm", "-v", wc("create", "--warm-snapshot", *line).stdout.strip())
+
+
 def agent_of(store_path):
     return f"warmcontainer-agent-{digest(str(store_path))[:12]}"
 
