@@ -20,6 +20,8 @@ NAMESPACES = {
     "pid": 0x20000000,
     "net": 0x40000000,
 }
+ANY_THREAD = 0x40000000
+"""The flag `__WALL`, with which `waitpid` reports traced threads too."""
 FLOCK = struct.Struct("hhqqi4x")
 """A lock for `fcntl`: its kind, whence, start, length and PID."""
 _IS_ARM = os.uname().machine == "aarch64"

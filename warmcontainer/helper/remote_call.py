@@ -11,7 +11,6 @@ from warmcontainer.helper import linux, proc, threads
 _SYSCALL, _SET_OPTIONS, _GET_REGISTERS, _SET_REGISTERS = 24, 0x4200, 0x4204, 0x4205
 _GET_MASK, _SET_MASK = 0x420A, 0x420B
 _GENERAL_REGISTERS, _MARK_CALLS, _AT_A_CALL = 1, 1, 0x85
-_ANY_THREAD = 0x40000000
 _BELOW_STACK_BYTES = 512
 """Beyond the 128 that a function may use without moving the stack pointer."""
 
@@ -70,7 +69,7 @@ def _run_through_a_call(pid: int) -> None:
     stops = 0
     while stops < 2:  # At its entry, and at its exit.
         _ptrace(_SYSCALL, pid, 0, 0)
-        stops += os.WSTOPSIG(os.waitpid(pid, _ANY_THREAD)[1]) == _AT_A_CALL
+        stops += os.WSTOPSIG(os.waitpid(pid, linux.ANY_THREAD)[1]) == _AT_A_CALL
 
 
 def _registers(pid: int, machine: _Machine) -> list[int]:

@@ -12,12 +12,11 @@ import time
 from collections.abc import Collection, Iterator
 
 from warmcontainer.helper import proc
-from warmcontainer.helper.linux import libc
+from warmcontainer.helper.linux import ANY_THREAD, libc
 from warmcontainer.helper.protocol import Failure
 
 _DETACH, _SEIZE, _INTERRUPT, _GET_MASK = 17, 0x4206, 0x4207, 0x420A
 _KILLED_IF_WE_END = 0x100000
-_ANY_THREAD = 0x40000000
 
 
 @contextlib.contextmanager
@@ -69,7 +68,7 @@ def _hold(threads: set[int], options: int) -> dict[int, int]:
     signals = {}
     while awaited:
         # Waiting for any thread could also reap a child of ours.
-        thread, status = os.waitpid(-1 if len(threads) > 1 else min(threads), _ANY_THREAD)
+        thread, status = os.waitpid(-1 if len(threads) > 1 else min(threads), ANY_THREAD)
         awaited.discard(thread)
         if os.WIFSTOPPED(status):
             is_our_stop = status >> 16

@@ -9,16 +9,17 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 
-ANY_THREAD = 0x40000000
+from warmcontainer.helper.linux import ANY_THREAD
+
 _FAIR_TURNS = 16
-_TURNS_TO_JOIN, _TURNS_TO_LOOK_AGAIN = 16, 512
+_TURNS_TO_SHARE, _TURNS_TO_LOOK_AGAIN = 16, 512
 _SPINS = 300
 """For about 0.2 ms."""
 _SPARE_CORES = 3
 
 
 class Stops:
-    """This changes where and how the calling process is scheduled."""
+    """The stops of the threads that this process traces. Waiting changes how it is scheduled."""
 
     def __init__(self, core_of: Callable[[int], int | None]) -> None:
         """`core_of` names the core on which a thread has last run."""
@@ -40,17 +41,17 @@ class Stops:
             for thread, status in stopped:
                 if thread != last_thread:
                     last_thread, its_turns = thread, 0
-                    self._leave()  # Or it would have to wait whenever the other one computes.
+                    self._stop_sharing()  # Or it would wait whenever the other one computes.
                 its_turns += 1
-                if its_turns % _TURNS_TO_LOOK_AGAIN == _TURNS_TO_JOIN:
-                    self._join(thread)
+                if its_turns % _TURNS_TO_LOOK_AGAIN == _TURNS_TO_SHARE:
+                    self._share_core_of(thread)
                 if os.WIFSTOPPED(status):
                     yield thread, status
                 elif thread == child:
                     has_ended = True
             if has_ended:
                 break
-        self._leave()
+        self._stop_sharing()
 
     def _after_a_spin(self) -> tuple[int, int]:
         for _ in range(_SPINS if self._idle_cores > _SPARE_CORES else 0):
@@ -58,16 +59,19 @@ class Stops:
                 return found
         return os.waitpid(-1, ANY_THREAD)
 
-    def _join(self, thread: int) -> None:
-        """The kernel wakes a thread on a core that runs only SCHED_IDLE work, as on an idle one."""
+    def _share_core_of(self, thread: int) -> None:
+        """Move to a thread's core, with the policy SCHED_IDLE.
+
+        The kernel then counts that core as idle, and so wakes the thread there and not on another.
+        """
         is_allowed = self.may_share_a_core and self._idle_cores > 0
         if is_allowed and (core := self._core_of(thread)) in self._cores:
             self.shares_a_core = True
             _schedule({core}, os.SCHED_IDLE)
         else:
-            self._leave()
+            self._stop_sharing()
 
-    def _leave(self) -> None:
+    def _stop_sharing(self) -> None:
         if self.shares_a_core:
             self.shares_a_core = False
             _schedule(self._cores, os.SCHED_OTHER)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from warmcontainer.helper import linux, system_calls
 from warmcontainer.helper.protocol import Failure, Obstacle
-from warmcontainer.helper.traced_stops import ANY_THREAD, Stops
+from warmcontainer.helper.traced_stops import Stops
 
 _SYSCALL, _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 24, 0x4206, 0x4207, 0x4208, 0x420E
 _MARK_CALLS, _FOLLOW_CHILDREN, _REPORT_EXEC = 0x1, 0xE, 0x10
@@ -54,7 +54,7 @@ class Tracer:
         options = _MARK_CALLS | _FOLLOW_CHILDREN | _REPORT_EXEC
         linux.checked(linux.libc.ptrace(_SEIZE, pid, None, ctypes.c_long(options)))
         linux.libc.ptrace(_INTERRUPT, pid, None, None)
-        self._answer_event(*os.waitpid(pid, ANY_THREAD))
+        self._answer_event(*os.waitpid(pid, linux.ANY_THREAD))
 
     def run_until_readable(self, fd: int) -> None:
         if (sentinel := os.fork()) == 0:  # Only the end of a child can break our wait.
