@@ -16,11 +16,6 @@ _START_TIMEOUT_S = 20
 _SETTINGS = ("CONTAINERS_CONF", "CONTAINERS_STORAGE_CONF", "HOME", "XDG_DATA_HOME")
 
 
-def is_layer_race(problem: str) -> bool:
-    """Return whether an image's removal took a layer that this pull or load was building on."""
-    return "layer not known" in problem or "unknown layer" in problem
-
-
 def is_podman(program: str) -> bool:
     """Return whether a program is Podman, a link to it, or the podman-docker package's script."""
     if os.path.basename(os.path.realpath(program)).startswith("podman"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO, Any, cast
 
@@ -18,6 +19,10 @@ from warmcontainer.errors import EngineError
 # Copying a large image's files can keep an engine silent for minutes.
 TIMEOUT_S = 600
 FAILURES = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
+# Podman has the first two wordings, and containerd the others. Neither gives a code.
+_LAYER_RACE = re.compile(
+    r"layer not known|unknown layer|parent snapshot \S+ does not exist|missing parent"
+)
 
 
 def connect(endpoint: Endpoint) -> docker.DockerClient:
@@ -53,6 +58,11 @@ def refusal_in(error: BaseException) -> str:
 def problem_in(event: Mapping[str, Any]) -> str:
     """Return what went wrong, by one event of a pull, push or load."""
     return str(event.get("error") or event.get("errorDetail", {}).get("message") or "")
+
+
+def is_layer_race(problem: str) -> bool:
+    """Return whether an image's removal took a layer that this pull or load was building on."""
+    return bool(_LAYER_RACE.search(problem))
 
 
 def is_failure(error: BaseException) -> bool:

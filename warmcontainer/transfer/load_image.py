@@ -17,7 +17,7 @@ from typing import Any
 
 from warmcontainer.binary import tar
 from warmcontainer.binary.tar import FILE, Member, Reader, chunks_of
-from warmcontainer.engine import podman, sdk
+from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import EngineError, Refused
 from warmcontainer.planner.bake_label import MADE_BY
@@ -50,14 +50,12 @@ def load_new(
         "history": [],
     }
     layers = [_as_pushed(setup, layer) for layer in layers]
-    for attempt in range(1, _LOAD_ATTEMPTS + 1):
+
+    def load() -> None:
         archive = _image(config, [], layers, reference, "warmcontainer cache push")
-        try:
-            _load(setup.engine, reference, archive)
-            return
-        except EngineError as error:
-            if not podman.is_layer_race(error.problem) or attempt == _LOAD_ATTEMPTS:
-                raise
+        _load(setup.engine, reference, archive)
+
+    _retry_layer_races(load)
 
 
 def load_on_top(
@@ -92,18 +90,32 @@ def load_on_top(
         config["config"] = change(config.get("config") or {})
         yield from _image(config, listing["Layers"] or [], [layer], reference, MADE_BY)
 
-    with setup.engine.save_image(base) as reply:
-        try:
+    def load() -> None:
+        with setup.engine.save_image(base) as reply:
             if reply.status != 200:
                 raise Refused(f"was refused: {reply.body.read(500).decode(errors='replace')}")
             _load(setup.engine, reference, stream(Reader(chunks_of(reply.body))))
-        except Refused as error:
-            raise EngineError(
-                f"the engine's copy of the base image {str(error).strip()}",
-                fix="the engine lacks some of its layers: remove the image and pull it again"
-                if re.search("not found|no suitable export|does not provide", str(error))
-                else "check that the engine is running and has free space, then try again",
-            ) from error
+
+    try:
+        _retry_layer_races(load)
+    except Refused as error:
+        raise EngineError(
+            f"the engine's copy of the base image {str(error).strip()}",
+            fix="the engine lacks some of its layers: remove the image and pull it again"
+            if re.search("not found|no suitable export|does not provide", str(error))
+            else "check that the engine is running and has free space, then try again",
+        ) from error
+
+
+def _retry_layer_races(load: Callable[[], None]) -> None:
+    """Load again if another image's removal takes a layer from under the load."""
+    for attempt in range(1, _LOAD_ATTEMPTS + 1):
+        try:
+            load()
+            return
+        except EngineError as error:
+            if not sdk.is_layer_race(error.problem) or attempt == _LOAD_ATTEMPTS:
+                raise
 
 
 def _as_pushed(setup: Setup, layer: Layer) -> Layer:

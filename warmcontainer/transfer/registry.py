@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import docker
 import docker.errors
 
-from warmcontainer.engine import podman, sdk
+from warmcontainer.engine import sdk
 from warmcontainer.engine.client import Engine
 from warmcontainer.errors import WarmcontainerError
 from warmcontainer.system import trace
@@ -169,7 +169,7 @@ def _judge(failure: str, problem: str) -> RegistryError:
     problem = re.sub(r"\S*/\S*", "", problem)  # A repository's name may hold any word.
     if _LIMITED.search(problem):
         return RateLimited(text, fix="try again later, or `docker login` for a higher limit")
-    if _TRANSIENT.search(problem) or podman.is_layer_race(problem):
+    if _TRANSIENT.search(problem) or sdk.is_layer_race(problem):
         return Transient(text, fix="try again later")
     if _TOO_LARGE.search(problem):
         return RegistryError(text, fix="raise the registry's quota or size limit, or prune there")
