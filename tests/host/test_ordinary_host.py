@@ -102,7 +102,9 @@ def test_every_kind_of_state(program):
 
 @pytest.mark.parametrize("name", [name for name, line in LINES.items() if line.needs_sys_resource])
 def test_a_documented_line_resumes(wc, tmp_path, name):
-    documented_lines.check(wc, LINES[name], IMAGE, "/usr/bin/python3", tmp_path)
+    documented_lines.check(
+        wc, LINES[name], IMAGE, "/usr/bin/python3", tmp_path, before_restore=snapshots.start_agent
+    )
 
 
 def test_a_snapshot_of_c591ac1_resumes_confined(wc):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tests.support import images
 from tests.support.images import docker
-from tests.support.snapshots import logs, start_agent
+from tests.support.snapshots import logs
 from tests.support.stand_in import wait_for
 
 _STAND_IN = """
@@ -85,7 +85,7 @@ LINES = {
 }
 
 
-def check(wc, line, image, python, folder, network=()):
+def check(wc, line, image, python, folder, network=(), before_restore=lambda wc, words: None):
     """Take the line's snapshot, and compare a restored copy with a fresh one."""
     images.write_files(folder, {f"bin/{line.command.split()[0]}": f"#!{python}{_STAND_IN}"})
     (data := folder / "data").mkdir()
@@ -96,7 +96,7 @@ def check(wc, line, image, python, folder, network=()):
     words += [f"-eLISTENS_ON={line.port}", f"-eKEEPS={line.folder}", "-ePATH=/opt/bin"]
     words += [image, *line.command.split()]
     wc("snapshot", *([f"--ready={line.ready}"] if line.ready else []), *words)
-    start_agent(wc, words)
+    before_restore(wc, words)
 
     images.write_files(data, {"another-model/weights": "other"})
     fresh, said = _answer(docker("run", "-d", *words), line.port)
