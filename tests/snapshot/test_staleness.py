@@ -119,6 +119,29 @@ def test_an_idle_connection_comes_back_closed_and_is_listed(wc, server, bridge, 
     assert wc("run", "--warm-snapshot", *line).stdout == "True\nclosed\nb'y'\n"
 
 
+@pytest.mark.parametrize(
+    "ending",
+    ["kept.send(b'x'); kept.recv(1); kept.send(b'y')", "kept.shutdown(socket.SHUT_WR)"],
+    ids=["reset", "shut by both"],
+)
+def test_a_connection_that_has_ended_is_no_obstacle(wc, server, bridge, image, ending):
+    docker("run", "-d", bridge, "--network-alias=hub", image, "nc", "-ll", "-p80", "-e", "true")
+    before = f"""
+import contextlib, select
+kept = socket.create_connection(('hub', 80))
+with contextlib.suppress(ConnectionError):
+    {ending}
+time.sleep(0.5)
+print('afresh', flush=True)
+"""
+    after = "print(bool(select.select([kept], [], [], 0)[0]))\n"
+    after += "try: kept.send(b'x')\nexcept ConnectionError: print('closed')\n"
+    line = ["--rm", bridge, server, *job(before, after)]
+    wc("snapshot", *line)
+    docker("run", "-d", bridge, image, "sleep", "999")  # It takes the old address.
+    assert wc("run", "--warm-snapshot", *line).stdout == "True\nclosed\n"
+
+
 def test_it_talks_to_itself_and_knows_its_old_name_at_a_new_address(wc, server, bridge):
     before = "name = socket.gethostname(); me = os.getenv('VLLM_HOST_IP', name)\n"
     before += "own = socket.create_server((me, 90)); near = socket.create_connection((me, 90))\n"

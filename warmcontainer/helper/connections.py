@@ -72,10 +72,7 @@ def await_idle(container: Container, pids: Collection[int]) -> None:
 
 
 def close_outside(container: Container, pids: Collection[int]) -> list[str]:
-    """Reset a stopped program's connections to other hosts. Return a note for each.
-
-    These and all other closed connections also forget their ports.
-    """
+    """Reset a stopped program's connections to other hosts. Return a note for each."""
     notes, ends = [], Ends(container, pids)
     for pid in pids:
         for _, each in sockets.all_of(pid):
@@ -84,15 +81,22 @@ def close_outside(container: Container, pids: Collection[int]) -> list[str]:
                 linux.checked(linux.libc.connect(each.fileno(), bytes(16), 16))
                 name = proc.name_of(pid)
                 notes.append(f"{name} has talked to {peer}. Each copy finds that connection closed")
-            _forget_port_if_closed(each)
+                _forget_address_if_closed(each)
     return list(dict.fromkeys(notes))
 
 
-def _forget_port_if_closed(each: socket.socket) -> None:
-    """A closed connection still names the port that it has given back, and CRIU would bind that.
+def forget_closed(pids: Collection[int]) -> None:
+    """Make closed connections forget the address and port that they have given back.
 
-    On the host's network, another program may have it by then.
+    CRIU would bind those. But a copy has another address, and on the host's network another
+    program may have the port by then.
     """
+    for pid in pids:
+        for _, each in sockets.all_of(pid):
+            _forget_address_if_closed(each)
+
+
+def _forget_address_if_closed(each: socket.socket) -> None:
     is_tcp = each.family in sockets.INTERNET and each.proto == socket.IPPROTO_TCP
     if not is_tcp or not each.getsockname()[1] or sockets.peer_address(each):
         return

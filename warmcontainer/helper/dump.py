@@ -45,6 +45,7 @@ def examine(container: Container) -> None:
     """Fail with all that would keep an ordinary container's program from being dumped."""
     pids = [container.pid, *proc.descendants(container.pid)]
     connections.await_idle(container, pids)
+    connections.forget_closed(pids)
     obstacles.refuse_any(container, pids)
 
 
@@ -178,6 +179,7 @@ class WatchedStart:
             if value != self._shared[name]:
                 cure = "set that with a flag of `docker run`, or start it from the caches"
                 found.append(Obstacle(f"it has changed the container's {name}", cure))
+        connections.forget_closed(tree)
         obstacles.refuse_any(container, tree, found)
 
     def _note_on_outputs(self, paths: set[str]) -> list[str]:
