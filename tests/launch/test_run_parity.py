@@ -15,6 +15,7 @@ from tests.support.stand_in import wait_for
 from warmcontainer.arguments.docker_flags import ALIASES, TAKES_VALUE, flags_in_help
 
 # `!` marks a line that Docker fails on, and `?` one that only some engines or CLIs take.
+# A line with -i must read its input. Otherwise Podman itself now and then loses the output.
 LINES = r"""
 IMAGE echo hello
 ! IMAGE sh -c 'exit 42'
@@ -28,8 +29,8 @@ IMAGE printf '[%s]' '' 'a b' '$HOME' 'ü' '*'
 -e A=1 IMAGE printenv A
 -eA=1 IMAGE printenv A
 -e=A=1 IMAGE printenv A
--ieA=1 IMAGE printenv A
--ie A=1 IMAGE printenv A
+-ieA=1 IMAGE sh -c 'cat; printenv A'
+-ie A=1 IMAGE sh -c 'cat; printenv A'
 --env=A=1 --env A=2 IMAGE printenv A
 -e A=--warm-cold IMAGE printenv A
 -e FROM_HOST IMAGE printenv FROM_HOST
