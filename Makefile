@@ -54,8 +54,9 @@ test-samples: setup tools machine-tools
 	$(BIN)/python -m tests.host.machine -k 'an_ordinary_one or c591ac1_resumes_confined'
 
 # `test-versions` runs all the tests of `test`, and measures their coverage.
-SUITES = test-versions test-faults test-hook test-host test-parity test-podman test-kubernetes \
-	test-libraries test-frameworks
+# The short suites come last, so that with `make -j` all jobs end at about the same time.
+SUITES = test-versions test-podman test-kubernetes test-frameworks test-host test-parity \
+	test-libraries test-faults test-hook
 test-all: lint
 	$(ENGINE) $(MAKE) $(SUITES)
 	$(BIN)/coverage report --skip-covered
