@@ -81,7 +81,7 @@ def close_outside(container: Container, pids: Collection[int]) -> list[str]:
                 linux.checked(linux.libc.connect(each.fileno(), bytes(16), 16))
                 name = proc.name_of(pid)
                 notes.append(f"{name} has talked to {peer}. Each copy finds that connection closed")
-                _forget_address_if_closed(each)
+    forget_closed(pids)
     return list(dict.fromkeys(notes))
 
 
