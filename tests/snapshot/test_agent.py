@@ -172,6 +172,25 @@ def test_each_line_keeps_its_own_limit(wc, server, start):
         assert "resumed in" in said and ask(container)["extra"] == size
 
 
+def test_a_line_with_low_limits_keeps_no_other_from_resuming(wc, server, start):
+    low = ["--ulimit=memlock=4096", "--ulimit=core=0", "--ulimit=nofile=4096"]
+    wc("snapshot", *READY, "--network=none", server)
+    wc("snapshot", *READY, "--network=none", *low, server)
+    assert "resumed in" in start("--network=none", *low, server)[1]
+    assert "resumed in" in start("--network=none", server)[1]
+
+
+def test_a_line_resumes_with_a_limit_above_the_engines_default(wc, server, store_path, monkeypatch):
+    low = {"default-ulimits": {"memlock": {"Name": "memlock", "Soft": 4096, "Hard": 4096}}}
+    with own_engine(monkeypatch, server, snapshots.helper_image(), settings=low):
+        line, agents = ["--network=none", "--ulimit=memlock=65536", server], set()
+        wc("snapshot", *READY, *line)
+        for _ in range(2):
+            assert "resumed in" in wc("run", "--warm-snapshot", "-d", *line).stderr
+            agents.add(docker("inspect", "-f", "{{.Id}}", agent_of(store_path)))
+        assert len(agents) == 1
+
+
 def test_a_snapshot_that_is_taken_again_serves_the_same_container(wc, server, start, tmp_path):
     images.write_files(tmp_path, {"model/weights": "one"})
     line = ["--network=none", f"-v{tmp_path}/model:/model:ro", server]

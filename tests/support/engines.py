@@ -1,6 +1,7 @@
 """An engine of a test's own, which it may stop and kill."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -16,9 +17,9 @@ from tests.support.stand_in import wait_for
 
 
 class OwnEngine:
-    def __init__(self, folder):
+    def __init__(self, folder, settings=None):
         self.url, self._folder, self._process = f"unix://{folder}/docker.sock", folder, None
-        (folder / "daemon.json").write_text("{}")
+        (folder / "daemon.json").write_text(json.dumps(settings or {}))
 
     def start(self):
         places = {"config-file": "daemon.json", "data-root": "data", "exec-root": "exec"}
@@ -43,12 +44,12 @@ class OwnEngine:
 
 
 @contextlib.contextmanager
-def own_engine(monkeypatch, *tags):
+def own_engine(monkeypatch, *tags, settings=None):
     """Have all that follows use a new engine with these images."""
     if os.geteuid() or not shutil.which("dockerd", path=f"{os.environ['PATH']}:/usr/sbin"):
         pytest.skip("starting an engine needs root")
     folder = Path(tempfile.mkdtemp(prefix="wc-engine.", dir="/tmp"))  # A socket's path is short.
-    (engine := OwnEngine(folder)).start()
+    (engine := OwnEngine(folder, settings)).start()
     try:
         with subprocess.Popen(["docker", "save", *tags], stdout=subprocess.PIPE) as saved:
             images.docker(f"-H={engine.url}", "load", stdin=saved.stdout)

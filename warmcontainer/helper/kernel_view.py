@@ -88,12 +88,6 @@ def _thread(container: Container, thread: int) -> Iterator[tuple[str, int, str, 
     return ((THREAD, number, *pair) for pair in found.items())
 
 
-def limits(pid: int) -> Iterator[tuple[int, str, str]]:
-    """Yield each limit's number, name, and soft and hard value."""
-    for number, line in enumerate(proc.text(pid, "limits").splitlines()[1:]):
-        yield number, line[:25].strip(), " ".join(line[25:].split()[:2])
-
-
 def _process(container: Container, pid: int) -> Iterator[tuple[str, int, str, str]]:
     found = {name: proc.text(pid, name).strip() for name in (*SETTING_FILES, "cmdline")}
     found |= {name: _path(proc.link(pid, name)) for name in ("cwd", "root", "exe")}
@@ -107,7 +101,7 @@ def _process(container: Container, pid: int) -> Iterator[tuple[str, int, str, st
     with contextlib.suppress(OSError), open(f"/proc/{pid}/numa_maps", "rb", 0) as file:
         found["NUMA policy"] = os.fsdecode(b"".join(file.read(100).split()[1:2]))
     yield from ((PROCESS, 0, *pair) for pair in found.items())
-    yield from ((LIMIT, *limit) for limit in limits(pid))
+    yield from ((LIMIT, *limit) for limit in proc.limits(pid))
 
 
 def own_namespaces(container: Container, pid: int) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _SYS_RESOURCE = 24
@@ -111,6 +112,12 @@ def listeners(pid: int | str) -> dict[int, int]:
 def security_label(pid: int) -> str:
     """Return the AppArmor profile or SELinux context, as `docker-default (enforce)`."""
     return (text(pid, "attr/apparmor/current") or text(pid, "attr/current")).strip("\0\n")
+
+
+def limits(pid: int) -> Iterator[tuple[int, str, str]]:
+    """Yield each limit's number, name, and soft and hard value."""
+    for number, line in enumerate(text(pid, "limits").splitlines()[1:]):
+        yield number, line[:25].strip(), " ".join(line[25:].split()[:2])
 
 
 def may_set_limits(pid: int | str) -> bool:

@@ -13,7 +13,7 @@ import socket
 import struct
 from collections.abc import Iterator, Mapping
 
-from warmcontainer.helper import kernel_view, proc, threads
+from warmcontainer.helper import proc, threads
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.linux import libc
 from warmcontainer.helper.network_files import NetworkFiles
@@ -32,7 +32,7 @@ def read(container: Container, network_files: NetworkFiles) -> dict[str, str]:
     found = {name: status.get(name, "") for name in _FIELDS}
     # A program sizes its pools of threads by this.
     found["number of CPUs"] = str(len(os.sched_getaffinity(container.pid)))
-    limits = kernel_view.limits(container.pid)
+    limits = proc.limits(container.pid)
     found |= {name: value for _, name, value in limits if name not in _UNSTEADY_LIMITS}
     # SELinux gives each container two categories of its own.
     found["security label"] = re.sub(r":c\d+,c\d+$", "", proc.security_label(container.pid))
@@ -44,8 +44,8 @@ def refuse_higher_limits(container: Container) -> None:
     """Fail if CRIU could not give a limit back. It would go on in silence."""
     if proc.may_set_limits("self"):
         return
-    ours = kernel_view.limits(os.getpid())
-    for (_, name, value), (_, _, own) in zip(kernel_view.limits(container.pid), ours, strict=True):
+    ours = proc.limits(os.getpid())
+    for (_, name, value), (_, _, own) in zip(proc.limits(container.pid), ours, strict=True):
         hard, most = (float(each.split()[1].replace("unlimited", "inf")) for each in (value, own))
         if hard > most:
             raise Failure(f"its limit '{name}' is above the agent's own", Cause.CONTAINER)

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+import resource
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from warmcontainer import __version__
-from warmcontainer.helper import protocol
+from warmcontainer.helper import proc, protocol
 from warmcontainer.helper.stored import Snapshot
 from warmcontainer.housekeeping import agent
 from warmcontainer.planner.container import VISIBLE_DEVICES
@@ -72,27 +73,45 @@ def ensure(line: Line, snapshot: Snapshot, say: Reporter) -> None:
         details = agent.details(setup)
         old, image = recipe_of(details), snapshot.record.helper_image
         folders = {path: os.stat(path).st_ino for path in _mounts(setup).values()}
-        gpus, limits = gpus or (old.gpus if old else {}), _limits(line, old)
+        gpus, limits = gpus or (old.gpus if old else {}), old.limits if old else {}
         wanted = Recipe(__version__, _program_digest(), image, folders, gpus, limits)
         state = details.get("State", {})
         # A store that was deleted and made again can have the same inodes, but has no bell.
         is_fit = old == wanted and agent.is_wanted(store)
         if not (is_fit and state.get("Running") and not state.get("Paused")):
             helper_image.load_if_missing(setup, snapshot, say)
-            agent.remove_container(setup)
-            _start(setup, wanted)
+            _replace(setup, wanted)
             if not details:
                 say("started the agent that resumes containers; `warmcontainer agent` has more")
-            with open(agent.bell_path(store), "w") as bell:
-                os.fchmod(bell.fileno(), 0o644)
+        # Only a running agent shows the engine's default limits.
+        if higher := _higher_limits(line, wanted):
+            _replace(setup, wanted._replace(limits=limits | higher))
 
 
-def _limits(line: Line, old: Recipe | None) -> dict[str, int]:
-    limits = dict(old.limits if old else {})
-    for limit in access.raised_limits(line):
-        both = (limit.get("Hard", 0), limits.get(limit["Name"], 0))
-        limits[limit["Name"]] = -1 if -1 in both else max(both)
-    return limits
+def _higher_limits(line: Line, recipe: Recipe) -> dict[str, int]:
+    """Return the line's limits that exceed the agent's. A lower one would fail other lines."""
+    asked = {limit["Name"]: limit.get("Hard", 0) for limit in access.raised_limits(line)}
+    if not asked:
+        return {}
+    pid = agent.details(line.planned.setup).get("State", {}).get("Pid", 0)
+    shown = {number: value.split()[1] for number, _, value in proc.limits(pid)}
+    higher = {}
+    for name, hard in asked.items():
+        number = getattr(resource, f"RLIMIT_{name.upper()}", -1)
+        if _size(hard) > _size(recipe.limits.get(name, shown.get(number, 0))):
+            higher[name] = hard
+    return higher
+
+
+def _size(limit: int | str) -> float:
+    return float("inf") if limit in (-1, "unlimited") else int(limit)
+
+
+def _replace(setup: Setup, recipe: Recipe) -> None:
+    agent.remove_container(setup)
+    _start(setup, recipe)
+    with open(agent.bell_path(setup.store), "w") as bell:
+        os.fchmod(bell.fileno(), 0o644)
 
 
 def _mounts(setup: Setup) -> dict[str, str]:
