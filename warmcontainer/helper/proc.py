@@ -1,6 +1,7 @@
 """Read /proc. A PID is the host's, and a process that has gone shows nothing."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -118,6 +119,12 @@ def limits(pid: int) -> Iterator[tuple[int, str, str]]:
     """Yield each limit's number, name, and soft and hard value."""
     for number, line in enumerate(text(pid, "limits").splitlines()[1:]):
         yield number, line[:25].strip(), " ".join(line[25:].split()[:2])
+
+
+def hard_limits(pid: int) -> dict[int, float]:
+    """Return each hard limit by its number. One that is unlimited is infinity."""
+    hard = {number: value.split()[1] for number, _, value in limits(pid)}
+    return {number: math.inf if size == "unlimited" else int(size) for number, size in hard.items()}
 
 
 def may_set_limits(pid: int | str) -> bool:

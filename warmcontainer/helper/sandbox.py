@@ -44,10 +44,9 @@ def refuse_higher_limits(container: Container) -> None:
     """Fail if CRIU could not give a limit back. It would go on in silence."""
     if proc.may_set_limits("self"):
         return
-    ours = proc.limits(os.getpid())
-    for (_, name, value), (_, _, own) in zip(proc.limits(container.pid), ours, strict=True):
-        hard, most = (float(each.split()[1].replace("unlimited", "inf")) for each in (value, own))
-        if hard > most:
+    theirs, ours = proc.hard_limits(container.pid), proc.hard_limits(os.getpid())
+    for number, name, _ in proc.limits(container.pid):
+        if theirs[number] > ours[number]:
             raise Failure(f"its limit '{name}' is above the agent's own", Cause.CONTAINER)
 
 

@@ -27,7 +27,7 @@ _DRIVER_PARTS = "NVIDIA_DRIVER_CAPABILITIES=compute,utility"
 def for_helper(line: Line) -> dict[str, Any]:
     """Return a HostConfig for the same GPUs, with `Env`. CRIU can give only what it has."""
     theirs = line.request.host
-    capabilities, limits = list(theirs.get("CapAdd") or ()), raised_limits(line)
+    capabilities, limits = list(theirs.get("CapAdd") or ()), limits_for_criu(line)
     if proc.may_set_limits(line.planned.setup.engine.pid()):
         capabilities.append("SYS_RESOURCE")
     found = {
@@ -49,7 +49,7 @@ def for_helper(line: Line) -> dict[str, Any]:
     return {**found, **gpus, "Devices": devices, "Mounts": _driver_mounts(line), "Env": env}
 
 
-def raised_limits(line: Line) -> list[dict[str, Any]]:
+def limits_for_criu(line: Line) -> list[dict[str, Any]]:
     """Return the line's limits that CRIU must have too. Without SYS_RESOURCE it can raise none."""
     if proc.may_set_limits(line.planned.setup.engine.pid()):
         return []

@@ -1,6 +1,7 @@
 """Make sure that the store's agent runs. `helper/agent.py` is the program in its container."""
 
 import json
+import math
 import os
 import re
 import resource
@@ -80,34 +81,33 @@ def ensure(line: Line, snapshot: Snapshot, say: Reporter) -> None:
         is_fit = old == wanted and agent.is_wanted(store)
         if not (is_fit and state.get("Running") and not state.get("Paused")):
             helper_image.load_if_missing(setup, snapshot, say)
-            _replace(setup, wanted)
+            _recreate(setup, wanted)
             if not details:
                 say("started the agent that resumes containers; `warmcontainer agent` has more")
+            state = agent.details(setup).get("State", {})
         # Only a running agent shows the engine's default limits.
-        if higher := _higher_limits(line, wanted):
-            _replace(setup, wanted._replace(limits=limits | higher))
+        if higher := _higher_limits(line, limits, state.get("Pid", 0)):
+            _recreate(setup, wanted._replace(limits=limits | higher))
 
 
-def _higher_limits(line: Line, recipe: Recipe) -> dict[str, int]:
+def _higher_limits(line: Line, raised: dict[str, int], agent_pid: int) -> dict[str, int]:
     """Return the line's limits that exceed the agent's. A lower one would fail other lines."""
-    asked = {limit["Name"]: limit.get("Hard", 0) for limit in access.raised_limits(line)}
-    if not asked:
-        return {}
-    pid = agent.details(line.planned.setup).get("State", {}).get("Pid", 0)
-    shown = {number: value.split()[1] for number, _, value in proc.limits(pid)}
-    higher = {}
-    for name, hard in asked.items():
+    shown, higher = proc.hard_limits(agent_pid), {}
+    for limit in access.limits_for_criu(line):
+        name, asked = limit["Name"], limit.get("Hard", 0)
         number = getattr(resource, f"RLIMIT_{name.upper()}", -1)
-        if _size(hard) > _size(recipe.limits.get(name, shown.get(number, 0))):
-            higher[name] = hard
+        present = raised.get(name, shown.get(number, 0))
+        if _comparable(asked) > _comparable(present):
+            higher[name] = asked
     return higher
 
 
-def _size(limit: int | str) -> float:
-    return float("inf") if limit in (-1, "unlimited") else int(limit)
+def _comparable(limit: float) -> float:
+    """Docker writes "unlimited" as -1."""
+    return math.inf if limit == -1 else limit
 
 
-def _replace(setup: Setup, recipe: Recipe) -> None:
+def _recreate(setup: Setup, recipe: Recipe) -> None:
     agent.remove_container(setup)
     _start(setup, recipe)
     with open(agent.bell_path(setup.store), "w") as bell:
