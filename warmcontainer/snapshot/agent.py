@@ -84,16 +84,18 @@ def ensure(line: Line, snapshot: Snapshot, say: Reporter) -> None:
             _recreate(setup, wanted)
             if not details:
                 say("started the agent that resumes containers; `warmcontainer agent` has more")
-            state = agent.details(setup).get("State", {})
-        # Only a running agent shows the engine's default limits.
-        if higher := _higher_limits(line, limits, state.get("Pid", 0)):
+        if higher := _higher_limits(line, limits):
             _recreate(setup, wanted._replace(limits=limits | higher))
 
 
-def _higher_limits(line: Line, raised: dict[str, int], agent_pid: int) -> dict[str, int]:
+def _higher_limits(line: Line, raised: dict[str, int]) -> dict[str, int]:
     """Return the line's limits that exceed the agent's. A lower one would fail other lines."""
+    if not (wanted := access.limits_for_criu(line)):
+        return {}
+    # Only a running agent shows the engine's default limits.
+    agent_pid = agent.details(line.planned.setup).get("State", {}).get("Pid", 0)
     shown, higher = proc.hard_limits(agent_pid), {}
-    for limit in access.limits_for_criu(line):
+    for limit in wanted:
         name, asked = limit["Name"], limit.get("Hard", 0)
         number = getattr(resource, f"RLIMIT_{name.upper()}", -1)
         present = raised.get(name, shown.get(number, 0))
