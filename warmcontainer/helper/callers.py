@@ -9,7 +9,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from warmcontainer.helper import attendant, install, kube_api, pod_job, pods, proc, state, tickets
+from warmcontainer.helper import (
+    attendant,
+    install,
+    kube_api,
+    pod_job,
+    pods,
+    proc,
+    state,
+    streams,
+    tickets,
+)
 from warmcontainer.helper.attendant import Caller
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.criu import Criu
@@ -63,8 +73,8 @@ class Pods:
         self._found = set(_first_processes(young | self._found, "pid1"))
         for pid in self._found:
             mode = _POD_MODE.search(proc.text(pid, "environ"))
-            # It opens that once it has cleared away the state of the pod's last container.
-            if mode and proc.link(pid, "fd/7").endswith("/doorbell"):
+            # It has those once it has cleared away the state of the pod's last container.
+            if mode and streams.has_copies(pid):
                 has_gpu, start = (
                     bool(glob.glob(f"/proc/{pid}/root/dev/nvidia[0-9]*")),
                     _start_of(pid),

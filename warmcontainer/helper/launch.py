@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from warmcontainer.helper import proc
+from warmcontainer.helper import proc, streams
 from warmcontainer.helper.container import Container
 from warmcontainer.helper.protocol import TOOLS
 
@@ -62,7 +62,7 @@ def view(container: Container, container_id: str) -> dict[str, str]:
         "its command": proc.text(pid, "cmdline"),
         "its working folder": proc.link(pid, "cwd"),
         "its host name": "" if container_id.startswith(hostname) else hostname,
-        "its stdin": re.sub(r"\d+", "", proc.link(pid, "fd/0")),
+        "its stdin": re.sub(r"\d+", "", streams.stdin_of(pid)),
         "its devices": re.sub(r"nvidia\d+", "nvidia", " ".join(devices)),
         "its limits on memory and CPU": " ".join(_limits(container)),
         "the namespaces that it shares with the host": " ".join(

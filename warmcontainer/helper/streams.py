@@ -70,9 +70,20 @@ def say(container: Container, text: str) -> None:
         log.write(os.fsencode(f"warmcontainer: {text}\n"))
 
 
+def has_copies(pid: int) -> bool:
+    """Return whether a first process is scripts/pid1, with its doorbell and its copies open."""
+    return proc.link(pid, "fd/7").endswith("/doorbell")
+
+
+def stdin_of(pid: int) -> str:
+    """Return what /proc shows of a first process's stdin. scripts/pid1 redirects 0 at times."""
+    fd = _COPIES["stdin"] if has_copies(pid) else 0
+    return proc.link(pid, f"fd/{fd}")
+
+
 def reader_of_input(container: Container) -> str:
     """Name a process that waits for the container's stdin, if there is one."""
-    stdin = proc.link(container.pid, f"fd/{_COPIES['stdin']}") or proc.link(container.pid, "fd/0")
+    stdin = stdin_of(container.pid)
     for pid in [container.pid, *proc.descendants(container.pid)]:
         for thread in proc.threads_of(pid):
             number, fd, *_ = [*proc.text(thread, "syscall").split(), "", ""]
