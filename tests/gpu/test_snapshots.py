@@ -153,9 +153,13 @@ def cuda_server(new_tag, store_path, monkeypatch):
     return snapshots.server_image(new_tag(), root)
 
 
-def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(wc, cuda_server, tmp_path):
+@pytest.mark.parametrize("has_terminal", [False, True])
+def test_a_service_gets_a_snapshot_and_is_checked_after_its_hooks(
+    wc, cuda_server, tmp_path, has_terminal
+):
     check = {"test": "wget -qO- http://127.0.0.1:8080/health", "interval": "200ms"}
     service = GPU_SERVICE | {"image": cuda_server, "stop_grace_period": "0s"}
+    service |= {"tty": has_terminal, "stdin_open": has_terminal}
     service["healthcheck"] = check | {"start_period": "60s"}
     service["environment"] = service.get("environment", {}) | ON_THE_GPU
     (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"app": service}}))
