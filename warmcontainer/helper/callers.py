@@ -73,8 +73,8 @@ class Pods:
         self._found = set(_first_processes(young | self._found, "pid1"))
         for pid in self._found:
             mode = _POD_MODE.search(proc.text(pid, "environ"))
-            # It has those once it has cleared away the state of the pod's last container.
-            if mode and streams.has_copies(pid):
+            # It opens that once it has cleared away the state of the pod's last container.
+            if mode and streams.has_opened_doorbell(pid):
                 has_gpu, start = (
                     bool(glob.glob(f"/proc/{pid}/root/dev/nvidia[0-9]*")),
                     _start_of(pid),

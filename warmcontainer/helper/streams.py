@@ -70,14 +70,14 @@ def say(container: Container, text: str) -> None:
         log.write(os.fsencode(f"warmcontainer: {text}\n"))
 
 
-def has_copies(pid: int) -> bool:
-    """Return whether a first process is scripts/pid1, with its doorbell and its copies open."""
+def has_opened_doorbell(pid: int) -> bool:
+    """Only scripts/pid1 opens that, and by then it has copied the container's streams."""
     return proc.link(pid, "fd/7").endswith("/doorbell")
 
 
 def stdin_of(pid: int) -> str:
     """Return what /proc shows of a first process's stdin. scripts/pid1 redirects 0 at times."""
-    fd = _COPIES["stdin"] if has_copies(pid) else 0
+    fd = _COPIES["stdin"] if has_opened_doorbell(pid) else 0
     return proc.link(pid, f"fd/{fd}")
 
 
