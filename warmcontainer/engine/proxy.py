@@ -101,6 +101,9 @@ class Proxy(socketserver.ThreadingUnixStreamServer):
             yield
         finally:
             tree.remove(self.folder)
+            self.socket.shutdown(socket.SHUT_RDWR)  # Or the loop would sleep for half a second.
+            self.shutdown()
+            self.server_close()
 
     def connect(self, connection: socket.socket) -> None:
         """Connect a new socket to the engine."""
