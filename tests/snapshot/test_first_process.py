@@ -1,5 +1,6 @@
 """helper/scripts/pid1, with a BusyBox that is slow or fails at the worst moment."""
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -17,25 +18,33 @@ SCRIPTS = Path(protocol.__file__).with_name("scripts")
 STARTS_PARENT, STARTS_PROGRAM = "setsid*setsid*", "setsid*terminal*"
 
 
+@contextlib.contextmanager
+def waiting(tag, mode, pattern, instead):
+    """Yield a container for `exit 7`. A call of BusyBox that matches `pattern` does `instead`."""
+    busybox = f'#!/bin/sh\ncase "$*" in {pattern}) {instead}; exit;; esac\n'
+    tools = {"busybox": busybox + 'exec /bin/busybox "$@"\n'}
+    tools |= {name: (SCRIPTS / name).read_text() for name in ("pid1", "parent")}
+    files = {f"{protocol.TOOLS}/{name}": text for name, text in tools.items()}
+    flags = ["-dit", "--network=none", f"--tmpfs={protocol.STATE}", f"-eWARMCONTAINER_INIT={mode}"]
+    command = [f"{protocol.TOOLS}/pid1", "--", "sh", "-c", "exit 7"]
+    container = docker("run", *flags, images.busybox_image(tag, files=files), *command)
+    try:
+        wait_for(lambda: in_state_folder(container, "cat state"))
+        yield container
+    finally:
+        docker("rm", "-f", container)
+
+
+def in_state_folder(container, script):
+    return docker("exec", "-w", protocol.STATE, container, "sh", "-c", script, check=False)
+
+
 @pytest.fixture
 def exit_status(new_tag):
-    """Run `exit 7` on a terminal. A call of BusyBox that matches `pattern` does `instead`."""
-
     def run(pattern, instead):
-        busybox = f'#!/bin/sh\ncase "$*" in {pattern}) {instead}; exit;; esac\n'
-        tools = {"busybox": busybox + 'exec /bin/busybox "$@"\n'}
-        tools |= {name: (SCRIPTS / name).read_text() for name in ("pid1", "parent")}
-        files = {f"{protocol.TOOLS}/{name}": text for name, text in tools.items()}
-        flags = ["-dit", "--network=none", f"--tmpfs={protocol.STATE}", "-eWARMCONTAINER_INIT=dump"]
-        command = [f"{protocol.TOOLS}/pid1", "--", "sh", "-c", "exit 7"]
-        container = docker("run", *flags, images.busybox_image(new_tag(), files=files), *command)
-        try:
-            state = f"{protocol.STATE}/state"
-            wait_for(lambda: docker("exec", container, "cat", state, check=False))
-            docker("exec", container, "sh", "-c", f"echo started >{state}", check=False)
+        with waiting(new_tag(), "dump", pattern, instead) as container:
+            in_state_folder(container, "echo started >state")
             return int(docker("wait", container, timeout=60))
-        finally:
-            docker("rm", "-f", container)
 
     return run
 
@@ -48,6 +57,13 @@ def test_the_program_gets_its_terminal_while_the_first_process_lags(exit_status)
 @pytest.mark.parametrize("step", [STARTS_PARENT, STARTS_PROGRAM])
 def test_the_container_ends_if_its_program_cannot_be_started(exit_status, step):
     assert exit_status(step, "exit 9") == 9
+
+
+@pytest.mark.parametrize("step", [STARTS_PARENT, STARTS_PROGRAM])
+def test_a_jobs_pod_tells_the_agent_if_its_program_cannot_be_started(new_tag, step):
+    with waiting(new_tag(), "take", step, "exit 9") as container:
+        in_state_folder(container, "touch start; echo start >doorbell")
+        assert wait_for(lambda: in_state_folder(container, "cat status")) == "9"
 
 
 @pytest.mark.parametrize(
