@@ -32,11 +32,7 @@ def with_buildx(folder):
     plugins = Path(folder, "docker-config/cli-plugins")
     plugins.mkdir(parents=True)
     (plugins / "docker-buildx").symlink_to(tools.conda_program("docker-buildx"))
-    return {
-        **os.environ,
-        "DOCKER_HOST": endpoint.locate().url,
-        "DOCKER_CONFIG": str(plugins.parent),
-    }
+    return {**os.environ, **_with_config(plugins.parent)}
 
 
 def build(text, tag, folder, buildkit):
@@ -74,4 +70,14 @@ def with_plugin(folder, package="docker-compose=2"):
     plugins = folder / "docker-config/cli-plugins"
     plugins.mkdir(parents=True)
     (plugins / "docker-compose").symlink_to(compose_program(package))
-    return {"DOCKER_HOST": endpoint.locate().url, "DOCKER_CONFIG": str(plugins.parent)}
+    return _with_config(plugins.parent)
+
+
+def _with_config(folder):
+    """The variables that give the CLI another config folder, and the same engine.
+
+    A DOCKER_HOST that is set comes first: under Podman, `locate` names a service that is only
+    there while our own commands need it.
+    """
+    url = os.environ.get("DOCKER_HOST") or endpoint.locate().url
+    return {"DOCKER_HOST": url, "DOCKER_CONFIG": str(folder)}
