@@ -2,10 +2,12 @@
 
 import json
 import os
+import sys
 
 import pytest
 
 from tests.support import snapshots
+from tests.support.commands import runner
 from tests.support.images import docker
 from tests.support.snapshots import READY, ask, logs
 from tests.support.stand_in import helpers_of, wait_for
@@ -181,6 +183,24 @@ def test_a_program_that_hangs_once_restored_is_not_kept(wc, server):
 def test_a_restore_that_is_not_fast_enough_is_not_kept(wc, server):
     env = {"WARMCONTAINER_SNAPSHOT_SPEEDUP": "999999"}
     assert "a restore takes" in wc("snapshot", *READY, server, status=1, env=env).stderr
+
+
+WITH_TOO_LONG_A_DELAY = """
+from warmcontainer.__main__ import main
+from warmcontainer.snapshot.starts import Starts
+halt = Starts._halt
+Starts._halt = lambda self: halt(self)._replace(delay_s=999)
+main()
+"""
+"""warmcontainer as on a busy host, where the tracer's estimate of its delay exceeds the start."""
+
+
+def test_a_speedup_of_0_keeps_any_without_a_further_start(server):
+    wc = runner([sys.executable, "-c", WITH_TOO_LONG_A_DELAY])
+    done = wc("snapshot", "--json", *READY, server, env={"WARMCONTAINER_SNAPSHOT_SPEEDUP": "0"})
+    assert "as the proof" in done.stderr
+    assert "as usual" not in done.stderr.partition("as the proof")[2]
+    assert json.loads(done.stdout)["cached_seconds"] == 0
 
 
 def test_the_lines_obstacles_are_named_at_once(wc, image):

@@ -124,6 +124,12 @@ def test_a_start_that_changes_what_it_has_read_is_refused(wc, line_of, folder):
     assert "/m/count has changed while the program" in wc("snapshot", *line, status=1).stderr
 
 
+def test_what_the_timed_start_changes_is_not_blamed_on_the_proof(wc, line_of):
+    line = line_of("os.listdir('/m'); open(f'/m/{os.urandom(4).hex()}', 'w').close()")
+    env = {"WARMCONTAINER_SNAPSHOT_SPEEDUP": "999999"}
+    assert "is new after a later start" in wc("snapshot", *line, status=1, env=env).stderr
+
+
 def test_the_start_that_sets_a_mount_up_is_not_the_one_that_is_kept(wc, line_of, folder):
     line = line_of("seen = os.path.exists('/m/ready') or open('/m/ready', 'w').close()")
     wc("run", *line)

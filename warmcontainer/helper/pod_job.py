@@ -119,7 +119,7 @@ class _Start:
         self._start_program(launch.FOR_PRIVATE_STARTS | launch.FOR_A_DUMP)
         rounds, seconds = [*progress.rounds, self._answers()], time.monotonic() - self._began
         self._send(self._pod.recipe.before_snapshot)
-        seconds -= watched.halt().delay_s
+        seconds = watched.halt().without_delay(seconds)
         room_bytes = shutil.disk_usage(SNAPSHOT).free - _SPARE_BYTES
         if self._pod.recipe.has_plugin:
             watched.sleep(room_bytes)

@@ -169,6 +169,10 @@ class Watched(NamedTuple):
     heeded_signals: int = 0
     """The mask of those that it catches or waits for."""
 
+    def without_delay(self, seconds: float) -> float:
+        """Return a start's time without the tracing. On a busy host the estimate can exceed it."""
+        return max(0.0, seconds - self.delay_s)
+
 
 class Done(NamedTuple):
     """A request's answer. Each request says which field it fills."""

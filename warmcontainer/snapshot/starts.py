@@ -121,7 +121,7 @@ class Starts:
                 raise
             watched = self._halt()
             quiet.close()
-            served = served._replace(seconds=served.seconds - held_s - watched.delay_s)
+            served = served._replace(seconds=watched.without_delay(served.seconds - held_s))
             yield Halted(served, watched, target.container, gpus_before, gpu_bytes)
 
     def _halt(self) -> Watched:

@@ -114,21 +114,19 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
         ordinary = [*(trial.rounds if trial else ()), *halted.served.rounds]
         for warning in outcomes.compare(ordinary, restored.rounds[0]):
             say.warn(warning)
-        cached_s, wanted_s = (
-            halted.served.seconds,
-            restored.seconds * setup.settings.snapshot_speedup,
-        )
+        cached_s = halted.served.seconds
+        wanted_s = restored.seconds * setup.settings.snapshot_speedup
         # An ordinary start is needed only where the watched one leaves a doubt.
         has_odd_end = restored.stopped and not restored.stopped.is_usual
-        if wanted_s >= cached_s or (has_odd_end and not trial):
+        if wanted_s > cached_s or (has_odd_end and not trial):
             trial = starts.trial()
             cached_s = trial.seconds
     if restored.stopped and trial and trial.stopped:
         stops.compare(restored.stopped, trial.stopped, say)
     if change := fit.change_in_binds(snapshot, line.sources):
         cure = "have the program keep what it both reads and changes outside its mounts"
-        raise NoSnapshot(Obstacle(f"{change} after the proof had run and stopped it", cure))
-    if wanted_s >= cached_s:
+        raise NoSnapshot(Obstacle(f"{change} after a later start and stop of it", cure))
+    if wanted_s > cached_s:
         times = f"{restored.seconds:.1f} s, and a start from the caches {cached_s:.1f} s"
         raise NoSnapshot(Obstacle(f"a restore takes {times}", "nothing: start it from the caches"))
     made_by = record.made_by._replace(criu=versions["criu"], packages=versions["packages"])
