@@ -125,7 +125,7 @@ def _dump_and_prove(line: Line, snapshot: Snapshot, caches: Caches, say: Reporte
         stops.compare(restored.stopped, trial.stopped, say)
     if change := fit.change_in_binds(snapshot, line.sources):
         cure = "have the program keep what it both reads and changes outside its mounts"
-        raise NoSnapshot(Obstacle(f"{change} after a later start and stop of it", cure))
+        raise NoSnapshot(Obstacle(f"{change} after a later start and stop of the program", cure))
     if wanted_s > cached_s:
         times = f"{restored.seconds:.1f} s, and a start from the caches {cached_s:.1f} s"
         raise NoSnapshot(Obstacle(f"a restore takes {times}", "nothing: start it from the caches"))
