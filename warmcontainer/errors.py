@@ -29,6 +29,10 @@ class EngineError(WarmcontainerError):
     """The container engine is out of reach, or refused a request."""
 
 
+class BadRequest(EngineError):
+    """The engine works, and has refused a request for what that says."""
+
+
 class WorkloadFailed(Exception):
     """A workload of ours did not end well. The text completes "the workload ..."."""
 

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.caches import RUN
 from warmcontainer.engine.client import Engine
+from warmcontainer.errors import BadRequest
 from warmcontainer.prepare.setup import Setup
 
 
@@ -30,3 +31,17 @@ def test_a_version_that_the_engine_refuses_is_replaced(wc, image, store_path, ve
     key = f"api-{setup.engine.endpoint.url}"
     setup.store.remember(key, [setup.store.recall(key)[0], version])
     assert Setup.load().engine.image(image)
+
+
+@pytest.mark.docker_cli
+def test_a_bad_request_keeps_the_version_and_is_sent_once(targets):
+    engine = Setup.load().engine
+    newest = engine.version()["ApiVersion"]
+    older = f"1.{int(newest.partition('.')[2]) - 1}"
+    engine._api.learn(older, is_only_choice=True)
+    targets.clear()
+    with pytest.raises(BadRequest, match="no-such-filter"):
+        engine.call("GET", "/containers/json", {"filters": '{"no-such-filter": ["a"]}'})
+    paths = [target.partition("?")[0] for target in targets]
+    assert paths == [f"/v{older}/containers/json", f"/v{older}/_ping"]
+    assert engine.api_version == older

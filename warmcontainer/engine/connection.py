@@ -1,7 +1,6 @@
 """HTTP requests to the Engine API, without the SDK."""
 
 import contextlib
-import io
 import json
 import os
 import socket
@@ -12,7 +11,7 @@ from typing import IO, Any, NamedTuple
 from warmcontainer.engine import podman
 from warmcontainer.engine.api_version import ApiVersion
 from warmcontainer.engine.endpoint import Endpoint, unreachable
-from warmcontainer.errors import EngineError
+from warmcontainer.errors import BadRequest, EngineError
 from warmcontainer.store.root import Store
 from warmcontainer.system import trace
 
@@ -89,18 +88,17 @@ class Connection:
 
     def _send_versioned(self, stack: contextlib.ExitStack, request: HttpRequest) -> Reply:
         """Send the request under the API version, which is settled first if it is unknown."""
+        ping = request._replace(method="GET", target="/_ping", data=b"")
         if not self._api.known():
-            ping = self._send(stack, request._replace(method="GET", target="/_ping", data=b""))
-            self._api.learn(ping.headers.get("api-version", ""))
+            self._api.learn(self._send(stack, ping).headers.get("api-version", ""))
         self._api.save()
         reply = self._send(stack, request._replace(target=f"/v{self.api_version}{request.target}"))
         offered = reply.headers.get("api-version", "")
         if reply.status != 400 or offered in ("", self.api_version):
             return reply
-        # The engine may have been replaced by one that does not speak this version.
-        said = reply.body.read()
-        if b"client version" not in said:
-            return reply._replace(body=io.BytesIO(said))
+        # The engine may have been replaced. One that lacks this version refuses even a ping.
+        if self._send(stack, ping._replace(target=f"/v{self.api_version}/_ping")).status != 400:
+            return reply
         self._api.learn(offered, is_only_choice=True)
         return self._send(stack, request._replace(target=f"/v{offered}{request.target}"))
 
@@ -166,7 +164,8 @@ class Connection:
             if reply.status < 400:
                 raise unreachable(self.endpoint, ConnectionResetError()) from None
         if reply.status >= 400:
-            raise EngineError(
+            kind = BadRequest if reply.status == 400 else EngineError
+            raise kind(
                 f"the container engine refused: {answer.get('message', text)}",
                 fix="correct what it names, or see the engine's log",
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 from warmcontainer.engine.calls import Calls, ImageGone
 from warmcontainer.engine.scratch import LABEL, idle_container
-from warmcontainer.errors import EngineError
+from warmcontainer.errors import BadRequest
 from warmcontainer.store.root import Store
 
 
@@ -33,12 +33,12 @@ def missing_details(engine: Calls, store: Store, image_id: str) -> dict[str, Any
 @functools.lru_cache(maxsize=32)
 def _container_details(engine: Calls, store: Store, image_id: str) -> dict[str, Any]:
     """Return what `docker inspect` shows of a container that has the image's own command."""
-    try:
-        with idle_container(engine, store, image_id, has_own_command=True) as container:
-            return engine.container(container)
-    except EngineError as error:
-        if "no command specified" not in str(error).lower():
-            raise
+    with (
+        contextlib.suppress(BadRequest),
+        idle_container(engine, store, image_id, has_own_command=True) as container,
+    ):
+        return engine.container(container)
+    # Only the entrypoint differs in this request. So if it works, the image has no command.
     with idle_container(engine, store, image_id) as container:
         details = engine.container(container)
     details["Config"]["Entrypoint"] = None

@@ -1,6 +1,7 @@
 """The Docker SDK's client, for the engine that the user's CLI would use."""
 
 import contextlib
+import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -31,16 +32,17 @@ def connect(endpoint: Endpoint) -> docker.DockerClient:
         # Fails quickly and precisely, where the SDK would wait and then wrap the cause.
         version = Engine(endpoint).version()
         return docker.DockerClient(endpoint.url, version.get("ApiVersion"), TIMEOUT_S)
+    is_ssh = endpoint.url.startswith("ssh://")
+    if is_ssh and not importlib.util.find_spec("paramiko"):
+        raise EngineError(
+            "this command needs the SDK's SSH support to reach the engine",
+            fix="install warmcontainer with its `ssh` extra",
+        )
     try:
-        if endpoint.url.startswith("ssh://"):
+        if is_ssh:
             return docker.DockerClient(endpoint.url, timeout=TIMEOUT_S, use_ssh_client=True)
         return docker.from_env(timeout=TIMEOUT_S, environment=dict(os.environ))
     except docker.errors.DockerException as error:
-        if "paramiko" in str(error):
-            raise EngineError(
-                "this command needs the SDK's SSH support to reach the engine",
-                fix="install warmcontainer with its `ssh` extra",
-            ) from error
         raise unreachable(endpoint, error) from error
 
 
