@@ -143,7 +143,7 @@ GROUPS += (first_starts.tensorflow_timeline,)
 GROUPS += (other_starts.server, other_starts.torch_compile, other_starts.compose)
 GROUPS += (against_by_hand.vllm, against_by_hand.torch_server)
 GROUPS += (snapshots.vllm_snapshot, snapshots.torch_server_snapshot)
-GROUPS += (large_model.vllm_7b_answers, large_model.vllm_7b_timed_answers)
+GROUPS += (large_model.vllm_7b_timed_answers,)
 GROUPS += (scale_to_zero.vllm_7b, scale_to_zero.vllm_start)
 
 

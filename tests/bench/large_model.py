@@ -93,13 +93,16 @@ def take(line, store):
     return time.monotonic() - started, store / "snapshots" / json.loads(said)["id"]
 
 
-def restores(line, store, count=5, program=RESUME):
-    def restore():
+def later_starts(line, store, count=5, program=RESUME, before=list):
+    """The median time of several starts, and the answer that all of them must give."""
+
+    def start():
+        before()
         time.sleep(1.5)  # The agent gets its next driver ready.
         return first_answer(program, line, store)
 
-    times, answers = zip(*(restore() for _ in range(count)), strict=True)
-    print("restores:", *(f"{each:.2f}" for each in times), flush=True)
+    times, answers = zip(*(start() for _ in range(count)), strict=True)
+    print("starts:", *(f"{each:.2f}" for each in times), flush=True)
     assert answers.count(answers[0]) == count
     return statistics.median(times), answers[0]
 
@@ -140,16 +143,8 @@ def differences(**pairs):
         yield f"vllm_7b_{name}_millionths", 1e6 * largest_difference(first, second)
 
 
-def vllm_7b_answers(folder, store=None):
-    """With the settings for repeatable answers, the caches must change nothing."""
-    line = line_of(download_folder(folder), *SMALL_CACHE)
-    ours = partial(first_answer, RUN, line, store or empty_store(folder))
-    cold = side_by_side(plain=partial(first_answer, ["docker", "run"], line, ""), ours=ours)
-    yield from differences(untimed_cached_to_plain=(ours(), cold["plain"]))
-
-
 def vllm_7b_timed_answers(folder):
-    """Without them, plain Docker's own starts are compared with each other too."""
+    """Without the settings for repeatable answers, plain Docker's own starts differ too."""
     line = line_of(download_folder(folder), *SMALL_CACHE, repeatable=False)
     ours = partial(first_answer, RUN, line, empty_store(folder))
     plain = partial(first_answer, ["docker", "run"], line, "")
@@ -176,7 +171,7 @@ def restored_elsewhere(line, snapshot, folder, shared):
         seconds([*there, *PROGRAM, "snapshot", "--check", *line], store),
     )
     os.sync()
-    restored_s, answer = restores(line, store, program=[*there, *RESUME])
+    restored_s, answer = later_starts(line, store, program=[*there, *RESUME])
     yield "vllm_7b_elsewhere_restored", restored_s
     seconds([*PROGRAM, "agent", "stop"], store)
     shutil.rmtree(downloads), shutil.rmtree(Path(shared, snapshot.name))
@@ -184,12 +179,15 @@ def restored_elsewhere(line, snapshot, folder, shared):
 
 
 def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: (), shared=None):
-    line = line_of(download_folder(folder))
-    if not store:
-        first_answer(RUN, line, store := empty_store(folder))
-        wait_for(lambda: not helpers_of(store), 300)
-    cached_s, wanted = first_answer(RUN, line, store)
+    """Every start has the host to itself. `store` must be empty."""
+    line, store = line_of(download_folder(folder)), store or empty_store(folder)
+    plain_s, wanted = first_answer(["docker", "run"], line, "")
+    yield "vllm_7b_plain", plain_s
+    yield "vllm_7b_first_run", first_answer(RUN, line, store)[0]
+    wait_for(lambda: not helpers_of(store), 300)
+    cached_s, answer = later_starts(line, store, 3, RUN)
     yield "vllm_7b_cached", cached_s
+    yield "vllm_7b_cached_to_plain_millionths", 1e6 * largest_difference(answer, wanted)
     taking_s, snapshot = take(line, store)
     yield "vllm_7b_taking", taking_s
     weights = Path(os.environ["VLLM_7B_MODEL"]).glob("*.safetensors")
@@ -197,28 +195,27 @@ def vllm_7b_snapshot(folder, store=None, meanwhile=lambda line, store: (), share
         yield f"vllm_7b_{name}_gib", sum(path.stat().st_size for path in paths) / (1 << 30)
     os.sync()
     first_answer(RESUME, line, store)  # It starts the agent.
-    restored_s, answer = restores(line, store)
+    restored_s, answer = later_starts(line, store)
     yield "vllm_7b_restored", restored_s
-    yield "vllm_7b_restored_to_cached_millionths", 1e6 * largest_difference(answer, wanted)
+    yield "vllm_7b_restored_to_plain_millionths", 1e6 * largest_difference(answer, wanted)
     yield from zip(("vllm_7b_disk_read", "vllm_7b_disk_write"), disk_seconds(snapshot), strict=True)
-    drop_page_cache()
-    yield "vllm_7b_restored_from_disk", restores(line, store, 1)[0]
+    yield "vllm_7b_restored_from_disk", later_starts(line, store, 3, before=drop_page_cache)[0]
     yield from meanwhile(line, store)
     copied = yield from restored_elsewhere(
         line, snapshot, folder, shared or tempfile.mkdtemp(dir=folder)
     )
-    yield "vllm_7b_elsewhere_to_cached_millionths", 1e6 * largest_difference(copied, wanted)
+    yield "vllm_7b_elsewhere_to_plain_millionths", 1e6 * largest_difference(copied, wanted)
 
     seconds([*PROGRAM, "cache", "rm", snapshot.name], store)
     take([*line, *SMALL_CACHE], store)
     os.sync()
     first_answer(RESUME, [*line, *SMALL_CACHE], store)
-    yield "vllm_7b_small_cache_restored", restores([*line, *SMALL_CACHE], store)[0]
+    yield "vllm_7b_small_cache_restored", later_starts([*line, *SMALL_CACHE], store)[0]
 
 
 def judge(targets, figures):
     s = {name.removeprefix("vllm_7b_"): value for name, value in figures.items()}
-    for name in ("untimed_cached_to_plain", "restored_to_cached", "elsewhere_to_cached"):
+    for name in ("cached_to_plain", "restored_to_plain", "elsewhere_to_plain"):
         if f"{name}_millionths" in s:
             targets.check(f"7B: difference, {name}", s[f"{name}_millionths"], at_most=0)
     if "small_cache_restored" not in s:
