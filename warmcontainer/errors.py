@@ -30,7 +30,7 @@ class EngineError(WarmcontainerError):
 
 
 class BadRequest(EngineError):
-    """The engine works, and has refused a request for what that says."""
+    """The engine answered with HTTP status 400: the request itself is invalid."""
 
 
 class WorkloadFailed(Exception):
