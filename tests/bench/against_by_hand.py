@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.bench.first_starts import empty_store
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved
 from tests.support import current_servers, framework_images
 from tests.support.current_servers import by_hand, first_answer, log_probabilities
@@ -109,7 +110,7 @@ def on_the_cpu(folder):
 
 if __name__ == "__main__":
     targets = Targets()
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_for_stores() as folder:
         print("a torch.compile server:", took := on_the_cpu(folder))
     targets.check("a later start / mounts by hand", took["ours"] / took["by_hand"], at_most=1.05)
     targets.exit()

@@ -3,9 +3,9 @@
 import json
 import os
 import resource
-import tempfile
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import deploying, images, tools
 from tests.support.compose import sleeper
@@ -59,7 +59,7 @@ def measure_build(folder, image):
 def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     image, targets = images.busybox_image("warmcontainer-test/overhead:1"), Targets()
-    with tempfile.TemporaryDirectory() as name:
+    with folder_for_stores() as name:
         folder = Path(name)
         os.environ.update(deploying.with_plugin(folder))
         buildx = Path(os.environ["DOCKER_CONFIG"], "cli-plugins/docker-buildx")

@@ -5,9 +5,9 @@ import os
 import re
 import statistics
 import subprocess
-import tempfile
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, servers
 from tests.support.images import docker
@@ -74,7 +74,7 @@ def stand_in(folder):
 
 if __name__ == "__main__":
     targets = Targets()
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_for_stores() as folder:
         print("server:", server(folder, [*OFFLINE, images.jax_image()], 12))
         print("imports:", took := bytecode(folder))
         targets.check("imports, warmed / shipped", took["warmed"] / took["shipped"], at_most=1.25)

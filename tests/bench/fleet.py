@@ -1,9 +1,9 @@
 """The bytes that one commit of a real `torch.compile` service moves, against its new entries."""
 
-import tempfile
 import uuid
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, seconds
 from tests.support import week
 from tests.support.images import docker
@@ -19,7 +19,7 @@ def entries(store):
 def main():
     targets, name = Targets(), f"warmcontainer-bench/fleet-{uuid.uuid4().hex[:8]}"
     with (
-        tempfile.TemporaryDirectory() as folder,
+        folder_for_stores() as folder,
         Registry(Path(folder, "registry")) as real,
         StrictRegistry(real) as registry,
     ):

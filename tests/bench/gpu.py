@@ -9,7 +9,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from tests.bench import (
     snapshots,
 )
 from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, workloads
 from tests.support.gpu_images import (
@@ -161,7 +161,7 @@ def main(output, *names):
     host = {"gpu": machine.gpu_models, "driver": machine.driver, "cores": os.cpu_count()}
     record = json.loads(Path(output).read_text()) if names else {**host, "seconds": {}}
     groups = {group.__name__: group for group in GROUPS}
-    with tempfile.TemporaryDirectory() as folder, removing_agents(folder):
+    with folder_for_stores() as folder, removing_agents(folder):
         for group in names or groups:
             if host != {key: record[key] for key in host}:
                 record.setdefault("other_hosts", {})[group] = host

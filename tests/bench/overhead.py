@@ -3,9 +3,9 @@
 import os
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images
 
@@ -13,7 +13,7 @@ from tests.support import images
 def measure(flags, rounds=40):
     image = images.busybox_image("warmcontainer-test/overhead:1")
     words = [*flags, image, "true"]
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_for_stores() as folder:
         store = Path(folder, "store")
         fill = "echo entry | tee $CUDA_CACHE_PATH/0/0/1 $TRITON_CACHE_DIR/1"
         seconds([*PROGRAM, "run", *flags, image, "sh", "-c", fill], store)

@@ -1,9 +1,9 @@
 """A store of 1,000 caches and 1,000,000 files, against smaller ones."""
 
 import os
-import tempfile
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images
 from tests.support.caches import RUN, write
@@ -31,7 +31,7 @@ def fill(root, caches):
 
 def main():
     image, targets = images.busybox_image("warmcontainer-test/scale:1"), Targets()
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_for_stores() as folder:
         empty, hundred, thousand = (fill(Path(folder, str(n)), n) for n in (0, 100, 1000))
         os.sync()
         for store in (empty, thousand):
