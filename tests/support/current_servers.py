@@ -26,7 +26,8 @@ UNTIMED_OPTION = "--compilation-config=" + json.dumps(
         }
     }
 )
-_PORTS = itertools.count(20000 + os.getpid() % 200 * 100)
+# Below 32768, where clients get their ports. Polling one of those can connect it to itself.
+_PORTS = itertools.count(12000 + os.getpid() % 200 * 100)
 _PROMPT = {"prompt": "A warm cache", "max_tokens": 8, "temperature": 0, "logprobs": 1}
 # ResNet-50 on a GPU. On a CPU, an encoder of MiniLM's shape.
 _TORCH_SERVER = """
