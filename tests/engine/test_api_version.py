@@ -34,6 +34,7 @@ def test_a_version_that_the_engine_refuses_is_replaced(wc, image, store_path, ve
 
 
 @pytest.mark.docker_cli
+@pytest.mark.engine
 def test_a_bad_request_keeps_the_version_and_is_sent_once(targets):
     engine = Setup.load().engine
     newest = engine.version()["ApiVersion"]

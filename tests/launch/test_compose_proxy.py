@@ -126,6 +126,7 @@ def test_the_chosen_builder_is_used_and_stays_chosen(compose, image, new_tag, tm
     assert (config / "buildx/current").read_text() == chosen
 
 
+@pytest.mark.engine
 def test_a_cli_that_cannot_reach_the_socket_gets_the_line_unchanged(compose, tmp_path):
     images.write_files(tmp_path, {"bin/docker": '#!/bin/sh\n[ $1 != --host ] && echo wrapped "$@"'})
     done = compose("up", "-d", env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})

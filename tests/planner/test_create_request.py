@@ -37,6 +37,7 @@ def captured(flags, image="app"):
         "--device /dev/kfd",
     ],
 )
+@pytest.mark.engine
 def test_the_clis_request_gives_the_container_that_its_flags_do(flags):
     args, request = captured(flags)
     by_flags, by_request = containers.from_args(args, [], {}), request.container()
@@ -75,6 +76,7 @@ def test_a_service_and_a_line_have_one_key(compose, image, flags, keys):
     assert flags_of(service) == flags_of(captured(f"--network none {flags}")[1])
 
 
+@pytest.mark.engine
 def test_each_setting_that_a_program_can_see_changes_the_key():
     Path("filter.json").write_text(json.dumps({"defaultAction": "SCMP_ACT_ALLOW"}))
     lines = ["", "--shm-size 1g", "--gpus all", "--gpus 2", "-h name", "--oom-score-adj 5"]
