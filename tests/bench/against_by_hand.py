@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from tests.bench.first_starts import empty_store
-from tests.bench.folders import folder_for_stores
+from tests.bench.folders import empty_store, folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved
 from tests.support import current_servers, framework_images
 from tests.support.current_servers import by_hand, first_answer, log_probabilities

@@ -7,11 +7,10 @@ import os
 import statistics
 import struct
 import subprocess
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+from tests.bench.folders import empty_store
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import images
 from tests.support.gpu_images import GPU_FLAGS, PRODUCT_IS_RIGHT, cublas_image
@@ -21,10 +20,6 @@ from warmcontainer.precompile import split_compile
 
 PLAIN_LIMIT_S = int(os.environ.get("PLAIN_LIMIT_S", 1200))
 _IN_OPEN = 0x20
-
-
-def empty_store(folder):
-    return Path(tempfile.mkdtemp(dir=folder), "store")
 
 
 @contextlib.contextmanager

@@ -21,8 +21,8 @@ from tests.bench import (
     scale_to_zero,
     snapshots,
 )
-from tests.bench.first_starts import empty_store, plain_stacks, splitting, stacks
-from tests.bench.folders import folder_for_stores
+from tests.bench.first_starts import plain_stacks, splitting, stacks
+from tests.bench.folders import empty_store, folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images, workloads
 from tests.support.gpu_images import (

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.bench.against_by_hand import side_by_side
-from tests.bench.first_starts import empty_store
+from tests.bench.folders import empty_store
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import current_servers
 from tests.support.gpu_images import GPU_FLAGS

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from tests.bench import current_stacks
-from tests.bench.first_starts import empty_store
+from tests.bench.folders import empty_store
 from tests.bench.timing import PROGRAM, seconds
 from tests.support import workloads
 from tests.support.gpu_images import FRAMEWORKS, GPU_FLAGS, GPU_SERVICE, cublas_with_python

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.bench import large_model
 from tests.bench.against_by_hand import side_by_side
-from tests.bench.first_starts import empty_store
+from tests.bench.folders import empty_store
 from tests.bench.large_model import NETWORK, PORTS, RESUME, await_answer, first_answer
 from tests.bench.timing import PROGRAM, interleaved
 from tests.support import current_servers, releases

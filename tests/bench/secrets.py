@@ -1,10 +1,10 @@
 """What the values that earlier containers were given add to an export."""
 
 import os
-import tempfile
 import uuid
 from pathlib import Path
 
+from tests.bench.folders import folder_for_stores
 from tests.bench.timing import PROGRAM, Targets, interleaved, seconds
 from tests.support import images
 from tests.support.caches import RUN, WARM
@@ -26,7 +26,7 @@ def fill(store, image, has_values):
 
 def main():
     image, targets = images.busybox_image("warmcontainer-test/overhead:1"), Targets()
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_for_stores() as folder:
         stores = {"none": Path(folder, "none"), "many": Path(folder, "many")}
         for name, store in stores.items():
             fill(store, image, name == "many")

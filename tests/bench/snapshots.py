@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.bench.first_starts import empty_store
+from tests.bench.folders import empty_store
 from tests.bench.timing import PROGRAM, interleaved
 from tests.support import current_servers
 from tests.support.gpu_images import GPU_FLAGS

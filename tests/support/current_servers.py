@@ -26,7 +26,8 @@ UNTIMED_OPTION = "--compilation-config=" + json.dumps(
         }
     }
 )
-# Below 32768, where clients get their ports. Polling one of those can connect it to itself.
+# Linux gives clients their own ports from 32768 up. A client that polls a closed port in that
+# range can be given that very port, and connect to itself. So these stay below it.
 _PORTS = itertools.count(12000 + os.getpid() % 200 * 100)
 _PROMPT = {"prompt": "A warm cache", "max_tokens": 8, "temperature": 0, "logprobs": 1}
 # ResNet-50 on a GPU. On a CPU, an encoder of MiniLM's shape.
